@@ -1,0 +1,81 @@
+"""Runs an open language model on whatever hardware you have."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from infercore.contract import (
+        Batch,
+        Capabilities,
+        ConfigError,
+        EngineError,
+        Fork,
+        InfercoreError,
+        InferenceEngine,
+        ModelError,
+        ModelInfo,
+        OverloadedError,
+        RequestError,
+        Row,
+        RowOutput,
+        Sampler,
+        SamplerSettings,
+        SamplingParams,
+        Shard,
+        StepResult,
+        Tokenizer,
+        TokenLogprob,
+        UnavailableError,
+    )
+    from infercore.engine import EngineConfig, TunedEngine
+    from infercore.llm import LLM, AsyncLLM
+    from infercore.plugins import EngineSpec, hookimpl
+    from infercore.runtime import Choice, Delta, Generation, Result, Usage
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "Batch",
+    "Capabilities",
+    "Choice",
+    "ConfigError",
+    "Delta",
+    "EngineConfig",
+    "EngineError",
+    "EngineSpec",
+    "Fork",
+    "Generation",
+    "InfercoreError",
+    "InferenceEngine",
+    "ModelError",
+    "ModelInfo",
+    "OverloadedError",
+    "RequestError",
+    "Result",
+    "Row",
+    "RowOutput",
+    "Sampler",
+    "SamplerSettings",
+    "SamplingParams",
+    "Shard",
+    "StepResult",
+    "TokenLogprob",
+    "Tokenizer",
+    "TunedEngine",
+    "UnavailableError",
+    "Usage",
+    "hookimpl",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Names are imported on first use, so that `infercore --help` does not wait for numpy.
+        if name in __all__:
+            for package in ("contract", "engine", "plugins", "runtime", "llm"):
+                module = import_module(f"infercore.{package}")
+                if name in module.__all__:
+                    return getattr(module, name)
+        raise AttributeError(f"module 'infercore' has no attribute {name!r}")

@@ -1,0 +1,46 @@
+"""The types that the core and every engine share. They need only numpy."""
+
+from infercore.contract.arrays import Array
+from infercore.contract.batch import Batch, Fork, Row, RowOutput, StepResult
+from infercore.contract.capabilities import Capabilities, ModelInfo
+from infercore.contract.engine import InferenceEngine
+from infercore.contract.errors import (
+    ConfigError,
+    EngineError,
+    InfercoreError,
+    ModelError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
+from infercore.contract.logprobs import TokenLogprob
+from infercore.contract.params import SamplingParams
+from infercore.contract.sampler import Sampler, SamplerSettings
+from infercore.contract.shard import Shard
+from infercore.contract.tokenizer import Message, Tokenizer
+
+__all__ = [
+    "Array",
+    "Batch",
+    "Capabilities",
+    "ConfigError",
+    "EngineError",
+    "Fork",
+    "InfercoreError",
+    "InferenceEngine",
+    "Message",
+    "ModelError",
+    "ModelInfo",
+    "OverloadedError",
+    "RequestError",
+    "Row",
+    "RowOutput",
+    "Sampler",
+    "SamplerSettings",
+    "SamplingParams",
+    "Shard",
+    "StepResult",
+    "TokenLogprob",
+    "Tokenizer",
+    "UnavailableError",
+]

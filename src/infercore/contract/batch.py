@@ -1,0 +1,102 @@
+"""What goes into one step of one stage, and what comes out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from infercore.contract.arrays import Array
+from infercore.contract.logprobs import TokenLogprob
+from infercore.contract.sampler import Sampler
+from infercore.contract.shard import Shard
+
+
+@dataclass(frozen=True)
+class Row:
+    """`length` new positions of one sequence, from position `start` on.
+
+    A `start` below the cached length rewinds the cache first. A `start` above it is an error.
+
+    Attributes:
+        sampler: Asks for the token after the last position. None for an unfinished prompt chunk.
+        targets: Asks for scores: `targets[i]` is the token that follows position `start + i`.
+        logprobs: How many alternatives to report with the sampled token. None reports no log-probability.
+        target_logprobs: How many alternatives to report with each target.
+    """
+
+    sequence_id: str
+    start: int
+    length: int
+    sampler: Sampler | None = None
+    targets: tuple[int, ...] = ()
+    logprobs: int | None = None
+    target_logprobs: int = 0
+
+
+@dataclass(frozen=True)
+class Fork:
+    """The new sequence `target` begins with the first `length` cached positions of `source`."""
+
+    source: str
+    target: str
+    length: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's work for one stage. It may have releases and no rows.
+
+    The forks happen first, then the releases, then the rows. A source that is also released may hand
+    its cache to its last fork without a copy. Releasing an unknown sequence does nothing.
+
+    Attributes:
+        rows: At most one for each sequence.
+        tokens: int64 `[T]`, the rows' ids one after another. Every stage gets them.
+        hidden: `[T, H]`, the residual stream from the stage before. None on the first stage.
+    """
+
+    shard: Shard
+    rows: tuple[Row, ...]
+    tokens: Array
+    hidden: Array | None = None
+    forks: tuple[Fork, ...] = ()
+    releases: tuple[str, ...] = ()
+
+    def spans(self) -> Iterator[tuple[Row, slice]]:
+        """Yield each row with its place in `tokens` and `hidden`."""
+        offset = 0
+        for row in self.rows:
+            yield row, slice(offset, offset + row.length)
+            offset += row.length
+
+
+@dataclass(frozen=True)
+class RowOutput:
+    """The last stage's answer to one row.
+
+    Attributes:
+        tokens: What was sampled. Empty if the row had no sampler.
+        logprobs: One for each of `tokens`, if the row asked.
+        scores: One for each of the row's `targets`.
+    """
+
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    scores: tuple[TokenLogprob, ...] = ()
+
+    @classmethod
+    def from_logits(cls, row: Row, logits: Array, token: int | None) -> "RowOutput":
+        """Answer `row`, given logits `[N, V]` that begin with its targets' positions and end with its last."""
+        scores = tuple(
+            TokenLogprob.from_logits(logits[i], target, row.target_logprobs) for i, target in enumerate(row.targets)
+        )
+        if token is None:
+            return cls(scores=scores)
+        logprobs = () if row.logprobs is None else (TokenLogprob.from_logits(logits[-1], token, row.logprobs),)
+        return cls((token,), logprobs, scores)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """From the last stage, one of `outputs` for each row. From any other, `hidden` `[T, H]`."""
+
+    hidden: Array | None = None
+    outputs: tuple[RowOutput, ...] = ()

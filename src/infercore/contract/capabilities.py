@@ -1,0 +1,49 @@
+"""What a model is and what a loaded engine can do, as far as the runtime needs to know."""
+
+from dataclasses import dataclass
+
+PLAIN_CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """A model that has no checkpoint, as its plugin describes it.
+
+    Attributes:
+        has_logits: False if the last shard returns something that only its own `sample` understands.
+        chat_template: Jinja source, as in a `tokenizer_config.json`.
+    """
+
+    n_layers: int
+    context_length: int
+    vocab_size: int
+    eos_token_ids: frozenset[int] = frozenset()
+    has_logits: bool = True
+    chat_template: str = PLAIN_CHAT_TEMPLATE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """The defaults describe an engine that has only the four required methods.
+
+    Attributes:
+        kv_tokens: How many positions the cache holds over all sequences. None is no limit.
+        max_sequences: How many sequences the cache holds. None is no limit.
+        prefill_chunk: The most prompt tokens that one step should carry.
+        fork: Whether a batch may carry forks.
+        rewind: Whether a row may start below the cached length.
+        logits: Whether log-probabilities can be asked for.
+        reads_checkpoint: Whether it runs the core's checkpoint, whose tokenizer the runtime may then use.
+        device: Where it computes, for display.
+        precision: How it holds its weights, for display.
+    """
+
+    kv_tokens: int | None = None
+    max_sequences: int | None = None
+    prefill_chunk: int = 256
+    fork: bool = False
+    rewind: bool = False
+    logits: bool = True
+    reads_checkpoint: bool = False
+    device: str | None = None
+    precision: str | None = None

@@ -1,0 +1,84 @@
+"""The class that every backend implements."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+
+from infercore.contract.arrays import Array
+from infercore.contract.batch import Batch, Row, RowOutput, StepResult
+from infercore.contract.capabilities import Capabilities
+from infercore.contract.errors import EngineError
+from infercore.contract.sampler import Sampler
+from infercore.contract.shard import Shard
+
+
+class InferenceEngine(ABC):
+    """Runs one shard of a model. The four abstract methods are enough to work everywhere.
+
+    The runtime calls `load` once, then `step` one batch at a time, then `close`. It does so on its
+    event loop, so anything slow belongs on another thread.
+    """
+
+    @abstractmethod
+    async def encode(self, shard: Shard, prompt: str) -> Array:
+        """Return the prompt's token ids, integers `(T,)`."""
+
+    @abstractmethod
+    async def infer_tensor(self, request_id: str, shard: Shard, input_data: Array) -> Array:
+        """Run the shard on new positions, and append them to the cache of `request_id`.
+
+        Takes ids `(1, T)` on the first shard, and hidden states `(1, T, H)` on the others.
+        Returns logits `(1, T, V)` on the last shard, and hidden states `(1, T, H)` on the others.
+        """
+
+    @abstractmethod
+    async def sample(self, x: Array, sampler: Sampler | None = None) -> Array:
+        """Take logits `(1, T, V)` and return the id after the last position, `(1,)`. No sampler means greedy."""
+
+    @abstractmethod
+    async def decode(self, shard: Shard, tokens: Array) -> str:
+        """Return the text of the ids `(T,)`."""
+
+    async def load(self, shard: Shard) -> Capabilities:
+        """Get ready to run `shard`, and say what this engine can do."""
+        return Capabilities()
+
+    async def release(self, request_id: str) -> None:  # noqa: B027
+        """Free the cache of `request_id`, if there is one."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free the weights and everything else."""
+
+    async def step(self, batch: Batch) -> StepResult:
+        """Run one batch. This default takes the rows one by one through `infer_tensor` and `sample`."""
+        if batch.forks:
+            raise EngineError(f"{type(self).__name__} must override step to fork a sequence.")
+        for sequence_id in batch.releases:
+            if self.__lengths.pop(sequence_id, None) is not None:
+                await self.release(sequence_id)
+        inputs = batch.tokens if batch.hidden is None else batch.hidden
+        hidden, outputs = [], []
+        for row, span in batch.spans():
+            result = await self.__infer(row, batch.shard, inputs[None, span])
+            if batch.shard.is_last_layer():
+                token = None if row.sampler is None else np.ravel(await self.sample(result[:, -1:], row.sampler))[0]
+                outputs.append(RowOutput.from_logits(row, result[0], None if token is None else int(token)))
+            else:
+                hidden.append(result[0].copy())  # the engine may reuse its buffer for the next row
+        return StepResult(np.concatenate(hidden) if hidden else None, tuple(outputs))
+
+    @cached_property
+    def __lengths(self) -> dict[str, int]:
+        # Made on first use, so that a subclass need not call this class's __init__.
+        return {}
+
+    async def __infer(self, row: Row, shard: Shard, inputs: Array) -> Array:
+        cached = self.__lengths.setdefault(row.sequence_id, 0)
+        if row.start != cached:
+            raise EngineError(
+                f"Sequence {row.sequence_id} has {cached} cached positions, but a row starts at {row.start}."
+            )
+        result = np.asarray(await self.infer_tensor(row.sequence_id, shard, inputs))
+        self.__lengths[row.sequence_id] = cached + row.length
+        return result

@@ -1,0 +1,34 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+
+class InfercoreError(Exception):
+    """The base of every error that infercore raises on purpose."""
+
+
+class ConfigError(InfercoreError, ValueError):
+    """A setting is wrong, or this machine cannot satisfy it."""
+
+
+class ModelError(InfercoreError):
+    """A model cannot be found, read or understood."""
+
+
+class EngineError(InfercoreError):
+    """An engine is missing, cannot run here, or failed during a step."""
+
+
+class RequestError(InfercoreError, ValueError):
+    """One request is wrong. `param` names the field at fault, and `code` the kind of fault."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class OverloadedError(InfercoreError):
+    """The queue is full. The same request may succeed later."""
+
+
+class UnavailableError(InfercoreError):
+    """The model is still loading, or has been closed."""

@@ -1,0 +1,55 @@
+"""What an engine is given when it is made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from infercore.contract import ConfigError
+from infercore.engine.sizes import format_size
+from infercore.models import Checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """The user's settings for one stage. None leaves a choice to the engine.
+
+    Attributes:
+        checkpoint: None for a model that the engine's own plugin describes.
+        memory: The user's limit, in bytes, on this stage's weights and cache together.
+        free_memory: This stage's share of the host's free memory, in bytes.
+        max_context: No sequence grows longer than this.
+        max_sequences: No more sequences than this are cached at once.
+        cache_dir: Where to keep files, such as converted weights, that can be made again.
+        options: The `--engine-option` values whose names the plugin declared.
+    """
+
+    model_id: str
+    checkpoint: Checkpoint | None = None
+    device: str | None = None
+    dtype: str | None = None
+    quantize: str | None = None
+    threads: int
+    memory: int | None = None
+    free_memory: int
+    max_context: int
+    max_sequences: int
+    cache_dir: Path
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    def kv_capacity(self, fixed_bytes: int, bytes_per_token: int) -> int:
+        """Return how many positions to cache in host memory, beside `fixed_bytes` of weights and workspace."""
+        budget = self.free_memory if self.memory is None else min(self.memory, self.free_memory)
+        needed = fixed_bytes + bytes_per_token * min(self.max_context, _SHORTEST_USEFUL_CONTEXT)
+        if needed > budget:
+            limit = "--memory allows" if budget == self.memory else "this machine has"
+            raise ConfigError(
+                f"{self.model_id} needs {format_size(needed)} of memory, and {limit} {format_size(budget)}. "
+                "Allow more, or choose a lower precision with --quantize, or a smaller model."
+            )
+        fitting = (budget - fixed_bytes) // bytes_per_token
+        if self.memory is None:  # other programs keep half of what is left, unless one context needs it
+            fitting = max(fitting // 2, min(fitting, self.max_context))
+        return min(fitting, self.max_context * self.max_sequences)
+
+
+_SHORTEST_USEFUL_CONTEXT = 256

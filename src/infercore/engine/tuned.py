@@ -1,0 +1,188 @@
+"""The base class for engines that run a whole batch at once."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from infercore.contract import (
+    Array,
+    Batch,
+    Capabilities,
+    EngineError,
+    InferenceEngine,
+    Row,
+    RowOutput,
+    Sampler,
+    SamplerSettings,
+    Shard,
+    StepResult,
+)
+from infercore.engine.config import EngineConfig
+from infercore.models import Checkpoint
+from infercore.sampling import NumpySampler
+
+_Result = TypeVar("_Result")
+
+
+class TunedEngine(InferenceEngine):
+    """Derives `step` and the four methods from one batched `forward`, so that a backend has one model path.
+
+    A subclass implements the five abstract methods below. They block, and run one at a time on this
+    engine's own thread. The base class tracks each sequence's length and checks every row against it.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.__thread = ThreadPoolExecutor(1, thread_name_prefix="infercore-engine")
+        self.__loaded: tuple[Shard, Capabilities] | None = None
+        self.__lengths: dict[str, int] = {}
+
+    @abstractmethod
+    def prepare(self, shard: Shard) -> Capabilities:
+        """Load the weights of `shard`. Called once."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, wanted: Array) -> Array:
+        """Run the rows, writing each one's cache from its `start` on. A new sequence starts at 0.
+
+        The last shard returns float logits `[len(wanted), V]`, where `wanted` holds ascending indexes
+        into the batch's `T` positions. The others return hidden states `[T, H]`.
+        """
+
+    @abstractmethod
+    def copy_cache(self, source: str, target: str, length: int) -> None:
+        """Give the new sequence `target` the first `length` positions of `source`."""
+
+    @abstractmethod
+    def move_cache(self, source: str, target: str, length: int) -> None:
+        """The same as `copy_cache`, but `source` ends."""
+
+    @abstractmethod
+    def drop_cache(self, sequence_id: str) -> None:
+        """Free a sequence's cache. After a failed step it may have none."""
+
+    def unload(self) -> None:
+        """Free whatever `prepare` took. It is called even if that failed."""
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        if self.config.checkpoint is None:
+            raise EngineError(f"{type(self).__name__} needs a checkpoint, and {self.config.model_id} has none.")
+        return self.config.checkpoint
+
+    async def load(self, shard: Shard) -> Capabilities:
+        return await self.__call(self.__load, shard)
+
+    async def step(self, batch: Batch) -> StepResult:
+        return await self.__call(self.__step, batch)
+
+    async def release(self, request_id: str) -> None:
+        await self.__call(self.__drop, request_id)
+
+    async def close(self) -> None:
+        await self.__call(self.unload)
+        self.__thread.shutdown(wait=False)
+
+    async def encode(self, shard: Shard, prompt: str) -> Array:
+        return np.array(await self.checkpoint.tokenizer.encode(prompt), dtype=np.int64)
+
+    async def decode(self, shard: Shard, tokens: Array) -> str:
+        return await self.checkpoint.tokenizer.decode(np.ravel(tokens).tolist())
+
+    async def sample(self, x: Array, sampler: Sampler | None = None) -> Array:
+        checkpoint = self.config.checkpoint
+        greedy = SamplerSettings(vocab_size=checkpoint.tokenizer.vocab_size if checkpoint else None)
+        return (sampler or NumpySampler(greedy)).sample(x)
+
+    async def infer_tensor(self, request_id: str, shard: Shard, input_data: Array) -> Array:
+        return await self.__call(self.__infer, request_id, shard, input_data)
+
+    def __call(self, function: Callable[..., _Result], *arguments: object) -> asyncio.Future[_Result]:
+        return asyncio.get_running_loop().run_in_executor(self.__thread, function, *arguments)
+
+    def __load(self, shard: Shard) -> Capabilities:
+        if self.__loaded is None:
+            self.__loaded = shard, self.prepare(shard)
+        loaded, capabilities = self.__loaded
+        if shard != loaded:
+            raise EngineError(f"This engine runs {loaded}. Make another for {shard}.")
+        return capabilities
+
+    def __infer(self, request_id: str, shard: Shard, data: Array) -> Array:
+        self.__load(shard)
+        first = shard.is_first_layer()
+        if data.ndim != (2 if first else 3) or len(data) != 1:
+            raise EngineError(f"{shard} takes {'ids (1, T)' if first else 'states (1, T, H)'}, not {data.shape}.")
+        length = data.shape[1]
+        rows = (Row(request_id, self.__lengths.get(request_id, 0), length),)
+        batch = Batch(shard, rows, data[0]) if first else Batch(shard, rows, np.zeros(length, np.int64), data[0])
+        return self.__forward(batch, np.arange(length))[None]
+
+    def __step(self, batch: Batch) -> StepResult:
+        self.__load(batch.shard)
+        if batch.forks or batch.releases:
+            self.__fork_and_release(batch)
+        if not batch.rows:
+            return StepResult()
+        if not batch.shard.is_last_layer():
+            return StepResult(hidden=self.__forward(batch, np.empty(0, np.int64)))
+        wanted = [_wanted_positions(row, span) for row, span in batch.spans()]
+        logits = self.__forward(batch, np.array([index for indexes in wanted for index in indexes], np.int64))
+        outputs = []
+        for row, indexes in zip(batch.rows, wanted, strict=True):
+            own, logits = logits[: len(indexes)], logits[len(indexes) :]
+            token = None if row.sampler is None else int(row.sampler.sample(own)[0])
+            outputs.append(RowOutput.from_logits(row, own, token))
+        return StepResult(outputs=tuple(outputs))
+
+    def __forward(self, batch: Batch, wanted: Array) -> Array:
+        for row in batch.rows:
+            self.__require(row.sequence_id, row.start)
+            if row.length < 1 or row.start + row.length > self.config.max_context:
+                raise EngineError(
+                    f"A row of {row.length} at {row.start} is outside a context of {self.config.max_context}."
+                )
+        for row in batch.rows:
+            self.__lengths[row.sequence_id] = row.start  # all that is still valid if the pass fails
+        result = self.forward(batch, wanted)
+        for row in batch.rows:
+            self.__lengths[row.sequence_id] += row.length
+        return result
+
+    def __fork_and_release(self, batch: Batch) -> None:
+        # Freeing first, and moving where possible, keeps the cache within what the scheduler counted.
+        heirs = {fork.source: fork.target for fork in batch.forks}
+        for sequence_id in batch.releases:
+            if sequence_id not in heirs:
+                self.__drop(sequence_id)
+        for fork in batch.forks:
+            self.__require(fork.source, max(fork.length, 1))
+            if fork.target in self.__lengths:
+                raise EngineError(f"Cannot fork into {fork.target}, which already has a cache.")
+            self.__lengths[fork.target] = 0  # so that a release after a failed copy reaches the subclass
+            if fork.source in batch.releases and heirs[fork.source] == fork.target:
+                self.move_cache(fork.source, fork.target, fork.length)
+                del self.__lengths[fork.source]
+            else:
+                self.copy_cache(fork.source, fork.target, fork.length)
+            self.__lengths[fork.target] = fork.length
+
+    def __require(self, sequence_id: str, length: int) -> None:
+        cached = self.__lengths.get(sequence_id, 0)
+        if not 0 <= length <= cached:
+            raise EngineError(f"Sequence {sequence_id} has {cached} cached positions, but {length} are needed.")
+
+    def __drop(self, sequence_id: str) -> None:
+        if self.__lengths.pop(sequence_id, None) is not None:
+            self.drop_cache(sequence_id)
+
+
+def _wanted_positions(row: Row, span: slice) -> list[int]:
+    positions = list(range(span.start, span.start + len(row.targets)))
+    if row.sampler is not None and len(positions) < row.length:
+        positions.append(span.stop - 1)
+    return positions

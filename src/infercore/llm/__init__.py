@@ -1,0 +1,7 @@
+"""`LLM` and `AsyncLLM`, which put the parts together."""
+
+from infercore.llm.asynchronous import AsyncLLM
+from infercore.llm.blocking import LLM
+from infercore.llm.options import Options
+
+__all__ = ["LLM", "AsyncLLM", "Options"]

@@ -1,0 +1,136 @@
+"""The one path that every request takes."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import AsyncExitStack
+from numbers import Integral
+from typing import Any
+
+from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, UnavailableError
+from infercore.llm.loading import LoadedModel, load
+from infercore.llm.options import Options
+from infercore.runtime.generation import Generation
+from infercore.runtime.prompts import EncodedPrompt, Prompt, encode_prompt
+from infercore.runtime.results import Delta, Result
+
+
+class AsyncLLM:
+    """A model for asyncio programs. `async with` loads it and frees it. Use it from one event loop.
+
+    `model` is a Hugging Face id or a folder. `infercore.llm.Options` lists the keyword arguments.
+    A prompt is text, a list of token ids, or a list of chat messages.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._requested = None if model is None else os.fspath(model)
+        self._options = Options(**options)
+        self._resources = AsyncExitStack()
+        self._model: LoadedModel | None = None
+
+    async def __aenter__(self) -> "AsyncLLM":
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Load the model, downloading it first if need be."""
+        if self._model is None:
+            try:
+                self._model = await load(self._requested, self._options, self._resources)
+            except Exception:
+                await self.close()
+                raise
+
+    async def close(self) -> None:
+        """Free the model. Unfinished requests raise UnavailableError."""
+        self._model = None
+        await self._resources.aclose()
+
+    @property
+    def ready(self) -> bool:
+        return self._model is not None
+
+    @property
+    def model_id(self) -> str:
+        return self._loaded.model_id
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a prompt and its answer together."""
+        return self._loaded.context_length
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._loaded.tokenizer
+
+    def status(self) -> dict[str, Any]:
+        """Describe the stages, the queue and the cache, as `GET /cluster` does."""
+        return {"model": self.model_id, **self._loaded.driver.status()}
+
+    async def generate(self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | None = None) -> list[Result]:
+        """Return a result for each prompt, in order. However many there are, they do not overfill the queue."""
+        params = params or SamplingParams()
+        is_single = not isinstance(prompts, Sequence) or isinstance(prompts, str) or _is_one_prompt(prompts)
+        batch: Any = [prompts] if is_single else prompts
+        encoded = await self._encode(batch, params)
+        results: dict[int, Result] = {}
+        pending = enumerate(encoded)
+
+        async def work() -> None:
+            for index, prompt in pending:
+                (results[index],) = await self._queue([prompt], params).results()
+
+        at_once = max(self._loaded.driver.scheduler.limits.max_sequences // params.n, 1)
+        workers = [asyncio.create_task(work()) for _ in range(min(at_once, len(encoded)))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return [results[index] for index in range(len(encoded))]
+
+    async def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
+        """Return the assistant's next turn."""
+        if isinstance(messages, str) or not all(isinstance(message, Mapping) for message in messages):
+            raise RequestError("messages must be a list of objects, each with a role and a content.", "messages")
+        (result,) = await (await self.submit([messages], params)).results()
+        return result
+
+    async def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Delta, None]:
+        """Yield an answer as it is generated. Closing the iterator cancels the rest."""
+        with await self.submit([prompt], params) as generation:
+            async for delta in generation:
+                yield delta
+
+    async def submit(self, prompts: Sequence[Prompt], params: SamplingParams | None = None) -> Generation:
+        """Check and queue all the prompts, or none, and return at once. A full queue raises OverloadedError."""
+        params = params or SamplingParams()
+        self._loaded.driver.scheduler.check_room(len(prompts) * params.n)
+        return self._queue(await self._encode(prompts, params), params)
+
+    @property
+    def _loaded(self) -> LoadedModel:
+        if self._model is None:
+            raise UnavailableError("The model has not been loaded yet, or has been closed.")
+        return self._model
+
+    async def _encode(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[EncodedPrompt]:
+        model = self._loaded
+        if not model.has_logits and (params.logprobs, params.prompt_logprobs) != (None, None):
+            raise RequestError(f"{model.model_id} has no log-probabilities.", "logprobs")
+        generates = params.max_tokens != 0
+        return [
+            await encode_prompt(prompt, model.tokenizer, model.context_length, generates=generates)
+            for prompt in prompts
+        ]
+
+    def _queue(self, prompts: list[EncodedPrompt], params: SamplingParams) -> Generation:
+        model = self._loaded
+        return Generation(model.driver, model.tokenizer, prompts, params, model.defaults, model.context_length)
+
+
+def _is_one_prompt(items: Sequence[object]) -> bool:
+    return len(items) > 0 and isinstance(items[0], Integral | Mapping)

@@ -1,0 +1,102 @@
+"""The same model, for programs that do not use asyncio."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
+from typing import Any, TypeVar
+
+from infercore.contract import Message, SamplingParams, UnavailableError
+from infercore.llm.asynchronous import AsyncLLM
+from infercore.runtime.prompts import Prompt
+from infercore.runtime.results import Delta, Result
+
+_Result = TypeVar("_Result")
+
+
+class LLM:
+    """Loads a model, and frees it on `close` or at the end of a `with` block.
+
+    It takes the same arguments as `AsyncLLM`, which it runs on a thread of its own. Calls from
+    several threads are batched together.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._llm = AsyncLLM(model, **options)
+        self._closed = False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="infercore", daemon=True)
+        self._thread.start()
+        try:
+            self._wait(self._llm.start())
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def model_id(self) -> str:
+        return self._llm.model_id
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a prompt and its answer together."""
+        return self._llm.context_length
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | None = None) -> list[Result]:
+        """Return a result for each prompt, in order."""
+        return self._wait(self._llm.generate(prompts, params))
+
+    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
+        """Return the assistant's next turn."""
+        return self._wait(self._llm.chat(messages, params))
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Delta, None, None]:
+        """Yield an answer as it is generated. Closing the iterator cancels the rest."""
+        deltas = self._llm.stream(prompt, params)
+        try:
+            while (delta := self._wait(_next(deltas))) is not None:
+                yield delta
+        finally:
+            if not self._closed:
+                asyncio.run_coroutine_threadsafe(_finish(deltas), self._loop)
+
+    def close(self) -> None:
+        """Free the model. Unfinished requests raise UnavailableError."""
+        if not self._closed:
+            self._closed = True
+            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _shut_down(self) -> None:
+        await self._llm.close()
+        # Other threads may be waiting for these, and must get their errors before the loop stops.
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+
+    def _wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        if self._closed:
+            work.close()
+            raise UnavailableError("The model has been closed.")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this stops the work
+
+
+async def _next(deltas: AsyncGenerator[Delta, None]) -> Delta | None:
+    return await anext(deltas, None)
+
+
+async def _finish(deltas: AsyncGenerator[Delta, None]) -> None:
+    # If Ctrl-C cancelled a read, the generator is still running, and that cancellation closes it.
+    if not getattr(deltas, "ag_running", False):
+        await deltas.aclose()

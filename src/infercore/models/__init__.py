@@ -1,0 +1,25 @@
+"""Checkpoints, and the architecture that they describe. For authors of engines and of model families."""
+
+from infercore.models.checkpoint import Checkpoint
+from infercore.models.config import Config
+from infercore.models.quantization import QuantizedMatrix, quantize
+from infercore.models.rotary import Rotary
+from infercore.models.spec import AttentionSpec, DecoderSpec, Family, MlpSpec, NormSpec, Stored, WeightNames
+from infercore.models.weights import Affine, DecoderWeights
+
+__all__ = [
+    "Affine",
+    "AttentionSpec",
+    "Checkpoint",
+    "Config",
+    "DecoderSpec",
+    "DecoderWeights",
+    "Family",
+    "MlpSpec",
+    "NormSpec",
+    "QuantizedMatrix",
+    "Rotary",
+    "Stored",
+    "WeightNames",
+    "quantize",
+]

@@ -1,0 +1,81 @@
+"""A model as it is published: a config, a tokenizer and weights."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from infercore.contract import ModelError
+from infercore.models.config import Config
+from infercore.models.families import BUILT_IN
+from infercore.models.hub import HubSource
+from infercore.models.source import CONFIG, FolderSource, Source, read_json
+from infercore.models.spec import DecoderSpec, Family
+from infercore.models.tensors import TensorReader
+from infercore.models.weights import DecoderWeights
+from infercore.text.huggingface import HuggingFaceTokenizer
+
+
+class Checkpoint:
+    """Opens a folder, or a Hugging Face id with an optional `@revision`. No weights are fetched until they are read.
+
+    Attributes:
+        spec: The architecture.
+        weights: Reads tensors in the spec's layout.
+        folder: Where the files are on this machine.
+    """
+
+    def __init__(self, model: str, families: Iterable[Family] = BUILT_IN) -> None:
+        self._source = _locate(model)
+        self.folder = self._source.folder
+        self._config = Config(read_json(self.folder / CONFIG))
+        self.spec = _read_spec(model, self._config, families)
+        self.weights = DecoderWeights(self.spec, TensorReader(self._source))
+
+    @property
+    def revision(self) -> str:
+        """The Hub's commit, or a fingerprint of a folder's files. It is a key for anything made from the weights."""
+        return self._source.revision
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return read_json(self.folder / "generation_config.json")
+
+    @cached_property
+    def tokenizer(self) -> HuggingFaceTokenizer:
+        path = self.folder / "tokenizer.json"
+        if not path.is_file():
+            raise ModelError(f"{self.folder} has no tokenizer.json.")
+        config = read_json(self.folder / "tokenizer_config.json")
+        if (template := self.folder / "chat_template.jinja").is_file():
+            try:
+                config["chat_template"] = template.read_text("utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise ModelError(f"Cannot read {template}: {error}.") from None
+        listed = Config(self.generation_config).get("eos_token_id", self._config.get("eos_token_id", []))
+        eos = listed if isinstance(listed, list) else [listed]
+        if not all(type(token) is int for token in eos):
+            raise ModelError(f"eos_token_id in {self.folder} must be an id or a list of ids, not {listed!r}.")
+        return HuggingFaceTokenizer(path, config, eos)
+
+
+def _locate(model: str) -> Source:
+    path = Path(os.path.expanduser(model))  # unlike Path.expanduser, this leaves an unknown user alone
+    if model and os.path.isdir(path):
+        if not (path / CONFIG).is_file():
+            raise ModelError(f"{path} has no {CONFIG}, so it is not a model's folder.")
+        return FolderSource(path.resolve())
+    if os.path.exists(path) or path.is_absolute() or model.startswith((".", "~")):
+        raise ModelError(f"{model!r} is not a folder. Give one with a {CONFIG} and safetensors, or a Hugging Face id.")
+    return HubSource(model)
+
+
+def _read_spec(model: str, config: Config, families: Iterable[Family]) -> DecoderSpec:
+    readers = {family.model_type: family.read for family in families}
+    model_type = str(config.get("model_type"))
+    if model_type not in readers:
+        raise ModelError(f"{model} is of the family {model_type!r}. infercore supports: {', '.join(sorted(readers))}.")
+    if config.get("quantization_config"):
+        raise ModelError(f"{model} is already quantised (quantization_config). Use the original with --quantize.")
+    return readers[model_type](config)

@@ -1,0 +1,70 @@
+"""Where a checkpoint's files come from."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from infercore.contract import ModelError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+class Source(Protocol):
+    @property
+    def folder(self) -> Path:
+        """Holds all of the model's small files. The weights may not be there yet."""
+
+    @property
+    def revision(self) -> str:
+        """Changes whenever the weights or the config do. It is safe in a file name."""
+
+    def fetch(self, name: str) -> Path:
+        """Return the local path of a weights file, downloading it if need be."""
+
+
+@dataclass(frozen=True)
+class FolderSource:
+    """A checkpoint that is already on this machine."""
+
+    folder: Path
+
+    @cached_property
+    def revision(self) -> str:
+        # Hashing gigabytes would slow every start. Samples catch a swap that keeps the size and the time.
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.iterdir()):
+            if path.is_file() and (path.name in (CONFIG, WEIGHTS_INDEX) or path.suffix == ".safetensors"):
+                status = path.stat()
+                digest.update(os.fsencode(f"{path.name}/{status.st_size}/{status.st_mtime_ns}/"))
+                with path.open("rb") as file:
+                    for sample in range(_SAMPLES):
+                        file.seek(status.st_size * sample // _SAMPLES)
+                        digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()[:40]
+
+    def fetch(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise ModelError(f"{self.folder} has no {name}. infercore reads weights only from safetensors files.")
+        return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or an empty one if there is no such file."""
+    try:
+        value = json.loads(path.read_bytes())  # as bytes, so that a byte order mark is understood
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}.") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} must hold a JSON object.")
+    return value

@@ -1,0 +1,57 @@
+"""The hooks. They only register things: behaviour lives in ordinary classes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pluggy
+
+from infercore.contract import InferenceEngine, ModelInfo
+from infercore.engine import EngineConfig
+from infercore.models import Family
+
+PROJECT = "infercore"
+API_VERSION = 1
+"""The plugin API that this core speaks. A plugin may state the one it needs as `INFERCORE_API_VERSION`."""
+
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """One engine, described without importing its framework.
+
+    Attributes:
+        name: What users pass as `--engine`.
+        create: Makes the engine of one stage. The weights are for `load` to read.
+        devices: Lists the devices usable here. If there are none, it raises an error that says why.
+        priority: With no `--engine`, the highest usable one is chosen. None is never chosen that way.
+        dtypes: The `--dtype` values that it honours. The core refuses any other.
+        quantizations: The same for `--quantize`.
+        options: The same for the names in `--engine-option`.
+        models: Models that it runs without a checkpoint, by id. The first is its default model.
+        reads_checkpoints: False if it runs nothing but `models`.
+    """
+
+    name: str
+    create: Callable[[EngineConfig], InferenceEngine]
+    summary: str = field(default="", kw_only=True)
+    devices: Callable[[], Sequence[str]] = field(default=lambda: ("cpu",), kw_only=True)
+    priority: int | None = field(default=0, kw_only=True)
+    dtypes: Sequence[str] = field(default=("float32",), kw_only=True)
+    quantizations: Sequence[str] = field(default=("none",), kw_only=True)
+    options: Sequence[str] = field(default=(), kw_only=True)
+    models: Mapping[str, ModelInfo] = field(default_factory=dict, kw_only=True)
+    reads_checkpoints: bool = field(default=True, kw_only=True)
+
+
+@_hookspec
+def infercore_engines() -> Iterable[EngineSpec]:
+    """Return this plugin's engines."""
+    return ()
+
+
+@_hookspec
+def infercore_model_families() -> Iterable[Family]:
+    """Return this plugin's model families. Every engine that reads `DecoderSpec` gains them."""
+    return ()

@@ -1,0 +1,210 @@
+"""Decides what each step computes. It does no I/O and touches no tensor."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+from infercore.contract import Fork, OverloadedError, RequestError, Row, RowOutput
+from infercore.runtime.accounts import CacheAccounts
+from infercore.runtime.sequence import FinishReason, Progress, Sequence
+from infercore.sampling import NumpySampler
+
+# A prompt waits for another's prefill if that would save it this many tokens.
+_WORTH_WAITING_FOR = 16
+# Room for each running sequence to grow, kept back at admission so that pre-emption stays rare.
+_HEADROOM = 4
+# While answers are streaming, a step takes this much less of a prompt, to keep the gaps between tokens short.
+_BUSY_CHUNK_DIVISOR = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What all stages together allow. `depth` batches can be in flight at once."""
+
+    kv_tokens: int
+    max_sequences: int
+    max_queue: int
+    prefill_chunk: int
+    fork: bool
+    depth: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One step. `sequences[i]` owns `rows[i]`."""
+
+    sequences: tuple[Sequence, ...]
+    rows: tuple[Row, ...]
+    tokens: list[int]
+    forks: tuple[Fork, ...]
+    releases: tuple[str, ...]
+
+
+class Scheduler:
+    """Continuous batching, first come first served.
+
+    Plans must reach each stage in the order that `schedule` made them, and each must come back
+    through `complete` or `fail`. No sequence may be able to outgrow `limits.kv_tokens` by itself.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.accounts = CacheAccounts(limits.kv_tokens, limits.max_sequences)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+
+    def check_room(self, count: int) -> None:
+        """Refuse `count` more sequences if they would overfill the queue."""
+        room = self.limits.max_sequences + self.limits.max_queue
+        if count > room:  # trying again could never help
+            raise RequestError(f"The request asks for {count} answers, and the queue holds {room}.", "n")
+        present = len(self.waiting) + len(self.running)
+        if present + count > room:
+            raise OverloadedError(f"The queue is full: {present} answers are running or waiting. Try again soon.")
+
+    def add(self, sequences: list[Sequence]) -> None:
+        """Queue all of a request's sequences, or none."""
+        self.check_room(len(sequences))
+        self.waiting.extend(sequences)
+
+    def stop(self, sequence: Sequence, *, keep_cache: bool) -> None:
+        """End a sequence early. It gets no more progress."""
+        if sequence.finished:
+            return
+        if sequence in self.running:
+            self._retire(sequence, keep_cache=keep_cache)
+        else:
+            sequence.finished = True
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> Plan | None:
+        """Plan the next step, or return None if nothing can be done until a plan returns or a sequence arrives."""
+        preemptions = self.preemptions
+        ready = self._make_room()
+        # An equal share for each batch in flight keeps every stage busy.
+        share = -(-len(self.running) // self.limits.depth)
+        work = [(sequence, 1) for sequence in ready if sequence.uncached == 1][:share]
+        streaming = any(len(sequence.tokens) > sequence.prompt_length for sequence in self.running)
+        budget = max(self.limits.prefill_chunk // (_BUSY_CHUNK_DIVISOR if streaming else 1), 1)
+        prefilling = deque(sequence for sequence in ready if sequence.uncached > 1)
+        admitted: dict[Sequence, int] = {}
+        while budget > 0:
+            if prefilling:
+                sequence = prefilling.popleft()
+            elif self.preemptions == preemptions and (admission := self._admit()):
+                sequence, shared = admission
+                admitted[sequence] = shared
+            else:
+                break
+            length = min(len(sequence.tokens) - admitted.get(sequence, sequence.cached), budget)
+            work.append((sequence, length))
+            budget -= length
+        forks, releases = self.accounts.take_changes()
+        if not work and not releases:
+            return None
+        rows, tokens = [], []
+        for sequence, length in work:
+            start = admitted.get(sequence, sequence.cached)
+            sequence.in_flight = True
+            rows.append(_row(sequence, start, length))
+            tokens += sequence.tokens[start : start + length]
+        return Plan(tuple(sequence for sequence, _ in work), tuple(rows), tokens, forks, releases)
+
+    def complete(self, plan: Plan, outputs: tuple[RowOutput, ...]) -> None:
+        for sequence, row, output in zip(plan.sequences, plan.rows, outputs, strict=True):
+            sequence.in_flight = False
+            if not sequence.finished:
+                self._advance(sequence, row, output)
+
+    def fail(self, plan: Plan, error: Exception) -> None:
+        """End the sequences of a step that raised. The others go on."""
+        for sequence in plan.sequences:
+            sequence.in_flight = False
+            if not sequence.finished:
+                self._retire(sequence, keep_cache=False)
+                sequence.notify(Progress(error=error))
+            elif sequence in self.accounts:  # stopped in flight, and its cache can no longer be trusted
+                self.accounts.release(sequence)
+
+    def _make_room(self) -> list[Sequence]:
+        """Return the running sequences that can step. The youngest give way, so the oldest always progresses."""
+        ready = []
+        for sequence in self.running:  # the list shrinks only from its end
+            if sequence.in_flight:
+                continue
+            while not (fits := self.accounts.grow(sequence)):
+                youngest = self.running[-1]
+                if youngest.in_flight:
+                    break
+                self._preempt(self.running.pop())
+                if youngest is sequence:
+                    break
+            if fits:
+                ready.append(sequence)
+        return ready
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.accounts.release(sequence)
+        sequence.cached = 0  # replaying its tokens rebuilds the cache
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _admit(self) -> tuple[Sequence, int] | None:
+        """Start the first waiting sequence, if it fits. Return it with the number of tokens that a fork supplies."""
+        if not self.waiting:
+            return None
+        sequence = self.waiting[0]
+        if not self.accounts.can_admit(len(sequence.tokens) + _HEADROOM * len(self.running)):
+            return None
+        donor, shared = None, 0
+        if self.limits.fork:
+            for other in self.accounts:
+                if (length := sequence.shared_prefix(other, min(sequence.reusable, other.cached))) > shared:
+                    donor, shared = other, length
+            if self._is_being_computed(sequence, shared + _WORTH_WAITING_FOR):
+                return None
+        self.accounts.admit(sequence, donor, shared)
+        self.running.append(self.waiting.popleft())
+        if sequence.reused is None:
+            sequence.reused = shared
+        return sequence, shared
+
+    def _is_being_computed(self, sequence: Sequence, length: int) -> bool:
+        return length <= sequence.reusable and any(
+            length <= len(other.tokens) and sequence.shared_prefix(other, length) == length for other in self.running
+        )
+
+    def _advance(self, sequence: Sequence, row: Row, output: RowOutput) -> None:
+        sequence.cached = row.start + row.length
+        if row.targets:  # a replay may score some positions again
+            output = replace(output, scores=output.scores[sequence.scored - row.start :])
+            sequence.scored += len(output.scores)
+        reason: FinishReason | None = None
+        if output.tokens and output.tokens[0] in sequence.end_ids:
+            output, reason = RowOutput(scores=output.scores), "stop"
+        elif not sequence.uncached:
+            sequence.tokens += output.tokens
+            reason = "length" if len(sequence.tokens) >= sequence.max_length else None
+        if reason:
+            self._retire(sequence, keep_cache=True)
+        if reason or output.tokens or output.scores:
+            sequence.notify(Progress(output, reason))
+
+    def _retire(self, sequence: Sequence, *, keep_cache: bool) -> None:
+        # A row may still be in flight. Its release follows it down the pipeline, and forks take only `cached`.
+        sequence.finished = True
+        self.running.remove(sequence)
+        if keep_cache and self.limits.fork and sequence.cached:
+            self.accounts.park(sequence)
+        else:
+            self.accounts.release(sequence)
+
+
+def _row(sequence: Sequence, start: int, length: int) -> Row:
+    end = start + length
+    samples = end == len(sequence.tokens) < sequence.max_length
+    sampler = NumpySampler(sequence.settings, end) if samples else None
+    if sequence.prompt_logprobs is None or min(end, sequence.prompt_length - 1) <= sequence.scored:
+        return Row(sequence.id, start, length, sampler, logprobs=sequence.logprobs)
+    targets = tuple(sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)])
+    return Row(sequence.id, start, length, sampler, targets, sequence.logprobs, sequence.prompt_logprobs)

@@ -1,0 +1,75 @@
+"""One answer in the making. The head holds its tokens, and stages hold only caches of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from infercore.contract import RowOutput, SamplerSettings
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What one step did for a sequence. The last one has a `finish_reason` or an `error`."""
+
+    output: RowOutput = field(default_factory=RowOutput)
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    """Once it is added, only the scheduler changes a sequence.
+
+    Attributes:
+        tokens: The prompt, and then all that has been generated.
+        max_length: The sequence ends when it has this many tokens.
+        notify: Is told of each step's progress. It must not call the scheduler.
+        cached: Leading tokens that every stage is known to have cached.
+        scored: Leading positions whose next prompt token has been scored.
+        reused: Prompt tokens that came from another sequence's cache at first admission.
+        in_flight: Whether a batch in the pipeline has a row of it. There is never more than one.
+    """
+
+    id: str
+    tokens: list[int]
+    max_length: int
+    settings: SamplerSettings
+    notify: Callable[[Progress], None]
+    end_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    prompt_length: int = field(init=False)
+    cached: int = field(init=False, default=0)
+    scored: int = field(init=False, default=0)
+    reused: int | None = field(init=False, default=None)
+    in_flight: bool = field(init=False, default=False)
+    finished: bool = field(init=False, default=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def uncached(self) -> int:
+        """How many tokens must still go through the model before the next can be sampled."""
+        return len(self.tokens) - self.cached
+
+    @property
+    def reusable(self) -> int:
+        """How many leading tokens a fork may supply. Positions whose logits are needed must be computed."""
+        unscored = self.prompt_logprobs is not None and self.scored < self.prompt_length - 1
+        return self.scored if unscored else len(self.tokens) - 1
+
+    def shared_prefix(self, other: "Sequence", limit: int) -> int:
+        """Count the leading tokens that both have, up to `limit`, which neither is shorter than."""
+        mine, theirs = self.tokens, other.tokens
+        for start in range(0, limit, _STRIDE):
+            end = min(start + _STRIDE, limit)
+            if mine[start:end] != theirs[start:end]:
+                return next(i for i in range(start, end) if mine[i] != theirs[i])
+        return limit
+
+
+_STRIDE = 32  # comparing slices runs at the speed of C

@@ -1,0 +1,34 @@
+"""The sampler whose results every other implementation must match."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from infercore.contract import Array, EngineError, SamplerSettings
+from infercore.sampling.noise import gumbel_noise
+from infercore.sampling.truncation import candidates
+
+# Dividing by less would overflow float32, and only exact ties could differ from greedy.
+_COLDEST = 1e-6
+
+
+@dataclass(frozen=True)
+class NumpySampler:
+    """Gumbel-max sampling on the host. With the default settings it is greedy."""
+
+    settings: SamplerSettings = SamplerSettings()  # noqa: RUF009
+    position: int = 0
+
+    def sample(self, logits: Array) -> Array:
+        """Take float logits `(..., V)` and return the token that follows the last position, as int64 `(1,)`."""
+        settings = self.settings
+        last = logits.reshape(-1, logits.shape[-1])[-1, : settings.vocab_size].astype(np.float32, copy=False)
+        token = last.argmax()  # this finds a NaN too, if there is one
+        if not np.isfinite(last[token]):
+            raise EngineError(f"The model gave a logit of {last[token]}. Its weights may be damaged.")
+        if settings.temperature >= _COLDEST:
+            with np.errstate(over="ignore"):  # a masked logit may become -inf, as it should
+                scaled = (last - last[token]) / np.float32(settings.temperature)
+            ids = candidates(scaled, settings)
+            token = ids[(scaled[ids] + gumbel_noise(settings.seed, settings.choice, self.position, ids)).argmax()]
+        return np.array([token], dtype=np.int64)

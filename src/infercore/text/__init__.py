@@ -1,0 +1,3 @@
+"""Tokenizers, chat templates, streaming decode and stop strings."""
+
+__all__: list[str] = []

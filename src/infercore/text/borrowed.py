@@ -1,0 +1,33 @@
+"""The tokenizer of an engine that brings its own `encode` and `decode`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from infercore.contract import InferenceEngine, Message, Shard
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineTokenizer:
+    """An engine knows nothing of end tokens or chat, so those come from the model."""
+
+    engine: InferenceEngine
+    shard: Shard
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    template: Callable[[Sequence[Message]], str]
+    bos_token_id: int | None = None
+
+    async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        ids: list[int] = np.ravel(await self.engine.encode(self.shard, text)).tolist()
+        return ids[1:] if ids[:2] == [self.bos_token_id] * 2 else ids
+
+    async def decode(self, tokens: Sequence[int]) -> str:
+        return await self.engine.decode(self.shard, np.array(tokens, dtype=np.int64))
+
+    async def token_bytes(self, token: int) -> bytes:
+        return (await self.decode([token])).encode()
+
+    def render_chat(self, messages: Sequence[Message]) -> str:
+        return self.template(messages)

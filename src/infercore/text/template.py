@@ -1,0 +1,51 @@
+"""Chat templates. They come with a download, so they run in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from infercore.contract import Message, RequestError
+
+
+class ChatTemplate:
+    """Renders messages as the model saw them in training. `special_tokens` gives `bos_token` and the like."""
+
+    def __init__(self, source: str | None, special_tokens: Mapping[str, str] | None = None) -> None:
+        self._source = source
+        self._special_tokens = special_tokens or {}
+
+    def render(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, **self._special_tokens)
+        except RequestError:
+            raise
+        except Exception as error:  # a template can fail in any way that Python can
+            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
+
+    @cached_property
+    def _template(self) -> Template:
+        if self._source is None:
+            raise RequestError(
+                "This model has no chat template. Give it a plain prompt: /v1/completions, LLM.generate or run --raw.",
+                "messages",
+            )
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
+        return environment.from_string(self._source)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    # Jinja's own filter escapes HTML and sorts keys, which no model was trained on.
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
