@@ -1,0 +1,39 @@
+"""The ONNX Runtime engine: the tuned CPU path. Importing this package does not import ONNX Runtime."""
+
+import os
+
+from infercore import EngineConfig, EngineSpec, InferenceEngine, hookimpl
+from infercore_onnx.precision import PRECISIONS
+
+__all__: list[str] = []
+
+INFERCORE_API_VERSION = 1
+
+# ONNX Runtime's own builds report usage to Microsoft unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+@hookimpl
+def infercore_engines() -> list[EngineSpec]:
+    return [
+        EngineSpec(
+            "onnx",
+            _create,
+            summary="ONNX Runtime, tuned for CPUs",
+            devices=_devices,
+            priority=50,
+            quantizations=tuple(PRECISIONS),
+        )
+    ]
+
+
+def _create(config: EngineConfig) -> InferenceEngine:
+    from infercore_onnx.engine import OnnxEngine
+
+    return OnnxEngine(config)
+
+
+def _devices() -> list[str]:
+    from infercore_onnx.session import providers
+
+    return list(providers())

@@ -1,0 +1,120 @@
+"""The engine: converts a shard, opens its graph, and divides each batch into calls that the graph can take."""
+
+import hashlib
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from infercore import Batch, Capabilities, EngineConfig, ModelError, Shard, TunedEngine
+from infercore.contract import Array
+from infercore.models import DecoderSpec
+from infercore_onnx.cache import KVCache
+from infercore_onnx.convert import convert
+from infercore_onnx.decoder import Decoder
+from infercore_onnx.layout import Layout
+from infercore_onnx.precision import PRECISIONS
+from infercore_onnx.session import open_session
+from infercore_onnx.store import Store
+from infercore_onnx.tables import Table
+
+_PREFILL_CHUNK = 256
+
+
+class OnnxEngine(TunedEngine):
+    _cache: KVCache
+    _decoder: Decoder
+
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
+        self._tables: dict[str, Table] = {}
+
+    def prepare(self, shard: Shard) -> Capabilities:
+        config, spec = self.config, self.checkpoint.spec
+        attention = spec.attention
+        if attention.head_dim % (multiple := 16 if attention.rotary else 8):
+            raise ModelError(f"ONNX Runtime needs a head size that {multiple} divides, not {attention.head_dim}.")
+        precision = PRECISIONS[config.quantize or "int8"]
+        layout = Layout(spec, shard, precision)
+        kv_tokens = config.kv_capacity(
+            fixed_bytes=sum(part.loaded_bytes for part in layout.graph_parts) + _workspace_bytes(spec),
+            bytes_per_token=shard.get_layer_count() * 2 * attention.kv_size * 4,
+        )
+        store = Store(config.cache_dir, config.model_id, _digest(f"{self.checkpoint.revision} {spec.names}"))
+        convert(self.checkpoint.weights, layout, store)
+        for name, part in layout.tables.items():
+            self._tables[name] = Table(store.folder / part.file_name, spec.hidden_size)
+        device = config.device or "cpu"
+        is_split = shard.get_layer_count() < shard.n_layers
+        session = open_session(_graph_file(spec, layout, store), device, config.threads, shares_cores=is_split)
+        self._cache = KVCache(shard.get_layer_count(), attention.kv_heads, attention.head_dim, config.max_context)
+        self._decoder = Decoder(session, self._cache, attention.rotary)
+        return Capabilities(
+            kv_tokens=kv_tokens,
+            prefill_chunk=_PREFILL_CHUNK,
+            fork=True,
+            rewind=True,
+            reads_checkpoint=True,
+            device=device,
+            precision=precision.name,
+        )
+
+    def forward(self, batch: Batch, wanted: Array) -> Array:
+        hidden = self._embed(batch) if batch.hidden is None else np.ascontiguousarray(batch.hidden, np.float32)
+        is_last = batch.shard.is_last_layer()
+        if len(batch.rows) in (1, len(hidden)):  # one call, as in nearly every step
+            return self._decoder.run(batch.rows, hidden, wanted if is_last else None)
+        spans = list(batch.spans())
+        calls = [[(row, span) for row, span in spans if row.length == 1]]
+        calls += [[(row, span)] for row, span in spans if row.length > 1]
+        results, order = [], []
+        for call in filter(None, calls):
+            positions = np.concatenate([np.arange(span.start, span.stop) for _, span in call])
+            own = np.flatnonzero(np.isin(positions, wanted)) if is_last else None
+            results.append(self._decoder.run([row for row, _ in call], hidden[positions], own))
+            order.append(positions if own is None else positions[own])
+        ordered: Array = np.concatenate(results)[np.argsort(np.concatenate(order))]
+        return ordered
+
+    def copy_cache(self, source: str, target: str, length: int) -> None:
+        self._cache.copy(source, target, length)
+
+    def move_cache(self, source: str, target: str, length: int) -> None:
+        self._cache.move(source, target, length)
+
+    def drop_cache(self, sequence_id: str) -> None:
+        self._cache.drop(sequence_id)
+
+    def unload(self) -> None:
+        for table in self._tables.values():
+            table.close()
+        if hasattr(self, "_decoder"):
+            del self._decoder, self._cache
+
+    def _embed(self, batch: Batch) -> Array:
+        hidden = self._tables["embedding"].rows(batch.tokens.tolist())
+        if table := self._tables.get("positions"):
+            hidden += table.rows([row.start + i for row in batch.rows for i in range(row.length)])
+        return hidden
+
+
+def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
+    """The graph is cached too, because importing `onnx` takes about as long as all the rest of a start."""
+
+    def write(file: BinaryIO) -> None:
+        from infercore_onnx.graph import build_graph
+
+        file.write(build_graph(spec, layout))
+
+    builder = Path(__file__).with_name("graph.py").read_text("utf-8")
+    key = _digest(f"{builder} {spec} {[part.file_name for part in layout.graph_parts]}")
+    return store.ensure(f"graph-{key}.onnx", write)
+
+
+def _workspace_bytes(spec: DecoderSpec) -> int:
+    """An estimate of one prompt chunk's activations and logits."""
+    return 4 * _PREFILL_CHUNK * (4 * spec.mlp_in_size + 4 * spec.qkv_size + spec.vocab_size)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,179 @@
+"""Builds the ONNX graph of any layer range from a `DecoderSpec`.
+
+The matrix products see the `T` new positions flat. Attention sees them as a grid: `B` cache slots of `S` positions.
+
+Inputs:
+    hidden      float32 [1, T, H]
+    spread      int64 [B, S]: which of the T positions fills each cell of the grid
+    collect     int64 [1, T, 2]: the cell of each position
+    last        int32 [B]: the index of each slot's last position, once the new ones are written
+    longest     int32 []: the greatest of those, plus 1
+    cos, sin    float32 [capacity, rotary size / 2], if the model has rotary positions
+    wanted      int64 [N]: the positions whose logits to compute, on the last shard
+    past{i}     float32 [B, kv heads, capacity, head size]: a layer's keys for even i, its values for odd i
+
+Outputs:
+    result      float32 [1, N, V] on the last shard, and [1, T, H] on the others
+    present{i}  bound to the same memory as past{i}, so the cache is written in place
+"""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
+
+from infercore.models import DecoderSpec
+from infercore_onnx.layout import Layout, Part
+from infercore_onnx.precision import FLOAT_BITS
+
+_MICROSOFT = "com.microsoft"
+_INT8_ACTIVATIONS = 4  # MatMulNBits's accuracy_level
+
+
+def build_graph(spec: DecoderSpec, layout: Layout) -> bytes:
+    """Return a serialised model whose weights stay in the layout's files, so that it may exceed 2 GB."""
+    return _Builder(spec).build(layout)
+
+
+class _Builder:
+    def __init__(self, spec: DecoderSpec) -> None:
+        self.spec = spec
+        self.nodes: list[Any] = []
+        self.weights: list[TensorProto] = []
+        self.outputs: list[ValueInfoProto] = []
+        self.inputs = [
+            _declare("hidden", TensorProto.FLOAT, [1, "T", spec.hidden_size]),
+            _declare("spread", TensorProto.INT64, ["B", "S"]),
+            _declare("collect", TensorProto.INT64, [1, "T", 2]),
+            _declare("last", TensorProto.INT32, ["B"]),
+            _declare("longest", TensorProto.INT32, []),
+        ]
+        self.rotary: list[str] = []
+        if rotary := spec.attention.rotary:
+            self.rotary = ["cos", "sin"]
+            self.inputs += [_declare(name, TensorProto.FLOAT, ["P", len(rotary.frequencies)]) for name in self.rotary]
+
+    def build(self, layout: Layout) -> bytes:
+        # Each block's output is added to the residual stream by the norm that follows it, in one kernel.
+        stream, update = "hidden", None
+        for index, part in enumerate(layout.layers.values()):
+            normed, stream = self.norm(part, "attention_norm", stream, update)
+            update = self.attention(part, index, normed)
+            normed, stream = self.norm(part, "mlp_norm", stream, update)
+            update = self.mlp(part, normed)
+        assert update is not None  # a shard has at least one layer
+        if layout.head is None:
+            result = self.op("Add", stream, update)
+        else:
+            self.inputs.append(_declare("wanted", TensorProto.INT64, ["N"]))
+            normed, _ = self.norm(layout.head, "final_norm", stream, update)
+            result = self.project(layout.head, "head", self.op("Gather", normed, "wanted", axis=1))
+        self.nodes.append(helper.make_node("Identity", [result], ["result"]))
+        shape = ["T", self.spec.hidden_size] if layout.head is None else ["N", self.spec.vocab_size]
+        self.outputs.insert(0, _declare("result", TensorProto.FLOAT, [1, *shape]))
+        graph = helper.make_graph(self.nodes, "decoder", self.inputs, self.outputs, self.weights)
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
+        return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
+
+    def norm(self, part: Part, name: str, stream: str, update: str | None) -> tuple[str, str]:
+        """Return the norm of `stream + update`, and that sum."""
+        kind = "SimplifiedLayerNormalization" if self.spec.norm.kind == "rms" else "LayerNormalization"
+        weights = [self.weight(part, key) for key in (f"{name}.weight", f"{name}.bias") if key in part.tensors]
+        if update is None:  # the same kernel as everywhere else, so that a split does not change the rounding
+            update = self.op("Sub", stream, stream)
+        normed, total = f"{part.name}.{name}", f"{part.name}.{name}.sum"
+        self.nodes.append(
+            helper.make_node(
+                f"Skip{kind}",
+                [stream, update, *weights],
+                [normed, "", "", total],
+                domain=_MICROSOFT,
+                epsilon=self.spec.norm.epsilon,
+            )
+        )
+        return normed, total
+
+    def attention(self, part: Part, index: int, x: str) -> str:
+        spec = self.spec.attention
+        past, present = ([f"{name}{2 * index + i}" for i in (0, 1)] for name in ("past", "present"))
+        shape = ["B", spec.kv_heads, "capacity", spec.head_dim]
+        self.inputs += [_declare(name, TensorProto.FLOAT, shape) for name in past]
+        self.outputs += [_declare(name, TensorProto.FLOAT, shape) for name in present]
+        flat = self.op("Squeeze", self.project(part, "qkv", x), self.constant([0]))
+        attended = f"{part.name}.attended"
+        self.nodes.append(
+            helper.make_node(
+                "GroupQueryAttention",
+                [self.op("Gather", flat, "spread"), "", "", *past, "last", "longest", *self.rotary],
+                [attended, *present],
+                domain=_MICROSOFT,
+                num_heads=spec.heads,
+                kv_num_heads=spec.kv_heads,
+                scale=spec.scale,
+                do_rotary=int(bool(self.rotary)),
+            )
+        )
+        return self.project(part, "attention_out", self.op("GatherND", attended, "collect"))
+
+    def mlp(self, part: Part, x: str) -> str:
+        projected = self.project(part, "mlp_in", x)
+        if not self.spec.mlp.gated:
+            return self.project(part, "mlp_out", self.activation(projected))
+        gate, up = f"{part.name}.gate", f"{part.name}.up"
+        self.nodes.append(helper.make_node("Split", [projected], [gate, up], axis=-1, num_outputs=2))
+        return self.project(part, "mlp_out", self.op("Mul", self.activation(gate), up))
+
+    def activation(self, x: str) -> str:
+        match self.spec.mlp.activation:
+            case "silu":
+                return self.op("QuickGelu", x, domain=_MICROSOFT, alpha=1.0)  # x * sigmoid(alpha * x)
+            case "gelu":
+                return self.op("Gelu", x)
+            case "gelu_tanh":
+                return self.op("Gelu", x, approximate="tanh")
+            case "relu":
+                return self.op("Relu", x)
+
+    def project(self, part: Part, name: str, x: str) -> str:
+        weight = self.weight(part, f"{name}.weight")
+        bias = self.weight(part, f"{name}.bias") if f"{name}.bias" in part.tensors else None
+        if part.format.bits == FLOAT_BITS:
+            product = self.op("FusedMatMul", x, weight, domain=_MICROSOFT, transB=1)
+            return self.op("Add", product, bias) if bias else product
+        rows, columns = part.matrices[name]
+        return self.op(
+            "MatMulNBits",
+            *(x, weight, self.weight(part, f"{name}.scales"), *(("", "", bias) if bias else ())),
+            domain=_MICROSOFT,
+            N=rows,
+            K=columns,
+            bits=part.format.bits,
+            block_size=part.format.block_size,
+            accuracy_level=_INT8_ACTIVATIONS,
+        )
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        output = f"{kind}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, [output], **attributes))
+        return output
+
+    def constant(self, values: list[int]) -> str:
+        self.weights.append(numpy_helper.from_array(np.array(values, np.int64), f"constant{len(self.weights)}"))
+        return str(self.weights[-1].name)
+
+    def weight(self, part: Part, name: str) -> str:
+        stored = part.tensors[name]
+        tensor = TensorProto(
+            name=f"{part.name}.{name}",
+            data_type=helper.np_dtype_to_tensor_dtype(np.dtype(stored.dtype)),
+            dims=stored.shape,
+            data_location=TensorProto.EXTERNAL,
+        )
+        for key, value in (("location", part.file_name), ("offset", stored.offset), ("length", stored.size)):
+            tensor.external_data.add(key=key, value=str(value))
+        self.weights.append(tensor)
+        return str(tensor.name)
+
+
+def _declare(name: str, dtype: int, shape: list[Any]) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, dtype, shape)

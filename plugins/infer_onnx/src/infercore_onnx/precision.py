@@ -1,0 +1,39 @@
+"""How matrices are stored at each `--quantize`."""
+
+import os
+from dataclasses import dataclass
+
+FLOAT_BITS = 32
+
+
+@dataclass(frozen=True)
+class Format:
+    """Float32, or integers with one scale for each `block_size` inputs."""
+
+    bits: int
+    block_size: int = 1
+
+    @property
+    def name(self) -> str:
+        return "float32" if self.bits == FLOAT_BITS else f"int{self.bits}-block{self.block_size}"
+
+    def loaded_bytes(self, parameters: int) -> int:
+        """The memory that ONNX Runtime takes for them. It keeps two floats for each block."""
+        overhead = 0 if self.bits == FLOAT_BITS else 8 * parameters // self.block_size
+        return parameters * self.bits // 8 + overhead
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    layers: Format
+    head: Format
+
+
+_B = [int(x) for x in os.environ.get("BLK", "32,32,32").split(",")]
+PRECISIONS = {
+    "none": Precision("float32", Format(FLOAT_BITS), Format(FLOAT_BITS)),
+    "int8": Precision("int8", Format(8, _B[0]), Format(8, _B[1])),
+    # An error in the head goes straight into the logits, so it keeps 8 bits.
+    "int4": Precision("int4", Format(4, _B[2]), Format(8, _B[1])),
+}

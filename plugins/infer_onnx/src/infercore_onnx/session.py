@@ -1,0 +1,41 @@
+"""Opens a graph in ONNX Runtime."""
+
+from pathlib import Path
+
+import onnxruntime
+
+from infercore import ConfigError, EngineError
+
+_SUFFIX = "ExecutionProvider"
+_CPU = "CPUExecutionProvider"
+_REMOTE = "AzureExecutionProvider"  # part of every build, and calls a web service: it is no device
+_FATAL_ONLY = 4  # errors reach us as exceptions, and need not be printed as well
+
+
+def providers() -> dict[str, str]:
+    """The installed execution providers, by their `--device` names."""
+    names = onnxruntime.get_available_providers()
+    return {name.removesuffix(_SUFFIX).lower(): name for name in names if name != _REMOTE}
+
+
+def open_session(graph: Path, device: str, threads: int, *, shares_cores: bool) -> onnxruntime.InferenceSession:
+    """`device` is a name from `providers`, perhaps with an index, as in `cuda:1`."""
+    name, _, index = device.partition(":")
+    provider = providers().get(name)
+    if provider is None or (index and (provider == _CPU or not index.isdecimal())):
+        raise ConfigError(f"The onnx engine has no device {device!r} here. It has: {', '.join(providers())}.")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY
+    # The graph is already made of fused kernels, so the optimiser would only slow the start.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.enable_mem_pattern = False  # it keeps a plan for each shape that it has seen
+    if shares_cores:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    chosen = [(provider, {"device_id": index} if index else {})]
+    if provider != _CPU:
+        chosen.append((_CPU, {}))  # for the operators that the device lacks
+    session = onnxruntime.InferenceSession(str(graph), options, providers=chosen, enable_fallback=False)
+    if provider not in session.get_providers():  # ONNX Runtime would carry on without it
+        raise EngineError(f"ONNX Runtime could not start {provider}. Check its driver and libraries.")
+    return session
