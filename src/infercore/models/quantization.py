@@ -1,4 +1,4 @@
-"""Symmetric block quantisation of a matrix, along its input dimension."""
+"""Block quantisation of a matrix, along its input dimension."""
 
 from dataclasses import dataclass
 
@@ -6,20 +6,23 @@ import numpy as np
 
 from infercore.contract import Array
 
-_ELEMENTS_AT_ONCE = 1 << 18  # keeps the float32 temporaries in the CPU's cache
+_ELEMENTS_AT_ONCE = 1 << 16  # keeps the float32 temporaries in the CPU's cache
+_COVERAGES = (1.0, 0.96, 0.92, 0.88, 0.84)
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """Each weight is `(code - 2 ** (bits - 1)) * scale`.
+    """Each weight is `(code - zero_point) * scale`. Four-bit values are packed in pairs, the first in the low half.
 
     Attributes:
-        codes: uint8 `[out, blocks, block_size * bits / 8]`. With 4 bits, the low half of a byte comes first.
+        codes: uint8 `[out, blocks, block_size * bits / 8]`.
         scales: float32 `[out, blocks]`.
+        zero_points: uint8 `[out, ceil(blocks / 2)]` with 4 bits. With 8 it is None, and all are 128.
     """
 
     codes: Array
     scales: Array
+    zero_points: Array | None
 
 
 def quantize(matrix: Array, bits: int, block_size: int) -> QuantizedMatrix:
@@ -28,20 +31,46 @@ def quantize(matrix: Array, bits: int, block_size: int) -> QuantizedMatrix:
     blocks = -(-columns // block_size)
     codes = np.empty((rows, blocks, block_size * bits // 8), np.uint8)
     scales = np.empty((rows, blocks), np.float32)
+    zero_points = np.zeros((rows, blocks + blocks % 2), np.uint8)
     step = max(_ELEMENTS_AT_ONCE // columns, 1)
     for start in range(0, rows, step):
-        part = matrix[start : start + step]
-        padded = np.zeros((len(part), blocks * block_size), np.float32)
-        padded[:, :columns] = part
-        levels, scales[start : start + step] = _round(padded.reshape(len(part), blocks, block_size), bits)
-        codes[start : start + step] = levels if bits == 8 else levels[..., 0::2] | (levels[..., 1::2] << 4)
-    return QuantizedMatrix(codes, scales)
+        part = slice(start, start + step)
+        padded = np.zeros((len(matrix[part]), blocks * block_size), np.float32)
+        padded[:, :columns] = matrix[part]
+        # With a block in each column, numpy's sums and broadcasts run along long rows.
+        weights = np.ascontiguousarray(padded.reshape(-1, block_size).T)
+        levels, scale, zero = _round_to_8_bits(weights) if bits == 8 else _search_4_bits(weights)
+        unpacked = (levels + zero).astype(np.uint8).T.reshape(-1, blocks, block_size)
+        codes[part] = unpacked if bits == 8 else _pack(unpacked)
+        scales[part], zero_points[part, :blocks] = scale.reshape(-1, blocks), zero.reshape(-1, blocks)
+    return QuantizedMatrix(codes, scales, None if bits == 8 else _pack(zero_points))
 
 
-def _round(blocks: Array, bits: int) -> tuple[Array, Array]:
-    # There is one more level below zero than above it. The scale's sign gives that level to the largest weight.
-    half = 2 ** (bits - 1)
-    largest = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)
-    scales = largest / np.float32(-half)
-    levels = np.rint(blocks / np.where(scales == 0, np.float32(1), scales)).clip(-half, half - 1)
-    return (levels + half).astype(np.uint8), scales[..., 0]
+def _round_to_8_bits(weights: Array) -> tuple[Array, Array, Array]:
+    scale = np.abs(weights).max(0) / np.float32(127)
+    return np.rint(weights / _nonzero(scale)), scale, np.full_like(scale, 128)
+
+
+def _search_4_bits(weights: Array) -> tuple[Array, Array, Array]:
+    """Spread the 16 levels over less and less of each block's range, and keep the grid with the least squared error."""
+    low, high = np.minimum(weights.min(0), 0), np.maximum(weights.max(0), 0)
+    steps = [_nonzero((high - low) * np.float32(coverage / 15)) for coverage in _COVERAGES]
+
+    def fit(step: Array) -> tuple[Array, Array, Array, Array]:
+        zero = np.rint(7.5 - (low + high) / (2 * step)).clip(0, 15)
+        levels = np.minimum(np.maximum(np.rint(weights / step), -zero), 15 - zero)
+        agreement = np.einsum("ij,ij->j", weights, levels)
+        scale = agreement / _nonzero(np.einsum("ij,ij->j", levels, levels))  # by least squares
+        return levels, scale, zero, scale * agreement  # the last is the energy that the grid explains
+
+    best = np.argmax([fit(step)[3] for step in steps], axis=0)
+    return fit(np.choose(best, steps))[:3]
+
+
+def _nonzero(values: Array) -> Array:
+    return np.where(values == 0, np.float32(1), values)
+
+
+def _pack(values: Array) -> Array:
+    packed: Array = values[..., 0::2] | (values[..., 1::2] << 4)
+    return packed

@@ -33,7 +33,7 @@ def read_rotary(config: Config, head_dim: int) -> Rotary:
 
 
 def _llama3(frequencies: Array, scaling: Config) -> Array:
-    """Slow down the dimensions that turned little in the original context, and blend towards those that turned often."""
+    """Slow the dimensions that turned little in the original context, and keep those that turned often."""
     turns = frequencies * scaling.count("original_max_position_embeddings") / (2 * math.pi)
     kept = np.interp(turns, [scaling.number("low_freq_factor"), scaling.number("high_freq_factor")], [0, 1])
     scaled: Array = frequencies * (kept + (1 - kept) / scaling.number("factor"))

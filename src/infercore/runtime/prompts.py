@@ -63,7 +63,7 @@ def _checked_messages(messages: Sequence[Any]) -> Sequence[Message]:
 def _check_text(text: str, context_length: int, field: str) -> None:
     if len(text) > context_length * _CHARACTERS_PER_TOKEN:
         raise RequestError(
-            f"The prompt has {len(text)} characters, and the context holds {context_length} tokens. Shorten the prompt.",
+            f"The prompt has {len(text)} characters, and the context holds {context_length} tokens. Shorten it.",
             field,
             "context_length_exceeded",
         )

@@ -15,7 +15,7 @@ _FIRST_CAPACITY = 512
 
 
 class _Buffer:
-    """One layer's keys and values, `[2, slots, heads, capacity, head_dim]`. A page takes memory only once it has been written."""
+    """One layer's keys and values, `[2, slots, heads, capacity, head_dim]`. Only written pages take memory."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         size = 4 * math.prod(shape)

@@ -53,6 +53,8 @@ def _write(part: Part, weights: Mapping[str, Affine], file: BinaryIO) -> None:
             matrix = quantize(affine.weight, part.format.bits, part.format.block_size)
             put(f"{name}.weight", matrix.codes)
             put(f"{name}.scales", matrix.scales)
+            if matrix.zero_points is not None:
+                put(f"{name}.zero_points", matrix.zero_points)
         else:
             put(f"{name}.weight", affine.weight)
         if affine.bias is not None:

@@ -39,9 +39,9 @@ class Decoder:
         collect[..., 1] = np.arange(width)
         last[places] = [row.start + width - 1 for row in rows]
         inputs = {
-            "hidden": hidden[None],
+            "hidden": hidden,
             "spread": spread,
-            "collect": collect.reshape(1, -1, 2),
+            "collect": collect.reshape(-1, 2),
             "last": last,
             "longest": np.array(last.max() + 1, np.int32),
         }
@@ -50,11 +50,11 @@ class Decoder:
         binding = self._binding(run)
         for name, value in inputs.items():
             binding.bind_cpu_input(name, value)
-        result = np.empty((1, len(hidden if wanted is None else wanted), self._width), np.float32)
+        result = np.empty((len(hidden if wanted is None else wanted), self._width), np.float32)
         _bind(binding.bind_output, "result", result)
         with self._cache.protecting(set(run) - set(slots)):
             self._session.run_with_iobinding(binding)
-        return result[0]
+        return result
 
     @cached_property
     def _width(self) -> int:

@@ -3,9 +3,9 @@
 The matrix products see the `T` new positions flat. Attention sees them as a grid: `B` cache slots of `S` positions.
 
 Inputs:
-    hidden      float32 [1, T, H]
+    hidden      float32 [T, H]
     spread      int64 [B, S]: which of the T positions fills each cell of the grid
-    collect     int64 [1, T, 2]: the cell of each position
+    collect     int64 [T, 2]: the cell of each position
     last        int32 [B]: the index of each slot's last position, once the new ones are written
     longest     int32 []: the greatest of those, plus 1
     cos, sin    float32 [capacity, rotary size / 2], if the model has rotary positions
@@ -13,14 +13,14 @@ Inputs:
     past{i}     float32 [B, kv heads, capacity, head size]: a layer's keys for even i, its values for odd i
 
 Outputs:
-    result      float32 [1, N, V] on the last shard, and [1, T, H] on the others
+    result      float32 [N, V] on the last shard, and [T, H] on the others
     present{i}  bound to the same memory as past{i}, so the cache is written in place
 """
 
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from infercore.models import DecoderSpec
 from infercore_onnx.layout import Layout, Part
@@ -42,9 +42,9 @@ class _Builder:
         self.weights: list[TensorProto] = []
         self.outputs: list[ValueInfoProto] = []
         self.inputs = [
-            _declare("hidden", TensorProto.FLOAT, [1, "T", spec.hidden_size]),
+            _declare("hidden", TensorProto.FLOAT, ["T", spec.hidden_size]),
             _declare("spread", TensorProto.INT64, ["B", "S"]),
-            _declare("collect", TensorProto.INT64, [1, "T", 2]),
+            _declare("collect", TensorProto.INT64, ["T", 2]),
             _declare("last", TensorProto.INT32, ["B"]),
             _declare("longest", TensorProto.INT32, []),
         ]
@@ -67,10 +67,10 @@ class _Builder:
         else:
             self.inputs.append(_declare("wanted", TensorProto.INT64, ["N"]))
             normed, _ = self.norm(layout.head, "final_norm", stream, update)
-            result = self.project(layout.head, "head", self.op("Gather", normed, "wanted", axis=1))
+            result = self.project(layout.head, "head", self.op("Gather", normed, "wanted"))
         self.nodes.append(helper.make_node("Identity", [result], ["result"]))
         shape = ["T", self.spec.hidden_size] if layout.head is None else ["N", self.spec.vocab_size]
-        self.outputs.insert(0, _declare("result", TensorProto.FLOAT, [1, *shape]))
+        self.outputs.insert(0, _declare("result", TensorProto.FLOAT, shape))
         graph = helper.make_graph(self.nodes, "decoder", self.inputs, self.outputs, self.weights)
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
         return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
@@ -78,7 +78,7 @@ class _Builder:
     def norm(self, part: Part, name: str, stream: str, update: str | None) -> tuple[str, str]:
         """Return the norm of `stream + update`, and that sum."""
         kind = "SimplifiedLayerNormalization" if self.spec.norm.kind == "rms" else "LayerNormalization"
-        weights = [self.weight(part, key) for key in (f"{name}.weight", f"{name}.bias") if key in part.tensors]
+        weights = filter(None, [self.weight(part, f"{name}.weight"), self.weight(part, f"{name}.bias")])
         if update is None:  # the same kernel as everywhere else, so that a split does not change the rounding
             update = self.op("Sub", stream, stream)
         normed, total = f"{part.name}.{name}", f"{part.name}.{name}.sum"
@@ -99,7 +99,7 @@ class _Builder:
         shape = ["B", spec.kv_heads, "capacity", spec.head_dim]
         self.inputs += [_declare(name, TensorProto.FLOAT, shape) for name in past]
         self.outputs += [_declare(name, TensorProto.FLOAT, shape) for name in present]
-        flat = self.op("Squeeze", self.project(part, "qkv", x), self.constant([0]))
+        flat = self.project(part, "qkv", x)
         attended = f"{part.name}.attended"
         self.nodes.append(
             helper.make_node(
@@ -135,15 +135,15 @@ class _Builder:
                 return self.op("Relu", x)
 
     def project(self, part: Part, name: str, x: str) -> str:
-        weight = self.weight(part, f"{name}.weight")
-        bias = self.weight(part, f"{name}.bias") if f"{name}.bias" in part.tensors else None
+        weight, scales, zero_points, bias = (
+            self.weight(part, f"{name}.{kind}") for kind in ("weight", "scales", "zero_points", "bias")
+        )
         if part.format.bits == FLOAT_BITS:
-            product = self.op("FusedMatMul", x, weight, domain=_MICROSOFT, transB=1)
-            return self.op("Add", product, bias) if bias else product
+            return self.op("Gemm", x, weight, *filter(None, [bias]), transB=1)
         rows, columns = part.matrices[name]
         return self.op(
             "MatMulNBits",
-            *(x, weight, self.weight(part, f"{name}.scales"), *(("", "", bias) if bias else ())),
+            *(x, weight, scales, zero_points, "", bias),
             domain=_MICROSOFT,
             N=rows,
             K=columns,
@@ -157,12 +157,10 @@ class _Builder:
         self.nodes.append(helper.make_node(kind, inputs, [output], **attributes))
         return output
 
-    def constant(self, values: list[int]) -> str:
-        self.weights.append(numpy_helper.from_array(np.array(values, np.int64), f"constant{len(self.weights)}"))
-        return str(self.weights[-1].name)
-
     def weight(self, part: Part, name: str) -> str:
-        stored = part.tensors[name]
+        """Return the name of a tensor in the part's file, or "", which ONNX reads as absent, if there is none."""
+        if (stored := part.tensors.get(name)) is None:
+            return ""
         tensor = TensorProto(
             name=f"{part.name}.{name}",
             data_type=helper.np_dtype_to_tensor_dtype(np.dtype(stored.dtype)),

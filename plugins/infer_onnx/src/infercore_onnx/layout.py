@@ -55,6 +55,8 @@ class Part:
             blocks = -(-columns // block_size)
             self._add(f"{name}.weight", "uint8", (rows, blocks, block_size * bits // 8))
             self._add(f"{name}.scales", "float32", (rows, blocks))
+            if bits == 4:
+                self._add(f"{name}.zero_points", "uint8", (rows, -(-blocks // 2)))
         if stored.bias:
             self._add(f"{name}.bias", "float32", (rows,))
 

@@ -1,6 +1,5 @@
 """How matrices are stored at each `--quantize`."""
 
-import os
 from dataclasses import dataclass
 
 FLOAT_BITS = 32
@@ -30,10 +29,10 @@ class Precision:
     head: Format
 
 
-_B = [int(x) for x in os.environ.get("BLK", "32,32,32").split(",")]
 PRECISIONS = {
     "none": Precision("float32", Format(FLOAT_BITS), Format(FLOAT_BITS)),
-    "int8": Precision("int8", Format(8, _B[0]), Format(8, _B[1])),
+    "int8": Precision("int8", Format(8, 32), Format(8, 32)),
+    # The 4-bit kernel is bound by its work for each block, so blocks are longer, and a zero point makes up for that.
     # An error in the head goes straight into the logits, so it keeps 8 bits.
-    "int4": Precision("int4", Format(4, _B[2]), Format(8, _B[1])),
+    "int4": Precision("int4", Format(4, 64), Format(8, 64)),
 }

@@ -5,6 +5,7 @@ from pathlib import Path
 import onnxruntime
 
 from infercore import ConfigError, EngineError
+from infercore_onnx.huge_pages import huge_pages
 
 _SUFFIX = "ExecutionProvider"
 _CPU = "CPUExecutionProvider"
@@ -35,7 +36,8 @@ def open_session(graph: Path, device: str, threads: int, *, shares_cores: bool) 
     chosen = [(provider, {"device_id": index} if index else {})]
     if provider != _CPU:
         chosen.append((_CPU, {}))  # for the operators that the device lacks
-    session = onnxruntime.InferenceSession(str(graph), options, providers=chosen, enable_fallback=False)
+    with huge_pages():
+        session = onnxruntime.InferenceSession(str(graph), options, providers=chosen, enable_fallback=False)
     if provider not in session.get_providers():  # ONNX Runtime would carry on without it
         raise EngineError(f"ONNX Runtime could not start {provider}. Check its driver and libraries.")
     return session
