@@ -1,0 +1,5 @@
+"""`python -m infercore`."""
+
+from infercore.cli.main import main
+
+main()

@@ -1,0 +1,43 @@
+"""The entry point."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import infercore
+from infercore.cli.engines import engines
+from infercore.cli.run import run
+from infercore.cli.serve import serve
+from infercore.cli.terminal import printable
+
+# Without rich's formatting, which alone would take most of the time that --help is allowed.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (run, serve, engines):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"infercore {infercore.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Run an open language model on whatever hardware you have."""
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(prog_name="infercore")
+    except Exception as error:
+        if not isinstance(error, infercore.InfercoreError) or logging.getLogger("infercore").isEnabledFor(
+            logging.DEBUG
+        ):
+            raise
+        sys.exit(f"error: {printable(str(error))}")

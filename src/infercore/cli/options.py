@@ -1,0 +1,68 @@
+"""The options that choose and load a model, shared by the commands that need one."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+import infercore
+
+
+def option(name: str, text: str, metavar: str | None = None, **settings: Any) -> Any:
+    """Declare `--name`, which the variable `INFERCORE_NAME` also sets."""
+    variable = f"INFERCORE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", help=text, metavar=metavar, envvar=variable, **settings)
+
+
+def _model_settings(
+    model: Annotated[str | None, option("model", "A Hugging Face id or a folder.", "ID_OR_PATH")] = None,
+    engine: Annotated[str | None, option("engine", "By default, the best that is installed.", "NAME")] = None,
+    device: Annotated[str | None, option("device", "One of those that 'infercore engines' lists.", "NAME")] = None,
+    dtype: Annotated[
+        str | None, option("dtype", "The type to compute in. Alone, it turns off quantisation.", "NAME")
+    ] = None,
+    quantize: Annotated[str | None, option("quantize", "How to hold the weights.", "none|int8|int4")] = None,
+    threads: Annotated[int | None, option("threads", "By default, one for each physical core.", "N")] = None,
+    memory: Annotated[str | None, option("memory", "The most for weights and cache, like 4GiB.", "SIZE")] = None,
+    max_context: Annotated[
+        int | None, option("max-context", "The most tokens in a prompt and its answer.", "N")
+    ] = None,
+    max_sequences: Annotated[int | None, option("max-sequences", "How many answers to generate at once.", "N")] = None,
+    engine_option: Annotated[list[str] | None, option("engine-option", "Repeatable.", "KEY=VALUE")] = None,
+    verbose: Annotated[bool, option("verbose", "Log more, and show tracebacks.")] = False,
+) -> dict[str, Any]:
+    logging.getLogger("infercore").setLevel(logging.DEBUG if verbose else logging.INFO)
+    pairs = [text.partition("=") for text in engine_option or ()]
+    if wrong := [key for key, equals, _ in pairs if not equals]:
+        raise infercore.ConfigError(f"--engine-option takes KEY=VALUE, not {wrong[0]!r}.")
+    settings = {
+        "model": model,
+        "engine": engine,
+        "device": device,
+        "dtype": dtype,
+        "quantize": quantize,
+        "threads": threads,
+        "memory": memory,
+        "max_context": max_context,
+        "max_sequences": max_sequences,
+        "engine_options": {key: value for key, _, value in pairs},
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command these options. Its first parameter receives them as keyword arguments for `LLM`."""
+    shared = inspect.signature(_model_settings).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        command(_model_settings(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [*own, *shared.values()]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -1,0 +1,51 @@
+"""`infercore serve`."""
+
+import logging
+from typing import Annotated, Any
+
+import infercore
+from infercore.cli.options import option, with_model_options
+
+logger = logging.getLogger(__name__)
+
+
+@with_model_options
+def serve(
+    settings: dict[str, Any],
+    host: Annotated[str, option("host", "The address to listen on.", "ADDRESS")] = "127.0.0.1",
+    port: Annotated[int, option("port", "0 takes any free port.", "N", min=0, max=65535)] = 8000,
+    api_key: Annotated[str | None, option("api-key", "Require this bearer token.", "KEY")] = None,
+    served_name: Annotated[str | None, option("served-name", "The model's name in the API.", "NAME")] = None,
+    allow_origin: Annotated[list[str] | None, option("allow-origin", "A web origin, or *. Repeatable.", "URL")] = None,
+    max_queue: Annotated[int | None, option("max-queue", "How many answers may wait. More get a 429.", "N")] = None,
+    split: Annotated[str | None, option("split", "The layers of each stage, like 10,10,10.", "COUNTS")] = None,
+    shutdown_timeout: Annotated[
+        int, option("shutdown-timeout", "Seconds for answers to finish after SIGTERM.", "N", min=0, max=86_400)
+    ] = 5,
+) -> None:
+    """Serve a model through the OpenAI API."""
+    import asyncio
+
+    from infercore.server import serving
+    from infercore.server.app import create_app
+
+    if api_key is not None and not api_key.strip():
+        raise infercore.ConfigError("--api-key is empty. Give a key, or leave the option out.")
+    if max_queue is not None:
+        settings["max_queue"] = max_queue
+    if split is not None:
+        settings["split"] = _layer_counts(split)
+    llm = infercore.AsyncLLM(**settings)
+    origins = [origin.rstrip("/") for origin in allow_origin or ()]
+    app = create_app(llm, served_name=served_name, api_key=api_key, origins=origins)
+    with serving.listen(host, port) as listener:
+        if api_key is None and not serving.is_loopback(listener):
+            logger.warning("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
+        asyncio.run(serving.serve(llm, app, listener, shutdown_timeout))
+
+
+def _layer_counts(text: str) -> list[int]:
+    try:
+        return [int(count) for count in text.split(",")]
+    except ValueError:
+        raise infercore.ConfigError(f"--split takes layer counts like 10,10,10, not {text!r}.") from None

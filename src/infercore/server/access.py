@@ -1,0 +1,50 @@
+"""Who may call the server: which web pages, and which keys."""
+
+import hmac
+import ipaddress
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from infercore.server.errors import HttpError, error_response
+
+
+class Access:
+    """Refuses a request before its body is read.
+
+    A foreign origin is refused outright. CORS alone would only hide the answer, after the work was done.
+    """
+
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
+        self._app = app
+        self._api_key = api_key
+        self._origins = origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        await (self._app if refusal is None else error_response(refusal))(scope, receive, send)
+
+    def _refusal(self, path: str, headers: Headers) -> HttpError | None:
+        origin = headers.get("origin")
+        if not (origin is None or origin in self._origins or "*" in self._origins or _is_own(origin, headers)):
+            message = f"The origin {origin!r:.100} is not allowed. Name it with --allow-origin."
+            return HttpError(403, message, code="origin_not_allowed")
+        if self._api_key is not None and path != "/health":
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()):
+                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                return HttpError(401, message, code="invalid_api_key")
+        return None
+
+
+def _is_own(origin: str, headers: Headers) -> bool:
+    """Whether this server served the page. A DNS name proves nothing, since anyone can point theirs at this machine."""
+    try:
+        url = urlsplit(origin)
+        if url.hostname != "localhost":
+            ipaddress.ip_address(url.hostname or "")
+    except ValueError:
+        return False
+    return url.netloc == headers.get("host")

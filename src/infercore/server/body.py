@@ -1,0 +1,57 @@
+"""Reads a request's JSON, within limits."""
+
+import asyncio
+import json
+from typing import Any, NoReturn
+
+from starlette.requests import ClientDisconnect, Request
+
+from infercore.contract import RequestError
+from infercore.server.errors import HttpError
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_NESTING = 32
+BODY_TIMEOUT_S = 60
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    _check_size(int(request.headers.get("content-length", 0)))
+    try:
+        raw = await asyncio.wait_for(_read(request), BODY_TIMEOUT_S)
+    except (asyncio.TimeoutError, ClientDisconnect):
+        raise HttpError(408, f"The whole body did not arrive within {BODY_TIMEOUT_S} s.") from None
+    try:
+        value = json.loads(raw, parse_constant=_refuse_constant)
+    except RecursionError:
+        _refuse_nesting()
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise RequestError("The body must be a JSON object.")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        members = (member for item in level for member in (item.values() if isinstance(item, dict) else item))
+        if not (level := [member for member in members if type(member) in (dict, list)]):
+            return value
+    _refuse_nesting()
+
+
+async def _read(request: Request) -> bytearray:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HttpError(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", code="body_too_large")
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it contains {name}")
+
+
+def _refuse_nesting() -> NoReturn:
+    raise RequestError(f"The body is nested deeper than the limit of {MAX_NESTING} levels.") from None

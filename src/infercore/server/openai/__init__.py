@@ -1,0 +1,3 @@
+"""OpenAI's dialect."""
+
+__all__: list[str] = []

@@ -1,0 +1,79 @@
+"""Sends a generation's answer, and stops the work if the client hangs up."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from infercore.contract import InfercoreError
+from infercore.runtime import Generation
+from infercore.server.errors import describe, json_response
+
+logger = logging.getLogger(__name__)
+
+
+class Reply(Response):
+    """Starlette's own responses notice a lost client only when they write, which may be minutes later."""
+
+    def __init__(
+        self, generation: Generation, content: AsyncIterator[object] | Callable[[], Awaitable[object]]
+    ) -> None:
+        """`content` yields server-sent events, or returns the whole body."""
+        super().__init__()
+        self._generation = generation
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        if isinstance(self._content, AsyncIterator):
+            respond = partial(_send_events, self._content, send)
+        else:
+            respond = partial(_send_whole, self._content, scope, receive, send)
+        responding, hang_up = asyncio.create_task(respond()), asyncio.create_task(_disconnection(receive))
+        with self._generation:
+            try:
+                await asyncio.wait((responding, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                hang_up.cancel()
+                responding.cancel()
+        outcome = responding.result() if responding.done() else "cancelled"
+        usage = self._generation.usage
+        logger.info(
+            "%s %s: %d tokens in (%d cached), %d out, %.2f s",
+            *(scope["path"], outcome, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens),
+            time.perf_counter() - started,
+        )
+
+
+async def _send_whole(content: Callable[[], Awaitable[object]], scope: Scope, receive: Receive, send: Send) -> str:
+    await json_response(await content())(scope, receive, send)
+    return "done"
+
+
+async def _send_events(events: AsyncIterator[object], send: Send) -> str:
+    async def emit(data: str, *, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+
+    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    outcome = "done"
+    try:
+        async for event in events:
+            await emit(json.dumps(event, separators=(",", ":")))
+    except Exception as error:  # the status has been sent, so the error must travel as an event
+        if not isinstance(error, InfercoreError):
+            logger.exception("A stream failed.")
+        await emit(json.dumps(describe(error)[1]))
+        outcome = "failed"
+    await emit("[DONE]", more=False)
+    return outcome
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

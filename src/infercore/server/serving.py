@@ -1,0 +1,89 @@
+"""The life of a server process: listen, load, serve, and stop cleanly."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from infercore.contract import ConfigError
+from infercore.llm import AsyncLLM
+
+logger = logging.getLogger(__name__)
+
+_LAST_WRITES_S = 2  # for a client that has stopped reading
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port now, so that a busy one shows before a model is loaded."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"Port {port} on {host} is already in use. Choose another with --port.") from None
+        raise ConfigError(
+            f"Cannot listen on {host!r}, port {port}: {error.strerror}. Check --host and --port."
+        ) from None
+    # Connections inherit this. Without it, a token can wait 40 ms for the client to acknowledge the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+async def serve(llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_timeout: float) -> None:
+    """Serve until SIGTERM or SIGINT. Answers then get `shutdown_timeout` seconds, or until a second signal."""
+    loop = asyncio.get_running_loop()
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_graceful_shutdown=int(shutdown_timeout) + _LAST_WRITES_S,
+    )
+    server = _Server(config)
+    cut_off = asyncio.Event()
+
+    def stop() -> None:
+        if server.should_exit:
+            cut_off.set()
+        else:
+            logger.info("Stopping. Answers in progress have %g s to finish.", shutdown_timeout)
+            server.should_exit = True
+            loop.call_later(shutdown_timeout, cut_off.set)
+
+    def on_signal(*_: object) -> None:
+        if not (llm.ready or server.should_exit):
+            os._exit(0)  # a loading thread cannot be interrupted, and leaves no file half written
+        with suppress(RuntimeError):  # the loop has already closed
+            loop.call_soon_threadsafe(stop)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    serving = asyncio.create_task(server.serve([listener]))
+    serving.add_done_callback(lambda _: cut_off.set())
+    try:
+        async with llm:
+            host, port = listener.getsockname()[:2]
+            logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            await cut_off.wait()
+    finally:
+        server.should_exit = True
+        await serving
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn's own handlers would cut streams off without a word, and then kill the process
