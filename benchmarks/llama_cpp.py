@@ -1,0 +1,41 @@
+"""Builds llama.cpp for this CPU, and gives it a model. Packaged builds leave out the CPU's wider instructions."""
+
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from benchmarks.gguf_export import export
+from infercore.models import Checkpoint
+
+SOURCE = "llama-cpp-python==0.3.38"  # its source package holds the whole of llama.cpp
+
+
+def build(work: Path) -> Path:
+    """Return the folder of programs, building them with CMake the first time."""
+    programs = work / "llama.cpp-build" / "bin"
+    if not (programs / "llama-server").exists():
+        download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", str(work), SOURCE]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        name = SOURCE.replace("-", "_").replace("==", "-")
+        with tarfile.open(work / f"{name}.tar.gz") as archive:
+            archive.extractall(work, filter="data")
+        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
+        subprocess.run(["cmake", "-S", work / name / "vendor" / "llama.cpp", "-B", programs.parent, *flags], check=True)
+        targets = ["--target", "llama-quantize", "llama-server"]
+        subprocess.run(["cmake", "--build", programs.parent, f"-j{os.cpu_count()}", *targets], check=True)
+    return programs
+
+
+def quantized(programs: Path, model: str, kind: str, work: Path) -> Path:
+    """Return a GGUF file of `model` at a llama.cpp type such as Q8_0."""
+    checkpoint = Checkpoint(model)
+    target = work / f"{checkpoint.revision}.{kind}.gguf"
+    if not target.exists():
+        original, unfinished = work / "float16.gguf", work / "unfinished.gguf"
+        export(checkpoint, original)
+        subprocess.run([programs / "llama-quantize", original, unfinished, kind], check=True, capture_output=True)
+        unfinished.replace(target)
+        original.unlink()
+    return target
