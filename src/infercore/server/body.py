@@ -13,6 +13,8 @@ MAX_BODY_BYTES = 4 * 2**20
 MAX_NESTING = 32
 BODY_TIMEOUT_S = 60
 
+_TOO_DEEP = f"The body is nested deeper than the limit of {MAX_NESTING} levels."
+
 
 async def read_json(request: Request) -> dict[str, Any]:
     _check_size(int(request.headers.get("content-length", 0)))
@@ -23,7 +25,7 @@ async def read_json(request: Request) -> dict[str, Any]:
     try:
         value = json.loads(raw, parse_constant=_refuse_constant)
     except RecursionError:
-        _refuse_nesting()
+        raise RequestError(_TOO_DEEP) from None
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
@@ -33,7 +35,7 @@ async def read_json(request: Request) -> dict[str, Any]:
         members = (member for item in level for member in (item.values() if isinstance(item, dict) else item))
         if not (level := [member for member in members if type(member) in (dict, list)]):
             return value
-    _refuse_nesting()
+    raise RequestError(_TOO_DEEP)
 
 
 async def _read(request: Request) -> bytearray:
@@ -51,7 +53,3 @@ def _check_size(size: int) -> None:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"it contains {name}")
-
-
-def _refuse_nesting() -> NoReturn:
-    raise RequestError(f"The body is nested deeper than the limit of {MAX_NESTING} levels.") from None

@@ -6,23 +6,35 @@ that time. ONNX Runtime repacks the weights into memory of its own, so they can 
 
 import ctypes
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25  # from Linux 6.1
+# The move copies every weight. A short run would not earn that back, and a first token should not wait for it.
+_DELAY_S = 5
 
 
 @contextmanager
 def huge_pages() -> Iterator[None]:
-    """Ask for huge pages under the memory that the block allocates. Its content does not change, and a no is fine."""
+    """Ask, a little later, for huge pages under the memory that the block allocates.
+
+    The advice never changes what memory holds, so it is harmless if it is refused, or if the memory has been freed.
+    """
     before = _anonymous_pages()
     yield
     if new := _anonymous_pages() - before:
-        madvise = ctypes.CDLL(None).madvise
-        for page in sorted(new):
-            madvise(ctypes.c_void_p(page * _HUGE_PAGE), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+        timer = threading.Timer(_DELAY_S, _collapse, [sorted(new)])
+        timer.daemon = True
+        timer.start()
+
+
+def _collapse(pages: list[int]) -> None:
+    madvise = ctypes.CDLL(None).madvise
+    for page in pages:
+        madvise(ctypes.c_void_p(page * _HUGE_PAGE), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
 
 
 def _anonymous_pages() -> set[int]:
