@@ -41,11 +41,13 @@ def gumbel_noise(seed: int, choice: int, position: int, tokens: Array) -> Array:
 
 def _absorb(state: int, word: _Words) -> _Words:
     block = _wrap(_rotate(_wrap(word * 0xCC9E2D51), 15) * 0x1B873593)
-    return _wrap(_rotate(block ^ state, 13) * 5 + 0xE6546B64)
+    mixed: _Words = _wrap(_rotate(block ^ state, 13) * 5 + 0xE6546B64)
+    return mixed
 
 
 def _rotate(word: _Words, bits: int) -> _Words:
-    return _wrap(word << bits) | (word >> (32 - bits))
+    rotated: _Words = _wrap(word << bits) | (word >> (32 - bits))
+    return rotated
 
 
 def _wrap(word: _Words) -> _Words:

@@ -22,7 +22,7 @@ class HuggingFaceTokenizer:
 
     def __init__(self, path: Path, config: Mapping[str, Any], eos_token_ids: Iterable[int]) -> None:
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"Cannot read {path}: {error}. Fetch the file again.") from None
         # A tokenizer.json saved during training may ask for these, and would cut or pad prompts silently.

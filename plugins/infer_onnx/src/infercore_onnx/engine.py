@@ -2,7 +2,6 @@
 
 import hashlib
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -101,14 +100,14 @@ class OnnxEngine(TunedEngine):
 def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
     """The graph is cached too, because importing `onnx` takes about as long as all the rest of a start."""
 
-    def write(file: BinaryIO) -> None:
+    def build() -> bytes:
         from infercore_onnx.graph import build_graph
 
-        file.write(build_graph(spec, layout))
+        return build_graph(spec, layout)
 
     builder = Path(__file__).with_name("graph.py").read_text("utf-8")
     key = _digest(f"{builder} {spec} {[part.file_name for part in layout.graph_parts]}")
-    return store.ensure(f"graph-{key}.onnx", write)
+    return store.ensure_graph(key, build)
 
 
 def _workspace_bytes(spec: DecoderSpec) -> int:

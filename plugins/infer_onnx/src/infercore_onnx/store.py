@@ -17,14 +17,13 @@ class Store:
         name = re.sub(r"[^\w.-]+", "-", Path(model_id).name, flags=re.ASCII).strip(".-")[:64] or "model"
         self.folder = cache_dir / f"v{FORMAT_VERSION}" / f"{name}-{key}"
 
-    def has(self, name: str, size: int | None = None) -> bool:
+    def has(self, name: str, size: int) -> bool:
         try:
-            found = (self.folder / name).stat().st_size
+            return (self.folder / name).stat().st_size == size
         except OSError:
             return False
-        return found > 0 if size is None else found == size
 
-    def ensure(self, name: str, write: Callable[[BinaryIO], object], size: int | None = None) -> Path:
+    def ensure(self, name: str, write: Callable[[BinaryIO], object], size: int) -> Path:
         """Return the file's path, having called `write` if it was missing or not `size` bytes long."""
         if not self.has(name, size):
             try:
@@ -36,7 +35,15 @@ class Store:
                 ) from error
         return self.folder / name
 
-    def _write(self, name: str, write: Callable[[BinaryIO], object], size: int | None) -> None:
+    def ensure_graph(self, key: str, build: Callable[[], bytes]) -> Path:
+        """The same for a graph. Its size is known only once it is built, so its name records it."""
+        for path in self.folder.glob(f"graph-{key}-*.onnx"):
+            if path.name == f"graph-{key}-{path.stat().st_size}.onnx":
+                return path
+        graph = build()
+        return self.ensure(f"graph-{key}-{len(graph)}.onnx", lambda file: file.write(graph), len(graph))
+
+    def _write(self, name: str, write: Callable[[BinaryIO], object], size: int) -> None:
         from filelock import FileLock  # a start with everything cached need not wait for this import
 
         self.folder.mkdir(parents=True, exist_ok=True)

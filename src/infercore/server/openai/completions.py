@@ -70,9 +70,15 @@ class _ChoiceWriter:
             values = token_text(raw), finite(score.logprob) if score else None, top or None, offset
             for column, value in zip(columns.values(), values, strict=True):
                 column.append(value)
-            offset += sum(byte & 0xC0 != 0x80 for byte in raw)  # the bytes that begin a character
+            if await self._is_shown(token, raw, offset):
+                offset += sum(byte & 0xC0 != 0x80 for byte in raw)  # the bytes that begin a character
         self.offset = offset
         return columns
+
+    async def _is_shown(self, token: int, raw: bytes, offset: int) -> bool:
+        """A special token is part of the text only where the prompt spelt it out."""
+        is_special = bool(raw.strip()) and not await self.tokenizer.decode([token])
+        return not is_special or (isinstance(self.prompt, str) and self.prompt.startswith(token_text(raw), offset))
 
 
 async def _streamed(generation: Generation, writers: list[_ChoiceWriter]) -> AsyncIterator[dict[str, Any]]:

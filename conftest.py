@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_settings(tmp_path_factory):
+    """Keeps the developer's own settings and converted weights out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("INFERCORE_")]:
+            patch.delenv(name)
+        patch.setenv("INFERCORE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ORT_DISABLE_TELEMETRY", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """Shared, so a test that changes a checkpoint writes its own."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-llama"))

@@ -1,0 +1,99 @@
+"""The project's checks. `nox` runs all but `dist` and `pythons`, which needs every supported Python."""
+
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from zipfile import ZipFile
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests", "install"]
+nox.options.error_on_missing_interpreters = True
+
+ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+DISTRIBUTIONS = [ROOT, *sorted(ROOT.glob("plugins/infer_*"))]
+EXTRAS = ",".join(PROJECT["project"]["optional-dependencies"])
+EDITABLE = [argument for folder in DISTRIBUTIONS for argument in ("--editable", str(folder))]
+
+
+def group(*names: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PROJECT, *names)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Style, and the rules on what may import what."""
+    session.install(*group("lint"))
+    session.install("--no-deps", *EDITABLE)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on everything but the tests."""
+    session.install(*group("types"), *EDITABLE)
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Every test, on the project installed as the README says. It downloads two small models."""
+    session.install("--constraint", "constraints.txt", *group("test", "reference"), f".[{EXTRAS}]")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(python=nox.project.python_versions(PROJECT))
+def pythons(session: nox.Session) -> None:
+    """The tests that need neither torch nor a download. The oldest Python also gets the oldest numpy."""
+    numpy = "numpy<2" if session.python == "3.10" else "numpy"
+    session.install(*group("test"), numpy, f".[{EXTRAS}]")
+    session.run("pytest", "--ignore-glob=*/reference", *session.posargs)
+
+
+@nox.session
+def dist(session: nox.Session) -> None:
+    """Build the files to publish, in dist/."""
+    build(session, ROOT / "dist")
+
+
+@nox.session
+@nox.parametrize("route", ["wheels", "git"])
+def install(session: nox.Session, route: str) -> None:
+    """Install as a user would, from built wheels or from the last commit, and run outside the checkout."""
+    with TemporaryDirectory() as scratch:
+        if route == "wheels":
+            build(session, Path(scratch))
+            (core,) = Path(scratch).glob("infercore-*.whl")
+            source = ["--find-links", scratch, f"infercore[{EXTRAS}]=={core.name.split('-')[1]}"]
+        else:
+            commit = str(session.run("git", "rev-parse", "HEAD", external=True, silent=True)).strip()
+            url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # pip before 24.1 needs a host
+            source = [f"infercore[{EXTRAS}] @ git+{url}@{commit}"]
+        with session.chdir(scratch):
+            session.install(*source)
+            if route == "git":  # again, since the second time pip takes the wheel that it cached
+                names = ["infercore", *(f"infercore-{extra}" for extra in EXTRAS.split(","))]
+                session.run("pip", "uninstall", "--yes", *names, silent=True)
+                session.install(*source)
+            session.run("pip", "check")
+            for model in (["--engine", "dummy"], ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]):
+                command = ["infercore", "run", "What is the capital of France?", *model]
+                answer = str(session.run(*command, env={"INFERCORE_CACHE_DIR": scratch}, silent=True, stderr=None))
+                if ("dummy" * 9 if "dummy" in model else "Paris") not in answer:
+                    session.error(f"{' '.join(command)} said {answer!r}")
+
+
+def build(session: nox.Session, target: Path) -> None:
+    """Each wheel is built from its source package, so this checks both."""
+    session.install("build", "twine")
+    for folder in DISTRIBUTIONS:
+        session.run("python", "-m", "build", "--outdir", str(target), str(folder), silent=True)
+    session.run("twine", "check", "--strict", *map(str, target.glob("infercore*")))
+    for wheel in target.glob("*.whl"):
+        with ZipFile(wheel) as archive:
+            metadata = next(archive.read(name) for name in archive.namelist() if name.endswith("/METADATA"))
+        if re.search(rb"^Requires-Dist:.*@", metadata, re.MULTILINE):
+            session.error(f"{wheel.name} depends on a URL, which an index would refuse.")

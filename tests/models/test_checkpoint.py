@@ -1,0 +1,106 @@
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from infercore import ModelError
+from infercore.models import Checkpoint
+from tests.support.checkpoints import EOS, edit_json, write_checkpoint
+
+
+def opened(folder, **options):
+    return Checkpoint(str(write_checkpoint(folder, **options)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_single_and_indexed_files_give_the_same_weights(tmp_path, dtype):
+    single, indexed = opened(tmp_path / "a b", dtype=dtype), opened(tmp_path / "c", dtype=dtype, indexed=True)
+    for name, affine in single.weights.layer(2).items():
+        assert affine.weight.dtype == dtype
+        assert np.array_equal(affine.weight, indexed.weights.layer(2)[name].weight)
+
+
+def test_a_layer_needs_only_its_own_file(tmp_path):
+    checkpoint = opened(tmp_path, indexed=True)
+    for name in ("ends", "layer0", "layer1", "layer3"):
+        (tmp_path / f"{name}.safetensors").unlink()
+    assert checkpoint.weights.layer(2)["qkv"].weight.shape == (128, 64)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 500, -1])
+def test_a_truncated_file_is_named(tmp_path, kept):
+    checkpoint, path = opened(tmp_path), tmp_path / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ModelError, match=r"model\.safetensors is truncated"):
+        checkpoint.weights.embedding()
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mamba"}, "'mamba'.*gpt2, llama"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"num_hidden_layers": None}, "num_hidden_layers"),
+        ({"num_key_value_heads": 3}, "3 key and value heads"),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"intermediate_size": 32}, r"gate_proj.*config\.json implies"),
+        ({"attention_bias": True}, r"no tensor .*q_proj\.bias"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, changes, named):
+    edit_json(write_checkpoint(tmp_path) / "config.json", **changes)
+    with pytest.raises(ModelError, match=named):
+        Checkpoint(str(tmp_path)).weights.layer(0)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"rope_theta": 100.0, "rope_scaling": {"type": "linear", "factor": 4}},
+        {"rope_theta": 100.0, "rope_scaling": {"rope_type": "linear", "factor": 4}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4, "rope_theta": 100.0}},
+    ],
+)
+def test_rotary_scaling_applies_in_every_spelling(tmp_path, spelling):
+    frequencies = opened(tmp_path, **spelling).spec.attention.rotary.frequencies
+    assert frequencies == pytest.approx([100 ** (-i / 8) / 4 for i in range(8)])
+
+
+def test_an_index_cannot_point_outside_its_folder(tmp_path):
+    checkpoint = opened(tmp_path, indexed=True)
+    edit_json(tmp_path / "model.safetensors.index.json", weight_map={"model.norm.weight": "../other.safetensors"})
+    with pytest.raises(ModelError, match="own folder"):
+        checkpoint.weights.head()
+
+
+def test_every_listed_end_token_counts(tmp_path):
+    edit_json(write_checkpoint(tmp_path) / "generation_config.json", eos_token_id=[5, 9])
+    assert Checkpoint(str(tmp_path)).tokenizer.eos_token_ids == {5, 9, EOS}
+
+
+def test_files_saved_with_a_byte_order_mark_are_read(tmp_path):
+    for path in write_checkpoint(tmp_path).glob("*.json"):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig")
+    assert Checkpoint(str(tmp_path)).tokenizer.eos_token_ids == {EOS}
+
+
+def test_the_revision_follows_the_weights_even_if_size_and_time_do_not(tmp_path):
+    before = opened(tmp_path).revision
+    assert Checkpoint(str(tmp_path)).revision == before
+    times = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    write_checkpoint(tmp_path, seed=1)
+    for path, time in times.items():
+        os.utime(path, ns=(time, time))
+    assert Checkpoint(str(tmp_path)).revision != before
+
+
+def test_a_path_that_is_no_model_says_so(tmp_path):
+    with pytest.raises(ModelError, match=r"no config\.json"):
+        Checkpoint(str(tmp_path))
+    with pytest.raises(ModelError, match="is not a folder"):
+        Checkpoint(str(tmp_path / "missing"))

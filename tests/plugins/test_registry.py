@@ -1,0 +1,84 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from infercore import LLM, EngineError, EngineSpec, SamplingParams, hookimpl
+from infercore.models import Family
+from infercore.models.families import llama
+from infercore.plugins import Registry
+from infercore_dummy import DummyEngine
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import registry_of
+from tests.support.processes import error_of, infercore
+
+SLOW = EngineSpec("slow", lambda _: DummyEngine())
+
+
+def no_driver():
+    raise ImportError("libcuda is missing")
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("import no_such_framework", "no_such_framework"),
+        ("raise SystemExit('no licence')", "no licence"),
+        ("INFERCORE_API_VERSION = 99", "plugin API 99"),
+        ("from infercore import hookimpl\n@hookimpl\ndef infercore_engines(): return [1]", "no EngineSpec"),
+        ("from infercore import hookimpl\n@hookimpl\ndef infercore_enignes(): return []", "infercore_enignes"),
+    ],
+)
+def test_a_broken_plugin_is_named_and_the_others_work(tmp_path, source, reason):
+    (tmp_path / "broken.py").write_text(source)
+    (metadata := tmp_path / "broken-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[infercore]\nbroken = broken\n")
+    env = {"PYTHONPATH": str(tmp_path)}
+    rows = {line.split()[0]: line for line in infercore("engines", env=env).stdout.splitlines()}
+    assert "failed to load" in rows["broken"]
+    assert reason in rows["broken"]
+    assert " usable " in rows["dummy"]
+    assert reason in error_of(infercore("run", "hi", "--engine", "broken", env=env))
+
+
+def test_loading_the_plugins_imports_no_framework():
+    script = "import json, sys, infercore.plugins as p; p.Registry.installed(); print(json.dumps(list(sys.modules)))"
+    modules = set(json.loads(subprocess.check_output([sys.executable, "-c", script])))
+    assert "infercore_onnx" in modules
+    assert not modules & {"onnx", "onnxruntime", "torch", "transformers"}
+
+
+def test_a_missing_engine_gives_the_install_command():
+    with pytest.raises(EngineError, match=r'pip install "\.\[onnx\]"'):
+        Registry().engine("onnx")
+    with pytest.raises(EngineError, match="Installed engines: slow"):
+        registry_of(SLOW).engine("typo")
+
+
+def test_the_best_usable_engine_is_chosen():
+    fast = replace(SLOW, name="fast", priority=9)
+    unusable = replace(SLOW, name="gpu", priority=99, devices=no_driver)
+    assert registry_of(SLOW, unusable, fast).best_engine(None) is fast
+    with pytest.raises(EngineError, match="libcuda is missing"):
+        registry_of(unusable).best_engine(None)
+
+
+def test_the_dummy_is_never_chosen():
+    with pytest.raises(EngineError, match="pip install"):
+        registry_of(Registry.installed().engine("dummy")).best_engine("dummy")
+
+
+def test_two_plugins_cannot_share_an_engine_name():
+    with pytest.raises(EngineError, match="already has"):
+        registry_of(SLOW).register(SimpleNamespace(infercore_engines=hookimpl(lambda: [SLOW])))
+
+
+def test_a_plugin_adds_a_family(tmp_path):
+    registry = Registry.installed()
+    registry.register(SimpleNamespace(infercore_model_families=hookimpl(lambda: [Family("alpaca", llama.read)])))
+    with LLM(write_checkpoint(tmp_path, model_type="alpaca"), registry=registry) as llm:
+        assert len(llm.generate("hi", SamplingParams(max_tokens=3, ignore_eos=True))[0].tokens) == 3

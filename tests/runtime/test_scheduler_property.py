@@ -1,0 +1,171 @@
+"""Random arrivals, cancellations, faults and capacities, with every interleaving chosen by a seed."""
+
+import random
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from infercore import Batch, EngineConfig, OverloadedError, Row, SamplerSettings, Shard
+from infercore.runtime.scheduler import Limits, Scheduler
+from infercore.runtime.sequence import Sequence
+from infercore.sampling import NumpySampler
+from infercore_dummy import StatefulEngine
+
+SEEDS = 150
+END_IDS = frozenset(b"z")
+
+
+@dataclass
+class Request:
+    prompt: list
+    sequence: Sequence = None
+    progress: list = field(default_factory=list)
+    stopped: bool = False
+
+
+def make_engine(tmp_path, max_sequences, **options):
+    settings = {"threads": 1, "free_memory": 0, "max_context": 1000, "cache_dir": tmp_path}
+    return StatefulEngine(EngineConfig(model_id="m", max_sequences=max_sequences, options=options, **settings))
+
+
+async def alone(engine, request):
+    """What the model says with no scheduler: the tokens, the prompt's scores and the reason for ending."""
+    sequence, tokens, cached, scores, reason = request.sequence, list(request.prompt), 0, (), "length"
+    while not cached or len(tokens) < sequence.max_length:
+        sampler = NumpySampler(sequence.settings, len(tokens)) if len(tokens) < sequence.max_length else None
+        row = Row("alone", cached, len(tokens) - cached, sampler, tuple(tokens[cached + 1 :]))
+        (output,) = (await engine.step(Batch(Shard("m", 0, 7, 8), (row,), np.array(tokens[cached:])))).outputs
+        cached, scores = len(tokens), scores + output.scores
+        if END_IDS & set(output.tokens):
+            reason = "stop"
+            break
+        tokens += output.tokens
+    return tokens[len(request.prompt) :], [] if sequence.prompt_logprobs is None else list(scores), reason
+
+
+class World:
+    def __init__(self, seed, tmp_path):
+        self.random = draw = random.Random(seed)
+        cuts = [0, *sorted(draw.sample(range(1, 8), draw.randint(0, 2))), 8]
+        self.shards = [Shard("m", start, end - 1, 8) for start, end in pairwise(cuts)]
+        self.limits = Limits(
+            kv_tokens=draw.choice([24, 60, 100, 400]),
+            max_sequences=draw.randint(1, 8),
+            max_queue=draw.randint(1, 12),
+            prefill_chunk=draw.choice([1, 5, 16, 64]),
+            fork=draw.random() < 0.8,
+            depth=len(self.shards),
+        )
+        self.scheduler = Scheduler(self.limits)
+        # Each raises if it is ever made to hold more than the limits.
+        self.engines = [
+            make_engine(tmp_path, self.limits.max_sequences, kv_tokens=str(self.limits.kv_tokens)) for _ in self.shards
+        ]
+        self.requests, self.flights, self.seen = [], deque(), Counter()
+
+    def arrive(self):
+        draw = self.random
+        earlier = draw.choice(self.requests).sequence.tokens if self.requests and draw.random() < 0.7 else []
+        prompt = earlier[: draw.randint(0, 2 * len(earlier))] + draw.choices(b"ab", k=draw.choice([0, 1, 3, 20]))
+        request = Request(prompt[: self.limits.kv_tokens - 1] or [97])
+        request.sequence = Sequence(
+            id=str(len(self.requests)),
+            tokens=list(request.prompt),
+            max_length=min(len(request.prompt) + draw.randint(0, 40), self.limits.kv_tokens),
+            settings=SamplerSettings(temperature=draw.choice([0, 1]), seed=draw.randrange(3)),
+            notify=request.progress.append,
+            end_ids=END_IDS,
+            prompt_logprobs=draw.choice([None, None, None, 0]),
+        )
+        try:
+            self.scheduler.add([request.sequence])
+        except OverloadedError:
+            self.seen["refusals"] += 1
+        else:
+            self.requests.append(request)
+
+    def cancel(self):
+        if live := [request for request in self.requests if not request.sequence.finished]:
+            request = self.random.choice(live)
+            request.stopped = True
+            self.seen["cancellations in flight"] += request.sequence.in_flight
+            self.scheduler.stop(request.sequence, keep_cache=self.random.random() < 0.5)
+
+    def launch(self):
+        if len(self.flights) < self.limits.depth and (plan := self.scheduler.schedule()):
+            assert sum(row.length for row in plan.rows if row.length > 1) <= self.limits.prefill_chunk
+            self.seen["copies"] += sum(fork.source not in plan.releases for fork in plan.forks)
+            self.seen["moves"] += sum(fork.source in plan.releases for fork in plan.forks)
+            self.flights.append(plan)
+
+    async def land(self):
+        if not self.flights:
+            return
+        plan, hidden = self.flights.popleft(), None
+        fails_at = self.random.randrange(len(self.shards)) if self.random.random() < 0.01 else len(self.shards)
+        for index, (engine, shard) in enumerate(zip(self.engines, self.shards, strict=True)):
+            if index < fails_at:
+                result = await engine.step(
+                    Batch(shard, plan.rows, np.array(plan.tokens), hidden, plan.forks, plan.releases)
+                )
+                hidden = result.hidden
+            else:
+                await engine.step(Batch(shard, (), np.array([]), releases=plan.releases))
+        if fails_at == len(self.shards):
+            self.scheduler.complete(plan, result.outputs)
+        else:
+            self.seen["faults"] += 1
+            self.scheduler.fail(plan, RuntimeError("injected"))
+
+    async def run(self):
+        for _ in range(self.random.choice([100, 400])):
+            (action,) = self.random.choices([self.arrive, self.cancel, self.launch, self.land], [8, 1, 30, 30])
+            await action() if action == self.land else action()
+        for _ in range(100_000):
+            for _ in self.shards:
+                self.launch()
+            if not self.flights:
+                break
+            await self.land()
+        self.seen["pre-emptions"] += self.scheduler.preemptions
+
+
+async def check(world, reference):
+    scheduler, accounts = world.scheduler, world.scheduler.accounts
+    assert (len(scheduler.running), len(scheduler.waiting), accounts.running_tokens) == (0, 0, 0)
+    assert accounts.idle_tokens <= sum(len(sequence.tokens) for sequence in accounts)
+    assert world.limits.fork or not accounts.idle_tokens
+    for engine in world.engines:
+        assert sum(map(len, engine.caches.values())) <= accounts.idle_tokens
+        assert set(engine.caches) == {sequence.id for sequence in accounts}
+        assert all(each.cached <= len(engine.caches[each.id]) <= len(each.tokens) for each in accounts)
+    for request in world.requests:
+        tokens, scores, reason = await alone(reference, request)
+        said = [token for progress in request.progress for token in progress.output.tokens]
+        scored = [score for progress in request.progress for score in progress.output.scores]
+        if request.stopped or request.progress[-1].error:
+            assert (said, scored) == (tokens[: len(said)], scores[: len(scored)])
+        else:
+            assert (said, scored, request.progress[-1].finish_reason) == (tokens, scores, reason)
+        assert not any(progress.finish_reason or progress.error for progress in request.progress[:-1])
+
+
+async def test_answers_and_accounts_are_right_whatever_happens(tmp_path):
+    reference, seen = make_engine(tmp_path, 1), Counter()
+    for seed in range(SEEDS):
+        world = World(seed, tmp_path)
+        try:
+            await world.run()
+            await check(world, reference)
+        except Exception as error:
+            pytest.fail(f"Seed {seed} with {world.limits}: {error!r}")
+        finally:
+            for engine in world.engines:
+                await engine.close()
+        seen += world.seen
+    await reference.close()
+    for event in ("refusals", "cancellations in flight", "copies", "moves", "faults", "pre-emptions"):
+        assert seen[event] > 20, f"Too few {event} to show anything."

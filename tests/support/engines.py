@@ -1,0 +1,44 @@
+"""The stateful dummy, where a test can reach its engines."""
+
+import asyncio
+from dataclasses import replace
+
+import infercore_dummy
+from infercore import AsyncLLM, hookimpl
+from infercore.plugins import Registry
+from infercore_dummy import StatefulEngine
+
+
+def registry_of(*specs):
+    class Plugin:
+        @hookimpl
+        def infercore_engines(self):
+            return specs
+
+    registry = Registry()
+    registry.register(Plugin())
+    return registry
+
+
+class Stateful(AsyncLLM):
+    """`engines` has one engine for each stage. Keyword arguments that are engine options are passed as such."""
+
+    def __init__(self, engine_class=StatefulEngine, **options):
+        self.engines = []
+
+        def create(config):
+            self.engines.append(engine_class(config))
+            return self.engines[-1]
+
+        (spec,) = infercore_dummy.infercore_engines()
+        own = {name: options.pop(name) for name in spec.options if name in options}
+        registry = registry_of(replace(spec, create=create))
+        super().__init__("dummy-stateful", engine="dummy", registry=registry, engine_options=own, **options)
+
+
+async def until(condition):
+    for _ in range(30_000):
+        if condition():
+            return
+        await asyncio.sleep(0.001)
+    raise AssertionError("The condition never held.")

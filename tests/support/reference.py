@@ -1,0 +1,35 @@
+"""What `transformers` says, in float32."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+TOLERANCE = 1e-3
+
+
+def greedy(model, prompts, count):
+    """For each prompt of token ids: `count` greedy tokens, their log-probabilities, and the prompt's own."""
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    network.generation_config = GenerationConfig(
+        do_sample=False, max_new_tokens=count, pad_token_id=0, output_logits=True, return_dict_in_generate=True
+    )
+    expected = []
+    with torch.inference_mode():
+        for prompt in prompts:
+            ids = torch.tensor([prompt])
+            generated = network.generate(ids, attention_mask=torch.ones_like(ids))
+            tokens = generated.sequences[0].tolist()
+            rows = torch.cat([network(ids).logits[0, :-1], *generated.logits]).log_softmax(-1)
+            scores = [float(row[token]) for row, token in zip(rows, tokens[1:], strict=True)]
+            expected.append((tuple(tokens[len(prompt) :]), scores[len(prompt) - 1 :], scores[: len(prompt) - 1]))
+    return expected
+
+
+def assert_matches(result, expected):
+    tokens, logprobs, _ = expected
+    assert result.tokens == tokens
+    assert [each.logprob for each in result.logprobs] == pytest.approx(logprobs, abs=TOLERANCE)
+
+
+def assert_scores_match(result, expected):
+    assert [each.logprob for each in result.prompt_logprobs] == pytest.approx(expected[2], abs=TOLERANCE)
