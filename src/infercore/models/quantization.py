@@ -25,8 +25,8 @@ class QuantizedMatrix:
     zero_points: Array | None
 
 
-def quantize(matrix: Array, bits: int, block_size: int) -> QuantizedMatrix:
-    """Quantise floats `[out, in]` to 4 or 8 bits. The last block of each row is padded with zeros."""
+def quantize(matrix: Array, bits: int, block_size: int, column_scales: Array | None = None) -> QuantizedMatrix:
+    """Quantise floats `[out, in]`, times any `column_scales` `[in]`, to 4 or 8 bits. Rows are padded to whole blocks."""
     rows, columns = matrix.shape
     blocks = -(-columns // block_size)
     codes = np.empty((rows, blocks, block_size * bits // 8), np.uint8)
@@ -36,7 +36,7 @@ def quantize(matrix: Array, bits: int, block_size: int) -> QuantizedMatrix:
     for start in range(0, rows, step):
         part = slice(start, start + step)
         padded = np.zeros((len(matrix[part]), blocks * block_size), np.float32)
-        padded[:, :columns] = matrix[part]
+        padded[:, :columns] = matrix[part] if column_scales is None else matrix[part] * column_scales
         # With a block in each column, numpy's sums and broadcasts run along long rows.
         weights = np.ascontiguousarray(padded.reshape(-1, block_size).T)
         levels, scale, zero = _round_to_8_bits(weights) if bits == 8 else _search_4_bits(weights)

@@ -41,6 +41,17 @@ def _read_table(weights: DecoderWeights, name: str) -> dict[str, Affine]:
     return {name: Affine(table)}
 
 
+def _level_outliers(norm: Affine) -> tuple[Affine, Array]:
+    """Return the norm with its largest gains lowered, and the factors for the head's columns that undo that.
+
+    The kernels round their inputs to 8 bits too, so one huge channel drowns the rest of its block. GPT-2 has
+    such channels, and without this its head would make three times the error of all its layers.
+    """
+    gain = norm.weight.astype(np.float32)
+    shift = np.maximum(np.abs(gain) / (np.median(np.abs(gain)) or np.inf), 1) ** 0.75
+    return Affine(gain / shift, None if norm.bias is None else norm.bias / shift), shift
+
+
 def _write(part: Part, weights: Mapping[str, Affine], file: BinaryIO) -> None:
     def put(name: str, values: Array) -> None:
         tensor = part.tensors[name]
@@ -48,9 +59,13 @@ def _write(part: Part, weights: Mapping[str, Affine], file: BinaryIO) -> None:
         for start in range(0, len(values), _ROWS_AT_ONCE):
             file.write(np.ascontiguousarray(values[start : start + _ROWS_AT_ONCE], tensor.dtype).data)
 
+    shift = None
+    if "head" in weights and part.format.bits != FLOAT_BITS:
+        norm, shift = _level_outliers(weights["final_norm"])
+        weights = {**weights, "final_norm": norm}
     for name, affine in weights.items():
         if name in part.matrices and part.format.bits != FLOAT_BITS:
-            matrix = quantize(affine.weight, part.format.bits, part.format.block_size)
+            matrix = quantize(affine.weight, part.format.bits, part.format.block_size, shift)
             put(f"{name}.weight", matrix.codes)
             put(f"{name}.scales", matrix.scales)
             if matrix.zero_points is not None:
