@@ -1,5 +1,7 @@
 """An engine with only the four methods, as a third party would first write one."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -36,8 +38,8 @@ class Sums(InferenceEngine):
         del self.sums[request_id]
 
 
-def load(**options):
-    spec = EngineSpec("sums", Sums, models={"sums": ModelInfo(n_layers=2, context_length=64, vocab_size=100)})
+def load(engine_class=Sums, **options):
+    spec = EngineSpec("sums", engine_class, models={"sums": ModelInfo(n_layers=2, context_length=64, vocab_size=100)})
     return LLM(registry=registry_of(spec), **options)
 
 
@@ -83,3 +85,35 @@ async def test_a_row_that_does_not_continue_the_cache_is_an_error(start):
 async def test_a_fork_is_an_error():
     with pytest.raises(EngineError, match="fork"):
         await Sums().step(Batch(WHOLE, (), np.array([]), forks=(Fork("a", "b", 1),)))
+
+
+def test_logits_of_the_wrong_shape_are_an_error_and_not_a_token():
+    class Flat(Sums):
+        async def infer_tensor(self, *arguments):
+            return (await super().infer_tensor(*arguments))[:, -1]
+
+    with load(Flat) as llm, pytest.raises(EngineError, match=r"shape \(1, 100\), where \(1, 2, "):
+        llm.generate("a b")
+
+
+def test_a_call_that_is_cancelled_inside_the_engine_fails_only_its_request():
+    class Cancelled(Sums):
+        async def infer_tensor(self, request_id, shard, input_data):
+            logits = await super().infer_tensor(request_id, shard, input_data)
+            if input_data[0, 0] == 5:
+                raise asyncio.CancelledError
+            return logits
+
+    with load(Cancelled, max_sequences=1) as llm:
+        with pytest.raises(EngineError, match="CancelledError"):
+            llm.generate([5])
+        assert llm.generate("ccc", SamplingParams(max_tokens=1))[0].text == " 3"
+
+
+def test_a_load_that_returns_nothing_is_named():
+    class Silent(Sums):
+        async def load(self, shard):
+            pass
+
+    with pytest.raises(EngineError, match="must return Capabilities"):
+        load(Silent)

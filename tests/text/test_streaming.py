@@ -26,7 +26,7 @@ def sentencepiece(tmp_path_factory):
     tokenizer.decoder = decoders.Sequence(steps)
     path = tmp_path_factory.mktemp("sentencepiece") / "tokenizer.json"
     tokenizer.save(str(path))
-    return HuggingFaceTokenizer(path, {}, [])
+    return HuggingFaceTokenizer(path, {}, [], len(pieces))
 
 
 async def streamed(tokenizer, tokens, prompt=None):
@@ -71,3 +71,8 @@ def test_text_ends_where_the_stop_string_begins_however_it_is_cut(pieces, stop):
 def test_only_a_possible_beginning_is_held_back():
     stops = StopFilter(["END", "\n\n"])
     assert [stops.push(piece) for piece in ("the E", "N", "T\n", "x\n\nEND")] == ["the ", "", "ENT", "\nx"]
+
+
+async def test_an_answer_can_finish_the_prompts_last_character(byte_level):
+    tokens = await byte_level.encode("😀" * 9 + "!")
+    assert await streamed(byte_level, tokens[-2:], prompt=tokens[:-2]) == ["😀", "!"]

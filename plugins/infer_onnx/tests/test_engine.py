@@ -2,7 +2,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from infercore import LLM, ConfigError, EngineError, ModelError, SamplingParams
+from infercore import LLM, ConfigError, EngineError, ModelError, RequestError, SamplingParams
 from infercore_onnx.decoder import Decoder
 from tests.support.checkpoints import VOCABULARY, edit_json, write_checkpoint
 
@@ -95,3 +95,8 @@ def test_a_device_that_does_not_start_is_an_error_and_not_the_cpu(tiny_llama, mo
     with pytest.raises(EngineError, match="could not start CUDAExecutionProvider"):
         load(tiny_llama, device="cuda:1")
     assert asked[0] == ("CUDAExecutionProvider", {"device_id": "1"})
+
+
+def test_a_token_that_the_model_has_no_row_for_is_refused_before_it_is_batched(tmp_path):
+    with load(write_checkpoint(tmp_path, vocab_size=VOCABULARY - 1)) as llm, pytest.raises(RequestError, match="257"):
+        llm.generate("the end </s>")

@@ -81,4 +81,8 @@ class InferenceEngine(ABC):
             )
         result = np.asarray(await self.infer_tensor(row.sequence_id, shard, inputs))
         self.__lengths[row.sequence_id] = cached + row.length
+        # Logits may cover only the last position, unless scores are wanted. The rest is for a model without logits.
+        positions = (row.length, 1) if shard.is_last_layer() and not row.targets else (row.length,)
+        if not (result.ndim >= 3 and result.shape[1] in positions) and result.shape != (1, row.length):
+            raise EngineError(f"infer_tensor returned the shape {result.shape}, where (1, {row.length}, ...) was due.")
         return result

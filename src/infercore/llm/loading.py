@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 
-from infercore.contract import ConfigError, EngineError, InfercoreError, ModelInfo, SamplingParams, Shard, Tokenizer
+from infercore.contract import (
+    Capabilities,
+    ConfigError,
+    EngineError,
+    InfercoreError,
+    ModelInfo,
+    SamplingParams,
+    Shard,
+    Tokenizer,
+)
 from infercore.engine import EngineConfig
 from infercore.engine.sizes import parse_size
 from infercore.llm import machine
@@ -52,9 +61,10 @@ async def load(model_id: str | None, options: Options, resources: AsyncExitStack
         with _blamed_on(spec):
             engine = spec.create(config)
             resources.push_async_callback(engine.close)
-            stages.append(
-                Stage(engine=engine, engine_name=spec.name, shard=shard, capabilities=await engine.load(shard))
-            )
+            capabilities = await engine.load(shard)
+        if not isinstance(capabilities, Capabilities):
+            raise EngineError(f"The {spec.name} engine's load must return Capabilities, not {capabilities!r}.")
+        stages.append(Stage(engine=engine, engine_name=spec.name, shard=shard, capabilities=capabilities))
     limits = _limits(stages, placement.context_length, options)
     context_length = min(placement.context_length, limits.kv_tokens)
     if context_length < placement.context_length:

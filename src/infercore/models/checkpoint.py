@@ -57,7 +57,7 @@ class Checkpoint:
         eos = listed if isinstance(listed, list) else [listed]
         if not all(type(token) is int for token in eos):
             raise ModelError(f"eos_token_id in {self.folder} must be an id or a list of ids, not {listed!r}.")
-        return HuggingFaceTokenizer(path, config, eos)
+        return HuggingFaceTokenizer(path, config, eos, self.spec.vocab_size)
 
 
 def _locate(model: str) -> Source:

@@ -44,11 +44,13 @@ class Pipeline:
         for stage in self.stages:
             async with stage.turn:
                 if failure is None:
+                    batch = Batch(stage.shard, plan.rows, tokens, result.hidden, plan.forks, plan.releases)
                     try:
-                        batch = Batch(stage.shard, plan.rows, tokens, result.hidden, plan.forks, plan.releases)
                         result = await stage.engine.step(batch)
                         self._check(batch, result)
-                    except Exception as error:
+                    except (KeyboardInterrupt, SystemExit):
+                        raise
+                    except BaseException as error:  # such as a cancelled call inside the engine, or a panic in Rust
                         failure = EngineError(f"The {stage} failed: {str(error) or type(error).__name__}")
                         failure.__cause__ = error
                 if failure is not None and plan.releases:

@@ -20,7 +20,7 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class HuggingFaceTokenizer:
     """`config` is the content of `tokenizer_config.json`. Its end token counts beside `eos_token_ids`."""
 
-    def __init__(self, path: Path, config: Mapping[str, Any], eos_token_ids: Iterable[int]) -> None:
+    def __init__(self, path: Path, config: Mapping[str, Any], eos_token_ids: Iterable[int], embeddings: int) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
@@ -34,7 +34,8 @@ class HuggingFaceTokenizer:
         self._added: dict[int, Any] = self._tokenizer.get_added_tokens_decoder()
         self.bos_token_id: int | None = ids.get("bos_token")
         self.eos_token_ids = frozenset(i for i in (*eos_token_ids, ids.get("eos_token")) if i is not None)
-        self.vocab_size: int = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)
+        known = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)
+        self.vocab_size: int = min(known, embeddings)  # a fine-tune may add a token that the model has no row for
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
@@ -84,5 +85,6 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _default_template(templates: Any) -> str | None:
     if isinstance(templates, list):
-        templates = {entry.get("name"): entry.get("template") for entry in templates}.get("default")
+        entries = (entry for entry in templates if isinstance(entry, dict) and entry.get("name") == "default")
+        templates = next(entries, {}).get("template")
     return templates if isinstance(templates, str) else None

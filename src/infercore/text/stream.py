@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from infercore.contract import Tokenizer
 
 _UNFINISHED = "\ufffd"
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+# A character has at most 4 tokens. The longer context is for a prompt that ends inside one.
+_CONTEXT_LENGTHS = (1, 2, 3, 4, 16)
 
 
 class StreamDecoder:
@@ -23,12 +24,13 @@ class StreamDecoder:
 
     async def follow(self, prompt: Sequence[int]) -> None:
         """Decode what comes next as a continuation of `prompt`."""
-        for count in range(1, _LONGEST_CHARACTER + 1):
-            text = await self._tokenizer.decode(prompt[-count:])
+        for count in _CONTEXT_LENGTHS:
+            self._window = list(prompt[-count:])
+            text = await self._tokenizer.decode(self._window)
             if text and _UNFINISHED not in text:
-                self._window = list(prompt[-count:])
-                self._settled, self._given = len(self._window), len(text)
-                return
+                self._settled = len(self._window)
+                break
+        self._given = len(text.rstrip(_UNFINISHED))
 
     async def push(self, token: int) -> str:
         """Return the text that `token` completes, which may be empty."""
