@@ -23,6 +23,7 @@ from infercore import RequestError, SamplingParams
         ("n", None),
         ("n", 129),
         ("logprobs", 21),
+        ("ignore_eos", "false"),
         ("stop", [""]),
         ("stop", [1]),
         ("stop", ["x"] * 17),

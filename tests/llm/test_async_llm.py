@@ -177,9 +177,17 @@ async def test_closing_fails_what_is_unfinished():
         ({"max_context": 10**6}, "context of 32768"),
         ({"max_context": 100, "kv_tokens": 50}, "holds 50 tokens"),
         ({"threads": 0}, "threads"),
+        ({"memory": -1}, "memory"),
+        ({"split": 8}, "split"),
         ({"delay": "soon"}, "delay"),
     ],
 )
 async def test_a_setting_that_cannot_be_honoured_is_refused(options, message):
     with pytest.raises(ConfigError, match=message):
         await Stateful(**options).start()
+
+
+async def test_starts_and_closes_take_turns():
+    llm = Stateful()
+    await asyncio.gather(llm.start(), llm.start(), llm.close())
+    assert (len(llm.engines), llm.ready) == (1, False)

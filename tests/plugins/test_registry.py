@@ -69,7 +69,9 @@ def test_the_best_usable_engine_is_chosen():
 
 def test_the_dummy_is_never_chosen():
     with pytest.raises(EngineError, match="pip install"):
-        registry_of(Registry.installed().engine("dummy")).best_engine("dummy")
+        registry_of(Registry.installed().engine("dummy")).best_engine(None)
+    with pytest.raises(EngineError, match="Pass --engine dummy"):
+        Registry.installed().best_engine("dummy")
 
 
 def test_two_plugins_cannot_share_an_engine_name():

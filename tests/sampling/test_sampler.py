@@ -65,6 +65,7 @@ def test_a_nan_is_an_error_and_not_a_token():
     ("file", "request_", "temperature", "top_p"),
     [
         ({}, {}, 0, 1),
+        ({}, {"top_p": 1, "top_k": -1, "min_p": 0}, 0, 1),
         ({}, {"seed": 1}, 1, 1),
         ({}, {"n": 2}, 1, 1),
         ({}, {"top_p": 0.5}, 1, 0.5),

@@ -53,6 +53,8 @@ class SamplingParams:
         self._check("n", int, 1, MAX_CHOICES, optional=False)
         self._check("logprobs", int, 0, MAX_LOGPROBS)
         self._check("prompt_logprobs", int, 0, MAX_LOGPROBS)
+        if not isinstance(self.ignore_eos, bool):
+            raise RequestError(f"ignore_eos must be true or false, not {self.ignore_eos!r:.40}.", "ignore_eos")
         object.__setattr__(self, "stop", _stop_strings(self.stop))
 
     def _check(self, name: str, kind: type, low: float, high: float, *, optional: bool = True) -> None:

@@ -26,6 +26,7 @@ class AsyncLLM:
         self._requested = None if model is None else os.fspath(model)
         self._options = Options(**options)
         self._resources = AsyncExitStack()
+        self._changing = asyncio.Lock()
         self._model: LoadedModel | None = None
 
     async def __aenter__(self) -> "AsyncLLM":
@@ -37,17 +38,18 @@ class AsyncLLM:
 
     async def start(self) -> None:
         """Load the model, downloading it first if need be."""
-        if self._model is None:
+        async with self._changing:
             try:
-                self._model = await load(self._requested, self._options, self._resources)
+                self._model = self._model or await load(self._requested, self._options, self._resources)
             except Exception:
-                await self.close()
+                await self._resources.aclose()
                 raise
 
     async def close(self) -> None:
         """Free the model. Unfinished requests raise UnavailableError."""
-        self._model = None
-        await self._resources.aclose()
+        async with self._changing:
+            self._model = None
+            await self._resources.aclose()
 
     @property
     def ready(self) -> bool:
@@ -72,7 +74,7 @@ class AsyncLLM:
 
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | None = None) -> list[Result]:
         """Return a result for each prompt, in order. However many there are, they do not overfill the queue."""
-        params = params or SamplingParams()
+        params = _checked(params)
         is_single = not isinstance(prompts, Sequence) or isinstance(prompts, str) or _is_one_prompt(prompts)
         batch: Any = [prompts] if is_single else prompts
         encoded = await self._encode(batch, params)
@@ -94,7 +96,7 @@ class AsyncLLM:
 
     async def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
         """Return the assistant's next turn."""
-        if isinstance(messages, str) or not all(isinstance(message, Mapping) for message in messages):
+        if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
             raise RequestError("messages must be a list of objects, each with a role and a content.", "messages")
         (result,) = await (await self.submit([messages], params)).results()
         return result
@@ -107,7 +109,7 @@ class AsyncLLM:
 
     async def submit(self, prompts: Sequence[Prompt], params: SamplingParams | None = None) -> Generation:
         """Check and queue all the prompts, or none, and return at once. A full queue raises OverloadedError."""
-        params = params or SamplingParams()
+        params = _checked(params)
         self._loaded.driver.scheduler.check_room(len(prompts) * params.n)
         return self._queue(await self._encode(prompts, params), params)
 
@@ -130,6 +132,12 @@ class AsyncLLM:
     def _queue(self, prompts: list[EncodedPrompt], params: SamplingParams) -> Generation:
         model = self._loaded
         return Generation(model.driver, model.tokenizer, prompts, params, model.defaults, model.context_length)
+
+
+def _checked(params: SamplingParams | None) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}.", "params")
+    return params or SamplingParams()
 
 
 def _is_one_prompt(items: Sequence[object]) -> bool:

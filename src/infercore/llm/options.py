@@ -50,7 +50,12 @@ class Options:
             is_optional = name in ("threads", "max_context")
             if not (value is None and is_optional) and (type(value) is not int or not low <= value <= high):
                 raise ConfigError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
-        if self.split is not None and any(type(count) is not int or count < 0 for count in self.split):
+        if not isinstance(self.device, str | None):
+            raise ConfigError(f"device must be a name such as 'cpu', not {self.device!r}.")
+        if not isinstance(self.memory, str | None) and (type(self.memory) is not int or self.memory < 0):
+            raise ConfigError(f"memory must be a number of bytes or text such as '4GiB', not {self.memory!r}.")
+        split = () if self.split is None else self.split
+        if not isinstance(split, Sequence) or any(type(count) is not int or count < 0 for count in split):
             raise ConfigError(f"split must be a list of layer counts, not {self.split!r}.")
 
     def check_against(self, engines: Sequence[EngineSpec]) -> None:

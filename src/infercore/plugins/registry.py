@@ -76,6 +76,9 @@ class Registry:
 
     def best_engine(self, model: str | None) -> EngineSpec:
         """Return the usable engine of the highest priority that can run `model`. None is the default model."""
+        for name, engine in self.engines.items():
+            if model in engine.models and engine.priority is None:
+                raise EngineError(f"The model {model} belongs to the {name} engine. Pass --engine {name}.")
         ranked = [engine for engine in self.engines.values() if engine.priority is not None]
         ranked.sort(key=lambda engine: (model not in engine.models, -(engine.priority or 0)))
         reasons = []

@@ -11,13 +11,19 @@ from infercore.contract import ModelError, RequestError, SamplerSettings, Sampli
 logger = logging.getLogger(__name__)
 
 _CONTROLS = ("temperature", "top_k", "top_p", "min_p")
-_NEUTRAL_WHEN = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "typical_p": 1}
+# Settings of transformers' that infercore lacks, each with the value that asks for nothing.
+_NEUTRAL_WHEN: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "repetition_penalty", "typical_p"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings", "suppress_tokens"), ()),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "max_new_tokens", "penalty_alpha")),
+}
 
 
 def read_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
     """Return the sampling controls that the model's authors chose. There are none if they chose greedy."""
     for name, neutral in _NEUTRAL_WHEN.items():
-        if generation_config.get(name) not in (None, neutral):
+        if generation_config.get(name) not in (None, [], neutral):
             logger.warning("generation_config.json suggests %s, which infercore does not apply.", name)
     controls = {name: generation_config[name] for name in _CONTROLS if generation_config.get(name) is not None}
     if not generation_config.get("do_sample", bool(controls)):
@@ -41,7 +47,8 @@ def resolve(
         for name in _CONTROLS
         if (value := getattr(source, name)) is not None
     }
-    if controls or params.seed is not None or params.n > 1:
+    truncates = (params.top_k or 0) > 0 or params.top_p not in (None, 1) or bool(params.min_p)
+    if truncates or params.seed is not None or params.n > 1:
         controls.setdefault("temperature", 1.0)
     seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
     settings = SamplerSettings(**controls, seed=seed, prompt_length=prompt_length, vocab_size=vocab_size)
