@@ -29,6 +29,12 @@ def test_a_pipe_is_a_prompt(encoding):
     assert infercore(*SHORT, stdin="hé\r\nho\r\n".encode(encoding)).stdout == infercore(*SHORT, "hé\nho").stdout != ""
 
 
+@pytest.mark.parametrize("stop", ["not here", '["nowhere", "not here"]'])
+def test_a_variable_holds_one_value_or_a_list(stop):
+    env = {"INFERCORE_STOP": stop, "INFERCORE_ENGINE_OPTION": "reply=not now, not here"}
+    assert infercore("run", *STATEFUL, "hi", env=env).stdout == "not now, \n"
+
+
 def test_raw_skips_the_template():
     rendered = "system: Be brief.\nuser: hi\nassistant:"
     assert infercore(*SHORT, "--raw", rendered).stdout == infercore(*SHORT, "--system", "Be brief.", "hi").stdout != ""

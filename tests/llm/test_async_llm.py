@@ -191,3 +191,10 @@ async def test_starts_and_closes_take_turns():
     llm = Stateful()
     await asyncio.gather(llm.start(), llm.start(), llm.close())
     assert (len(llm.engines), llm.ready) == (1, False)
+
+
+async def test_a_request_for_too_many_log_probabilities_is_refused_early():
+    async with Stateful() as llm:
+        with pytest.raises(RequestError, match="limit is 1000000"):
+            await llm.submit(["hi"], SamplingParams(n=2, logprobs=20))
+        assert llm.status()["waiting"] == 0

@@ -115,3 +115,20 @@ async def test_an_engine_fault_is_an_error_and_never_an_empty_answer():
     assert whole.status_code == 500
     assert "MemoryError" in whole.json()["error"]["message"]
     assert events(streamed.text.splitlines()) == [whole.json()]
+
+
+def test_an_empty_key_does_not_open_the_server():
+    assert "key is empty" in error_of(infercore("serve", *STATEFUL, "--port", 0, env={"INFERCORE_API_KEY": ""}))
+
+
+def test_sigterm_answers_a_client_that_is_still_sending():
+    with serving(*STATEFUL, "--shutdown-timeout", 0) as server:
+        connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
+        with connection, connection.makefile("rb") as answer:
+            connection.sendall(
+                b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n"
+            )
+            assert b" 100 " in answer.readline()
+            server.process.send_signal(signal.SIGTERM)
+            assert b" 503 " in answer.read()
+        assert server.process.wait(60) == 0

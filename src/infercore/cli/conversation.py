@@ -22,6 +22,8 @@ _MAX_PIPE_BYTES = 16 * 2**20
 def converse(
     settings: dict[str, Any], params: SamplingParams, prompt: str | None, system: str | None, *, raw: bool
 ) -> None:
+    if prompt is None and sys.stdin is None:
+        raise RequestError("There is no prompt, and no input to read one from.")
     if prompt is None and not sys.stdin.isatty():
         prompt = _read_pipe()
         prompt = prompt if raw else prompt.replace("\r\n", "\n").strip()
@@ -68,14 +70,15 @@ def _chat(llm: LLM, params: SamplingParams, history: list[Message] | None) -> No
             print(file=sys.stderr)
             return
         try:
-            if line.strip() == "/clear" and history is not None:
-                history[:] = opening
+            if line.strip() == "/clear":
+                history = None if history is None else list(opening)
             elif line.strip():
                 _take_turn(llm, params, history, line)
         except KeyboardInterrupt:
             pass
         except RequestError as error:
-            logger.error("error: %s", printable(str(error)))
+            is_full = error.code == "context_length_exceeded" and len(history or ()) > len(opening)
+            logger.error("error: %s%s", printable(str(error)), " Or start a new chat with /clear." if is_full else "")
 
 
 def _take_turn(llm: LLM, params: SamplingParams, history: list[Message] | None, text: str) -> None:

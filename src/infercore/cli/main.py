@@ -36,8 +36,7 @@ def main() -> None:
     try:
         app(prog_name="infercore")
     except Exception as error:
-        if not isinstance(error, infercore.InfercoreError) or logging.getLogger("infercore").isEnabledFor(
-            logging.DEBUG
-        ):
+        is_verbose = logging.getLogger("infercore").isEnabledFor(logging.DEBUG)
+        if is_verbose or not isinstance(error, infercore.InfercoreError | OSError):
             raise
         sys.exit(f"error: {printable(str(error))}")

@@ -1,8 +1,11 @@
 """The options that choose and load a model, shared by the commands that need one."""
 
 import inspect
+import json
 import logging
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Annotated, Any
 
@@ -13,8 +16,26 @@ import infercore
 
 def option(name: str, text: str, metavar: str | None = None, **settings: Any) -> Any:
     """Declare `--name`, which the variable `INFERCORE_NAME` also sets."""
-    variable = f"INFERCORE_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", help=text, metavar=metavar, envvar=variable, **settings)
+    return typer.Option(f"--{name}", help=text, metavar=metavar, envvar=_variable(name), **settings)
+
+
+def repeatable(name: str, text: str, metavar: str) -> Any:
+    """The same for a list. Its variable holds one value or a JSON list, where the parser would split it at spaces."""
+
+    def or_from_variable(values: list[str] | None) -> list[str] | None:
+        if values or not (given := os.environ.get(_variable(name))):
+            return values
+        with suppress(ValueError):
+            if isinstance(listed := json.loads(given), list) and all(isinstance(item, str) for item in listed):
+                return listed
+        return [given]
+
+    text = f"{text} Repeatable.  [env var: {_variable(name)}]"
+    return typer.Option(f"--{name}", help=text, metavar=metavar, callback=or_from_variable)
+
+
+def _variable(name: str) -> str:
+    return f"INFERCORE_{name.upper().replace('-', '_')}"
 
 
 def _model_settings(
@@ -31,7 +52,9 @@ def _model_settings(
         int | None, option("max-context", "The most tokens in a prompt and its answer.", "N")
     ] = None,
     max_sequences: Annotated[int | None, option("max-sequences", "How many answers to generate at once.", "N")] = None,
-    engine_option: Annotated[list[str] | None, option("engine-option", "Repeatable.", "KEY=VALUE")] = None,
+    engine_option: Annotated[
+        list[str] | None, repeatable("engine-option", "A setting of the engine.", "KEY=VALUE")
+    ] = None,
     verbose: Annotated[bool, option("verbose", "Log more, and show tracebacks.")] = False,
 ) -> dict[str, Any]:
     logging.getLogger("infercore").setLevel(logging.DEBUG if verbose else logging.INFO)

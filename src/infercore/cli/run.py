@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from infercore.cli.options import option, with_model_options
+from infercore.cli.options import option, repeatable, with_model_options
 
 
 @with_model_options
@@ -19,7 +19,7 @@ def run(
     top_p: Annotated[float | None, option("top-p", "Keep the likeliest tokens up to this probability.", "X")] = None,
     min_p: Annotated[float | None, option("min-p", "Keep tokens this likely beside the best.", "X")] = None,
     seed: Annotated[int | None, option("seed", "Sample repeatably.", "N")] = None,
-    stop: Annotated[list[str] | None, option("stop", "End the answer before this. Repeatable.", "TEXT")] = None,
+    stop: Annotated[list[str] | None, repeatable("stop", "End the answer before this.", "TEXT")] = None,
     ignore_eos: Annotated[bool, option("ignore-eos", "Carry on past end-of-sequence tokens.")] = False,
 ) -> None:
     """Stream one answer, or chat in the terminal."""

@@ -1,10 +1,11 @@
 """`infercore serve`."""
 
 import logging
+import os
 from typing import Annotated, Any
 
 import infercore
-from infercore.cli.options import option, with_model_options
+from infercore.cli.options import option, repeatable, with_model_options
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ def serve(
     port: Annotated[int, option("port", "0 takes any free port.", "N", min=0, max=65535)] = 8000,
     api_key: Annotated[str | None, option("api-key", "Require this bearer token.", "KEY")] = None,
     served_name: Annotated[str | None, option("served-name", "The model's name in the API.", "NAME")] = None,
-    allow_origin: Annotated[list[str] | None, option("allow-origin", "A web origin, or *. Repeatable.", "URL")] = None,
+    allow_origin: Annotated[list[str] | None, repeatable("allow-origin", "A web origin, or *.", "URL")] = None,
     max_queue: Annotated[int | None, option("max-queue", "How many answers may wait. More get a 429.", "N")] = None,
     split: Annotated[str | None, option("split", "The layers of each stage, like 10,10,10.", "COUNTS")] = None,
     shutdown_timeout: Annotated[
@@ -29,8 +30,9 @@ def serve(
     from infercore.server import serving
     from infercore.server.app import create_app
 
-    if api_key is not None and not api_key.strip():
-        raise infercore.ConfigError("--api-key is empty. Give a key, or leave the option out.")
+    # The parser reads an empty variable as unset, which here would open the server to all.
+    if not (api_key if api_key is not None else os.environ.get("INFERCORE_API_KEY", "unset")).strip():
+        raise infercore.ConfigError("The API key is empty. Give one, or leave out --api-key and INFERCORE_API_KEY.")
     if max_queue is not None:
         settings["max_queue"] = max_queue
     if split is not None:

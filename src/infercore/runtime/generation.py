@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from infercore.contract import SamplingParams, Tokenizer, TokenLogprob, UnavailableError
+from infercore.contract import RequestError, SamplingParams, Tokenizer, TokenLogprob, UnavailableError
 from infercore.runtime.driver import Driver
 from infercore.runtime.prompts import EncodedPrompt
 from infercore.runtime.results import Choice, Delta, Result, Usage
@@ -14,6 +14,8 @@ from infercore.runtime.sequence import Progress, Sequence
 from infercore.sampling.defaults import resolve
 from infercore.text.stops import StopFilter
 from infercore.text.stream import StreamDecoder
+
+MAX_LOGPROBS_IN_ALL = 1_000_000
 
 
 @dataclass
@@ -67,6 +69,7 @@ class Generation:
                     prompt_logprobs=params.prompt_logprobs,
                 )
                 self._answers.append(_Answer(sequence, StreamDecoder(tokenizer), StopFilter(params.stop)))
+        _check_logprob_count([answer.sequence for answer in self._answers])
         self._unfinished = len(self._answers)
         driver.submit([answer.sequence for answer in self._answers])
 
@@ -139,6 +142,21 @@ class Generation:
             prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
             completion_tokens=sum(answer.length for answer in answers),
             cached_tokens=sum(sequence.reused or 0 for sequence in firsts),
+        )
+
+
+def _check_logprob_count(sequences: list[Sequence]) -> None:
+    count = 0
+    for sequence in sequences:
+        if sequence.prompt_logprobs is not None:
+            count += sequence.prompt_length * (1 + sequence.prompt_logprobs)
+        if sequence.logprobs is not None:
+            count += (sequence.max_length - sequence.prompt_length) * (1 + sequence.logprobs)
+    if count > MAX_LOGPROBS_IN_ALL:
+        raise RequestError(
+            f"The request could return {count} log-probabilities, and the limit is {MAX_LOGPROBS_IN_ALL}. "
+            "Lower max_tokens, n or the number of alternatives.",
+            "logprobs",
         )
 
 

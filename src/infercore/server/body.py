@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 
-from infercore.contract import RequestError
+from infercore.contract import RequestError, UnavailableError
 from infercore.server.errors import HttpError
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -22,6 +22,8 @@ async def read_json(request: Request) -> dict[str, Any]:
         raw = await asyncio.wait_for(_read(request), BODY_TIMEOUT_S)
     except (asyncio.TimeoutError, ClientDisconnect):
         raise HttpError(408, f"The whole body did not arrive within {BODY_TIMEOUT_S} s.") from None
+    except asyncio.CancelledError:  # only the end of a shutdown cancels a request
+        raise UnavailableError("The server stopped before the whole body arrived.") from None
     try:
         value = json.loads(raw, parse_constant=_refuse_constant)
     except RecursionError:

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from starlette.responses import Response
@@ -35,7 +36,8 @@ class Reply(Response):
         else:
             respond = partial(_send_whole, self._content, scope, receive, send)
         responding, hang_up = asyncio.create_task(respond()), asyncio.create_task(_disconnection(receive))
-        with self._generation:
+        # Only the end of a shutdown cancels a reply, and then only one whose client has stopped reading.
+        with self._generation, suppress(asyncio.CancelledError):
             try:
                 await asyncio.wait((responding, hang_up), return_when=asyncio.FIRST_COMPLETED)
             finally:

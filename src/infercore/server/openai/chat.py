@@ -6,7 +6,7 @@ from typing import Any
 from infercore.contract import Message, RequestError, Tokenizer, TokenLogprob
 from infercore.llm import AsyncLLM
 from infercore.runtime import Generation
-from infercore.server.openai.envelope import finite, reply, token_text
+from infercore.server.openai.envelope import finite, paced, reply, token_text
 from infercore.server.openai.requests import ChatMessage, ChatRequest
 from infercore.server.replies import Reply
 
@@ -82,7 +82,7 @@ async def _logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer | Non
         return {"token": token_text(raw), "logprob": finite(logprob), "bytes": list(raw)}
 
     content = []
-    for each in logprobs:
+    async for each in paced(logprobs):
         content.append(
             await entry(each.token, each.logprob) | {"top_logprobs": [await entry(*top) for top in each.top]}
         )

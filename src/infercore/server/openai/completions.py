@@ -8,7 +8,7 @@ from infercore.contract import RequestError, Tokenizer, TokenLogprob
 from infercore.contract.params import MAX_CHOICES
 from infercore.llm import AsyncLLM
 from infercore.runtime import Choice, Delta, Generation
-from infercore.server.openai.envelope import finite, reply, token_text
+from infercore.server.openai.envelope import finite, paced, reply, token_text
 from infercore.server.openai.requests import CompletionRequest
 from infercore.server.replies import Reply
 
@@ -62,7 +62,7 @@ class _ChoiceWriter:
 
     async def _logprobs(self, scored: list[tuple[int, TokenLogprob | None]], offset: int) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, score in scored:
+        async for token, score in paced(scored):
             raw = await self.tokenizer.token_bytes(token)
             top: dict[str, float] = {}
             for other, logprob in (*score.top, (token, score.logprob)) if score else ():

@@ -1,14 +1,16 @@
 """What the replies of both routes have in common."""
 
+import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, TypeVar
 
 from infercore.runtime import Generation
 from infercore.server.openai.requests import GenerationRequest
 from infercore.server.replies import Reply
 
+_Item = TypeVar("_Item")
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -35,6 +37,14 @@ def reply(
         return {**head, "choices": [choice async for choice in choices], "usage": _usage(generation)}
 
     return Reply(generation, chunks() if body.stream else whole)
+
+
+async def paced(items: Iterable[_Item]) -> AsyncIterator[_Item]:
+    """Let the event loop turn now and then, so that a long list of log-probabilities holds up no other stream."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % 16 == 0:
+            await asyncio.sleep(0)
 
 
 def finite(logprob: float) -> float:
