@@ -6,7 +6,6 @@ Run it from the repository's root, with nothing else running: python -m benchmar
 import argparse
 import json
 import socket
-import statistics
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks import llama_cpp
+from benchmarks.figures import spread
 
 PEER_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 PROMPT = "Here is a long story about a lighthouse keeper and the storm that changed her life.\n\nChapter {}\n\n"
@@ -69,10 +69,6 @@ def decode_speed(client: httpx.Client, run: int, tokens: int) -> float:
         raise SystemExit(f"A server generated {counted} tokens, not {tokens}.")
     arrivals = [arrival for arrival, chunk in chunks if chunk["choices"]]
     return (tokens - 1) / (arrivals[-1] - arrivals[0])
-
-
-def spread(values: list[float], digits: int) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def main() -> None:

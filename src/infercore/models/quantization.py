@@ -26,7 +26,7 @@ class QuantizedMatrix:
 
 
 def quantize(matrix: Array, bits: int, block_size: int, column_scales: Array | None = None) -> QuantizedMatrix:
-    """Quantise floats `[out, in]`, times any `column_scales` `[in]`, to 4 or 8 bits. Rows are padded to whole blocks."""
+    """Quantise floats `[out, in]`, times any `column_scales` `[in]`, to 4 or 8 bits, in zero-padded blocks."""
     rows, columns = matrix.shape
     blocks = -(-columns // block_size)
     codes = np.empty((rows, blocks, block_size * bits // 8), np.uint8)
