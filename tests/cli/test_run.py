@@ -88,7 +88,9 @@ class TestInATerminal:
         def until(ending):
             seen = b""
             while not seen.endswith(ending.encode()):
-                seen += os.read(ours, 1)
+                byte = os.read(ours, 1)
+                assert byte, seen
+                seen += byte
             return seen.decode()
 
         def start(*arguments):
@@ -96,13 +98,13 @@ class TestInATerminal:
             # A shell's background job inherits an ignored SIGINT.
             streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
             processes.append(subprocess.Popen([*COMMAND, *arguments], env=os.environ | {"TERM": "dumb"}, **streams))
+            os.close(theirs)  # so that a read fails, and does not hang, if the process dies
             return processes[0], lambda keys: os.write(ours, keys.encode()), until
 
         yield start
         processes[0].kill()
         processes[0].wait()
         os.close(ours)
-        os.close(theirs)
 
     def test_a_chat_remembers_until_it_is_cleared(self, start):
         process, press, until = start(*SHORT)

@@ -22,9 +22,9 @@ def option(name: str, text: str, metavar: str | None = None, **settings: Any) ->
 def repeatable(name: str, text: str, metavar: str) -> Any:
     """The same for a list. Its variable holds one value or a JSON list, where the parser would split it at spaces."""
 
-    def or_from_variable(values: list[str] | None) -> list[str] | None:
+    def or_from_variable(values: list[str] | None) -> list[str]:
         if values or not (given := os.environ.get(_variable(name))):
-            return values
+            return values or []
         with suppress(ValueError):
             if isinstance(listed := json.loads(given), list) and all(isinstance(item, str) for item in listed):
                 return listed
