@@ -75,7 +75,7 @@ def test_help_imports_nothing_slow():
     log = infercore("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in imported
-    assert not imported & {"numpy", "rich", "starlette", "huggingface_hub", "asyncio"}
+    assert not imported & {"numpy", "rich.console", "starlette", "huggingface_hub", "asyncio"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

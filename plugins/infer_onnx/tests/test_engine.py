@@ -3,6 +3,7 @@ import onnxruntime
 import pytest
 
 from infercore import LLM, ConfigError, EngineError, ModelError, RequestError, SamplingParams
+from infercore_onnx import decoder
 from infercore_onnx.decoder import Decoder
 from tests.support.checkpoints import VOCABULARY, edit_json, write_checkpoint
 
@@ -100,3 +101,18 @@ def test_a_device_that_does_not_start_is_an_error_and_not_the_cpu(tiny_llama, mo
 def test_a_token_that_the_model_has_no_row_for_is_refused_before_it_is_batched(tmp_path):
     with load(write_checkpoint(tmp_path, vocab_size=VOCABULARY - 1)) as llm, pytest.raises(RequestError, match="257"):
         llm.generate("the end </s>")
+
+
+def test_a_device_that_copies_its_inputs_when_they_are_bound_gets_the_same_answer(tiny_llama, monkeypatch):
+    with load(tiny_llama) as llm:
+        expected = tokens(llm, PROMPTS[:3])
+    copies, bind = [], decoder._bind
+
+    def bind_a_copy(method, name, array):
+        copies.append(array.copy() if method.__name__ == "bind_input" else array)
+        bind(method, name, copies[-1])
+
+    monkeypatch.setattr(decoder, "_bind", bind_a_copy)
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: ["Other", "CPUExecutionProvider"])
+    with load(tiny_llama, max_context=256) as llm:
+        assert tokens(llm, PROMPTS[:3]) == expected

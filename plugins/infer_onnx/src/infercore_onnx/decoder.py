@@ -1,7 +1,6 @@
 """Runs rows through the graph, with the cache bound in place."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 import onnxruntime
@@ -11,7 +10,7 @@ from infercore.contract import Array
 from infercore.models import Rotary
 from infercore_onnx.cache import KVCache
 
-_BINDINGS_KEPT = 64
+_CALLS_KEPT = 8
 
 
 class Decoder:
@@ -21,62 +20,80 @@ class Decoder:
         self._session = session
         self._cache = cache
         self._rotary = rotary
+        # Another device copies an input when it is bound, and would not see it change afterwards.
+        self._reuses_calls = session.get_providers() == ["CPUExecutionProvider"]
         self._generation = -1
         self._tables: dict[str, Array] = {}
-        self._bindings: dict[range, onnxruntime.IOBinding] = {}
+        self._calls: dict[tuple[int, ...], _Call] = {}  # by slots, the oldest first
 
     def run(self, rows: Sequence[Row], hidden: Array, wanted: Array | None) -> Array:
         """Take the rows' states `[T, H]`. Return the logits at `wanted`, or if that is None, the new states."""
-        slots = [self._cache.reserve(row.sequence_id, row.start + row.length) for row in rows]
-        run = range(min(slots), max(slots) + 1)
-        width = rows[0].length
-        spread = np.zeros((len(run), width), np.int64)
-        collect = np.empty((len(rows), width, 2), np.int64)
-        last = np.zeros(len(run), np.int32)
-        places = np.array(slots) - run.start
-        spread[places] = np.arange(len(hidden)).reshape(-1, width)
-        collect[..., 0] = places[:, None]
-        collect[..., 1] = np.arange(width)
-        last[places] = [row.start + width - 1 for row in rows]
-        inputs = {
-            "hidden": hidden,
-            "spread": spread,
-            "collect": collect.reshape(-1, 2),
-            "last": last,
-            "longest": np.array(last.max() + 1, np.int32),
-        }
-        if wanted is not None:
-            inputs["wanted"] = wanted
-        binding = self._binding(run)
-        for name, value in inputs.items():
-            binding.bind_cpu_input(name, value)
-        result = np.empty((len(hidden if wanted is None else wanted), self._width), np.float32)
-        _bind(binding.bind_output, "result", result)
-        with self._cache.protecting(set(run) - set(slots)):
-            self._session.run_with_iobinding(binding)
-        return result
-
-    @cached_property
-    def _width(self) -> int:
-        return int(self._session.get_outputs()[0].shape[-1])
-
-    def _binding(self, run: range) -> onnxruntime.IOBinding:
-        """Binding a run of slots takes several calls for each layer, so steps share it until the buffers move."""
-        if self._generation != self._cache.generation or len(self._bindings) > _BINDINGS_KEPT:
+        slots = tuple(self._cache.reserve(row.sequence_id, row.start + row.length) for row in rows)
+        if self._generation != self._cache.generation:
             self._generation = self._cache.generation
-            self._bindings.clear()
+            self._calls.clear()
             if self._rotary is not None:
                 self._tables["cos"], self._tables["sin"] = self._rotary.tables(self._cache.capacity)
-        if run not in self._bindings:
-            binding = self._session.io_binding()
-            for name, table in self._tables.items():
-                binding.bind_cpu_input(name, table)
-            for index, view in enumerate(self._cache.views(run)):
-                _bind(binding.bind_input, f"past{index}", view)
-                _bind(binding.bind_output, f"present{index}", view)
-            self._bindings[run] = binding
-        return self._bindings[run]
+        # Binding takes several calls for each layer, so a plain decoding step reuses the last one's.
+        repeats = self._reuses_calls and len(hidden) == len(rows) and (wanted is None or len(wanted) == len(rows))
+        if repeats and (call := self._calls.get(slots)):
+            call.update(rows, hidden)
+        else:
+            call = _Call(self._session, self._cache, self._tables, rows, slots, hidden, wanted)
+            if repeats:
+                self._calls[slots] = call
+                if len(self._calls) > _CALLS_KEPT:
+                    del self._calls[next(iter(self._calls))]
+        with self._cache.protecting(call.idle_slots):
+            self._session.run_with_iobinding(call.binding)
+        return call.result.copy() if repeats else call.result
+
+
+class _Call:
+    """The graph's inputs and outputs for rows in these slots. It owns the arrays that the binding points to."""
+
+    def __init__(
+        self,
+        session: onnxruntime.InferenceSession,
+        cache: KVCache,
+        tables: dict[str, Array],
+        rows: Sequence[Row],
+        slots: tuple[int, ...],
+        hidden: Array,
+        wanted: Array | None,
+    ) -> None:
+        run, width = range(min(slots), max(slots) + 1), rows[0].length
+        self.idle_slots = set(run) - set(slots)
+        self._places = [slot - run.start for slot in slots]
+        spread = np.zeros((len(run), width), np.int64)
+        spread[self._places] = np.arange(len(hidden)).reshape(-1, width)
+        self._inputs: dict[str, Array] = {
+            "hidden": np.empty(hidden.shape, np.float32),
+            "spread": spread,
+            "collect": np.array([(place, i) for place in self._places for i in range(width)], np.int64),
+            "last": np.zeros(len(run), np.int32),
+            "longest": np.zeros((), np.int32),
+            **({} if wanted is None else {"wanted": wanted.astype(np.int64)}),
+            **tables,
+        }
+        self.update(rows, hidden)
+        count = len(hidden if wanted is None else wanted)
+        self.result = np.empty((count, session.get_outputs()[0].shape[-1]), np.float32)
+        self.binding = session.io_binding()
+        _bind(self.binding.bind_output, "result", self.result)
+        for index, view in enumerate(cache.views(run)):
+            self._inputs[f"past{index}"] = view
+            _bind(self.binding.bind_output, f"present{index}", view)
+        for name, array in self._inputs.items():
+            _bind(self.binding.bind_input, name, array)
+
+    def update(self, rows: Sequence[Row], hidden: Array) -> None:
+        """Write the inputs that change from step to step."""
+        self._inputs["hidden"][:] = hidden
+        for place, row in zip(self._places, rows, strict=True):
+            self._inputs["last"][place] = row.start + row.length - 1
+        self._inputs["longest"][()] = max(row.start + row.length for row in rows)
 
 
 def _bind(bind: Callable[..., None], name: str, array: Array) -> None:
-    bind(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)

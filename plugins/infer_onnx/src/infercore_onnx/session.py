@@ -30,7 +30,6 @@ def open_session(graph: Path, device: str, threads: int, *, shares_cores: bool) 
     options.log_severity_level = _FATAL_ONLY
     # The graph is already made of fused kernels, so the optimiser would only slow the start.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.enable_mem_pattern = False  # it keeps a plan for each shape that it has seen
     if shares_cores:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     chosen = [(provider, {"device_id": index} if index else {})]
