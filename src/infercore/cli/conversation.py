@@ -4,6 +4,7 @@ import codecs
 import importlib
 import io
 import logging
+import re
 import signal
 import sys
 import time
@@ -26,7 +27,7 @@ def converse(
         raise RequestError("There is no prompt, and no input to read one from.")
     if prompt is None and not sys.stdin.isatty():
         prompt = _read_pipe()
-        prompt = prompt if raw else prompt.replace("\r\n", "\n").strip()
+        prompt = prompt if raw else re.sub("\r\n?", "\n", prompt).strip()
     if prompt == "":
         raise RequestError("The prompt is empty.")
     if isinstance(sys.stdout, io.TextIOWrapper):
