@@ -29,8 +29,10 @@ def test_memory_follows_the_cached_tokens():
         cache.reserve(name, 1)
     cache.reserve("a", 8192)
     assert resident_mib() < 20
-    for view in cache.views(range(1)):
+    bound = cache.views(range(1))
+    for view in bound:
         view[:] = 1
+    cache.reserve("one too many for the slots", 1)
     assert 120 < resident_mib() < 150
     cache.move("a", "next", 2048)
     assert 25 < resident_mib() < 55

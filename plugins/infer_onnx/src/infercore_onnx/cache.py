@@ -126,12 +126,14 @@ class KVCache:
             ) from error
 
     def _grow(self, slots: int, capacity: int) -> None:
-        # All are mapped before any is replaced, so a failure changes nothing. Each old one is freed once it is copied.
+        # All are mapped before any is replaced, so a failure changes nothing.
         grown = [self._allocate(slots, capacity) for _ in self._buffers]
         for layer, buffer in enumerate(grown):
+            old = self._buffers[layer]
             for slot, length in enumerate(self._written):
                 if length:
-                    buffer.array[:, slot, :, :length] = self._buffers[layer].array[:, slot, :, :length]
+                    buffer.array[:, slot, :, :length] = old.array[:, slot, :, :length]
+                    old.trim(slot, 0, length)  # a binding may keep the old buffer alive until the next step
             self._buffers[layer] = buffer
         self._written += [None] * (slots - len(self._written))
         self.capacity = capacity
