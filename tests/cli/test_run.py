@@ -26,7 +26,11 @@ def test_the_engine_and_precision_are_chosen_and_named(tiny_llama):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_pipe_is_a_prompt(encoding):
-    assert infercore(*SHORT, stdin="hé\rho\r\nhi\r\n".encode(encoding)).stdout == infercore(*SHORT, "hé\nho\nhi").stdout != ""
+    assert (
+        infercore(*SHORT, stdin="hé\rho\r\nhi\r\n".encode(encoding)).stdout
+        == infercore(*SHORT, "hé\nho\nhi").stdout
+        != ""
+    )
 
 
 @pytest.mark.parametrize("stop", ["not here", '["nowhere", "not here"]'])
