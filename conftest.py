@@ -5,6 +5,20 @@ import pytest
 from tests.support.checkpoints import write_checkpoint
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for the torch engine's tests")
+
+
+def pytest_configure(config):
+    if config.getoption("device") != "cuda":  # before anything imports Triton, which reads this once
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("device")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _isolated_settings(tmp_path_factory):
     """Keeps the developer's own settings and converted weights out of the tests."""

@@ -1,4 +1,4 @@
-"""What every tuned engine does, on the stateful dummy and on ONNX."""
+"""What every tuned engine does, on the stateful dummy, ONNX, and both of torch's paths."""
 
 import numpy as np
 import pytest
@@ -11,13 +11,14 @@ from infercore.sampling import NumpySampler
 TOKENS = np.arange(40, 60)
 
 
-@pytest.fixture(params=["dummy", "onnx"])
-async def make(request, tiny_llama, tmp_path):
+@pytest.fixture(params=["dummy", "onnx", "torch", "torch paged"])
+async def make(request, tiny_llama, tmp_path, device):
     """Makes an engine and its shard, for a fraction of the layers."""
-    checkpoint, layers = (Checkpoint(str(tiny_llama)), 4) if request.param == "onnx" else (None, 8)
+    checkpoint, layers = (None, 8) if request.param == "dummy" else (Checkpoint(str(tiny_llama)), 4)
     config = EngineConfig(
         model_id="dummy-stateful",
         checkpoint=checkpoint,
+        device=device if request.param.startswith("torch") else None,
         quantize="none",
         threads=1,
         free_memory=2**30,
@@ -25,10 +26,14 @@ async def make(request, tiny_llama, tmp_path):
         max_sequences=4,
         cache_dir=tmp_path,
     )
+    if request.param == "torch paged":
+        from tests.support.paged import create_paged as create
+    else:
+        create = Registry.installed().engine(request.param).create
     engines = []
 
     def make(start=0.0, end=1.0):
-        engines.append(Registry.installed().engine(request.param).create(config))
+        engines.append(create(config))
         return engines[-1], Shard("m", int(start * layers), int(end * layers) - 1, layers)
 
     yield make

@@ -49,7 +49,7 @@ def test_loading_the_plugins_imports_no_framework():
     script = "import json, sys, infercore.plugins as p; p.Registry.installed(); print(json.dumps(list(sys.modules)))"
     modules = set(json.loads(subprocess.check_output([sys.executable, "-c", script])))
     assert "infercore_onnx" in modules
-    assert not modules & {"onnx", "onnxruntime", "torch", "transformers"}
+    assert not modules & {"onnx", "onnxruntime", "torch", "transformers", "triton"}
 
 
 def test_a_missing_engine_gives_the_install_command():

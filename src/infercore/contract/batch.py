@@ -30,6 +30,11 @@ class Row:
     logprobs: int | None = None
     target_logprobs: int = 0
 
+    @property
+    def logit_count(self) -> int:
+        """How many of its positions need logits: those of the targets, and the last if there is a sampler."""
+        return min(len(self.targets) + (self.sampler is not None), self.length)
+
 
 @dataclass(frozen=True)
 class Fork:

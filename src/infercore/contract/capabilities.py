@@ -36,6 +36,7 @@ class Capabilities:
         reads_checkpoint: Whether it runs the core's checkpoint, whose tokenizer the runtime may then use.
         device: Where it computes, for display.
         precision: How it holds its weights, for display.
+        weight_bytes: How many bytes of weights it reads to decode one token. None is unknown.
     """
 
     kv_tokens: int | None = None
@@ -47,3 +48,18 @@ class Capabilities:
     reads_checkpoint: bool = False
     device: str | None = None
     precision: str | None = None
+    weight_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceFigures:
+    """Measurements of a device that has memory of its own.
+
+    Attributes:
+        copy_bandwidth: The bytes read plus the bytes written in a second of copying within that memory.
+        peak_memory: The most bytes that this process held there since the last measurement.
+    """
+
+    name: str
+    copy_bandwidth: float
+    peak_memory: int

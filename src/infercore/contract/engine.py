@@ -7,7 +7,7 @@ import numpy as np
 
 from infercore.contract.arrays import Array
 from infercore.contract.batch import Batch, Row, RowOutput, StepResult
-from infercore.contract.capabilities import Capabilities
+from infercore.contract.capabilities import Capabilities, DeviceFigures
 from infercore.contract.errors import EngineError
 from infercore.contract.sampler import Sampler
 from infercore.contract.shard import Shard
@@ -46,6 +46,10 @@ class InferenceEngine(ABC):
 
     async def release(self, request_id: str) -> None:  # noqa: B027
         """Free the cache of `request_id`, if there is one."""
+
+    async def measure_device(self) -> DeviceFigures | None:
+        """Measure the loaded engine's device while it is idle, for benchmarks. None means that it is the host."""
+        return None
 
     async def close(self) -> None:  # noqa: B027
         """Free the weights and everything else."""

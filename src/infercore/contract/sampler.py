@@ -25,6 +25,11 @@ class SamplerSettings:
     prompt_length: int = 0
     vocab_size: int | None = None
 
+    @property
+    def is_greedy(self) -> bool:
+        # Dividing by less would overflow float32, and only exact ties could differ from greedy.
+        return self.temperature < 1e-6
+
 
 class Sampler(Protocol):
     """Chooses the token at one position of one sequence.

@@ -17,6 +17,7 @@ class EngineConfig:
         checkpoint: None for a model that the engine's own plugin describes.
         memory: The user's limit, in bytes, on this stage's weights and cache together.
         free_memory: This stage's share of the host's free memory, in bytes.
+        device_share: The part of a device's free memory that this stage may take. Later stages need the rest.
         max_context: No sequence grows longer than this.
         max_sequences: No more sequences than this are cached at once.
         cache_dir: Where to keep files, such as converted weights, that can be made again.
@@ -31,23 +32,29 @@ class EngineConfig:
     threads: int
     memory: int | None = None
     free_memory: int
+    device_share: float = 1.0
     max_context: int
     max_sequences: int
     cache_dir: Path
     options: Mapping[str, str] = field(default_factory=dict)
 
-    def kv_capacity(self, fixed_bytes: int, bytes_per_token: int) -> int:
-        """Return how many positions to cache in host memory, beside `fixed_bytes` of weights and workspace."""
-        budget = self.free_memory if self.memory is None else min(self.memory, self.free_memory)
+    def kv_capacity(self, fixed_bytes: int, bytes_per_token: int, device_memory: int | None = None) -> int:
+        """Return how many positions to cache beside `fixed_bytes` of weights and workspace.
+
+        They are in host memory, unless `device_memory` gives the bytes that are free on a device.
+        """
+        on_host = device_memory is None
+        free = self.free_memory if device_memory is None else int(device_memory * self.device_share)
+        budget = free if self.memory is None else min(self.memory, free)
         needed = fixed_bytes + bytes_per_token * min(self.max_context, _SHORTEST_USEFUL_CONTEXT)
         if needed > budget:
-            limit = "--memory allows" if budget == self.memory else "this machine has"
+            limit = "--memory allows" if budget == self.memory else "this machine has" if on_host else "the device has"
             raise ConfigError(
                 f"{self.model_id} needs {format_size(needed)} of memory, and {limit} {format_size(budget)}. "
                 "Allow more, or choose a lower precision with --quantize, or a smaller model."
             )
         fitting = (budget - fixed_bytes) // bytes_per_token
-        if self.memory is None:  # other programs keep half of what is left, unless one context needs it
+        if self.memory is None and on_host:  # other programs keep half of what is left, unless one context needs it
             fitting = max(fitting // 2, min(fitting, self.max_context))
         return min(fitting, self.max_context * self.max_sequences)
 

@@ -12,6 +12,7 @@ from infercore.contract import (
     Array,
     Batch,
     Capabilities,
+    DeviceFigures,
     EngineError,
     InferenceEngine,
     Row,
@@ -31,8 +32,8 @@ _Result = TypeVar("_Result")
 class TunedEngine(InferenceEngine):
     """Derives `step` and the four methods from one batched `forward`, so that a backend has one model path.
 
-    A subclass implements the five abstract methods below. They block, and run one at a time on this
-    engine's own thread. The base class tracks each sequence's length and checks every row against it.
+    A subclass implements the five abstract methods below. Its plain methods block, and run one at a time
+    on this engine's own thread. The base class tracks each sequence's length and checks every row against it.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -65,8 +66,26 @@ class TunedEngine(InferenceEngine):
     def drop_cache(self, sequence_id: str) -> None:
         """Free a sequence's cache. After a failed step it may have none."""
 
+    def answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
+        """Run the last shard and return one output for each row. This default samples `forward`'s logits on the host.
+
+        An engine that samples on its device overrides it. `wanted` has, row after row, the positions of
+        the row's targets, and then its last position if it has a sampler and that is not among them.
+        """
+        logits = self.forward(batch, wanted)
+        outputs = []
+        for row in batch.rows:
+            own, logits = logits[: row.logit_count], logits[row.logit_count :]
+            token = None if row.sampler is None else int(row.sampler.sample(own)[0])
+            outputs.append(RowOutput.from_logits(row, own, token))
+        return tuple(outputs)
+
     def unload(self) -> None:
         """Free whatever `prepare` took. It is called even if that failed."""
+
+    def probe_device(self) -> DeviceFigures | None:
+        """What `measure_device` returns."""
+        return None
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -82,6 +101,9 @@ class TunedEngine(InferenceEngine):
 
     async def release(self, request_id: str) -> None:
         await self.__call(self.__drop, request_id)
+
+    async def measure_device(self) -> DeviceFigures | None:
+        return await self.__call(self.probe_device)
 
     async def close(self) -> None:
         await self.__call(self.unload)
@@ -120,7 +142,7 @@ class TunedEngine(InferenceEngine):
         length = data.shape[1]
         rows = (Row(request_id, self.__lengths.get(request_id, 0), length),)
         batch = Batch(shard, rows, data[0]) if first else Batch(shard, rows, np.zeros(length, np.int64), data[0])
-        return self.__forward(batch, np.arange(length))[None]
+        return self.__checked(self.forward, batch, np.arange(length))[None]
 
     def __step(self, batch: Batch) -> StepResult:
         self.__load(batch.shard)
@@ -129,17 +151,11 @@ class TunedEngine(InferenceEngine):
         if not batch.rows:
             return StepResult()
         if not batch.shard.is_last_layer():
-            return StepResult(hidden=self.__forward(batch, np.empty(0, np.int64)))
-        wanted = [_wanted_positions(row, span) for row, span in batch.spans()]
-        logits = self.__forward(batch, np.array([index for indexes in wanted for index in indexes], np.int64))
-        outputs = []
-        for row, indexes in zip(batch.rows, wanted, strict=True):
-            own, logits = logits[: len(indexes)], logits[len(indexes) :]
-            token = None if row.sampler is None else int(row.sampler.sample(own)[0])
-            outputs.append(RowOutput.from_logits(row, own, token))
-        return StepResult(outputs=tuple(outputs))
+            return StepResult(hidden=self.__checked(self.forward, batch, np.empty(0, np.int64)))
+        wanted = [index for row, span in batch.spans() for index in _wanted_positions(row, span)]
+        return StepResult(outputs=self.__checked(self.answer, batch, np.array(wanted, np.int64)))
 
-    def __forward(self, batch: Batch, wanted: Array) -> Array:
+    def __checked(self, run: Callable[[Batch, Array], _Result], batch: Batch, wanted: Array) -> _Result:
         for row in batch.rows:
             self.__require(row.sequence_id, row.start)
             if row.length < 1 or row.start + row.length > self.config.max_context:
@@ -148,7 +164,7 @@ class TunedEngine(InferenceEngine):
                 )
         for row in batch.rows:
             self.__lengths[row.sequence_id] = row.start  # all that is still valid if the pass fails
-        result = self.forward(batch, wanted)
+        result = run(batch, wanted)
         for row in batch.rows:
             self.__lengths[row.sequence_id] += row.length
         return result
@@ -183,6 +199,6 @@ class TunedEngine(InferenceEngine):
 
 def _wanted_positions(row: Row, span: slice) -> list[int]:
     positions = list(range(span.start, span.start + len(row.targets)))
-    if row.sampler is not None and len(positions) < row.length:
+    if len(positions) < row.logit_count:
         positions.append(span.stop - 1)
     return positions

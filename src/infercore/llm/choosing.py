@@ -23,7 +23,9 @@ class Placement:
 def place(model_id: str | None, options: Options) -> Placement:
     registry = options.registry or Registry.installed()
     names = [options.engine] if isinstance(options.engine, str) else options.engine
-    engines = [registry.engine(name) for name in names] if names else [registry.best_engine(model_id)]
+    engines = [registry.engine(name) for name in names or ()] or [
+        registry.best_engine(model_id, device=options.device, dtype=options.dtype, quantize=options.quantize)
+    ]
     options.check_against(engines)
     for engine in engines:
         devices = usable_devices(engine)
@@ -33,7 +35,7 @@ def place(model_id: str | None, options: Options) -> Placement:
             )
     if model_id is None:
         model_id = next(iter(engines[0].models), DEFAULT_MODEL)
-    model = _open(model_id, engines, registry)
+    model = _open(model_id, engines, registry, options.random_weights)
     shape = model.spec if isinstance(model, Checkpoint) else model
     if (options.max_context or 0) > shape.context_length:
         raise ConfigError(
@@ -54,10 +56,12 @@ def place(model_id: str | None, options: Options) -> Placement:
     return Placement(model_id, model, options.max_context or shape.context_length, stages)
 
 
-def _open(model_id: str, engines: list[EngineSpec], registry: Registry) -> Checkpoint | ModelInfo:
+def _open(model_id: str, engines: list[EngineSpec], registry: Registry, random_weights: bool) -> Checkpoint | ModelInfo:
     if all(model_id in engine.models for engine in engines):
+        if random_weights:
+            raise ConfigError(f"{model_id} is built into its engine, and cannot have random weights.")
         return engines[0].models[model_id]
     for engine in engines:
         if not engine.reads_checkpoints:
             raise ModelError(f"The {engine.name} engine has no model {model_id!r}. It has: {', '.join(engine.models)}.")
-    return Checkpoint(model_id, registry.families)
+    return Checkpoint(model_id, registry.families, random_weights=random_weights)

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from infercore.contract import (
     Capabilities,
@@ -55,9 +57,10 @@ async def load(model_id: str | None, options: Options, resources: AsyncExitStack
         await asyncio.to_thread(lambda: model.tokenizer)
         defaults = read_defaults(model.generation_config)
     free_memory = machine.free_memory()
+    cache_dir = _cache_dir(options, resources)
     stages = []
     for spec, shard in placement.stages:
-        config = _engine_config(placement, spec, shard, options, memory, free_memory)
+        config = _engine_config(placement, spec, shard, options, memory, free_memory, cache_dir)
         with _blamed_on(spec):
             engine = spec.create(config)
             resources.push_async_callback(engine.close)
@@ -89,8 +92,23 @@ async def load(model_id: str | None, options: Options, resources: AsyncExitStack
     )
 
 
+def _cache_dir(options: Options, resources: AsyncExitStack) -> Path:
+    folder = machine.cache_dir()
+    if not options.random_weights:
+        return folder
+    # Nothing made from random weights is worth keeping. The system's temporary folder may be too small.
+    folder.mkdir(parents=True, exist_ok=True)
+    return Path(resources.enter_context(TemporaryDirectory(prefix="random-", dir=folder, ignore_cleanup_errors=True)))
+
+
 def _engine_config(
-    placement: Placement, spec: EngineSpec, shard: Shard, options: Options, memory: int | None, free_memory: int
+    placement: Placement,
+    spec: EngineSpec,
+    shard: Shard,
+    options: Options,
+    memory: int | None,
+    free_memory: int,
+    cache_dir: Path,
 ) -> EngineConfig:
     share = shard.get_layer_count() / shard.n_layers
     return EngineConfig(
@@ -102,9 +120,10 @@ def _engine_config(
         threads=options.threads or machine.default_threads(),
         memory=None if memory is None else int(memory * share),
         free_memory=int(free_memory * share),
+        device_share=shard.get_layer_count() / (shard.n_layers - shard.start_layer),
         max_context=placement.context_length,
         max_sequences=options.max_sequences,
-        cache_dir=machine.cache_dir() / spec.name,
+        cache_dir=cache_dir / spec.name,
         options={name: str(value) for name, value in options.engine_options.items() if name in spec.options},
     )
 

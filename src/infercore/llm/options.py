@@ -23,6 +23,7 @@ class Options:
         max_queue: How many more may wait.
         engine_options: Settings that the engine's plugin defines.
         split: How many layers each stage has. By default there is one stage.
+        random_weights: Make up the weights, to time a model of which only `config.json` is at hand.
         registry: The plugins to use. By default those that are installed.
     """
 
@@ -37,6 +38,7 @@ class Options:
     max_queue: int = 512
     engine_options: Mapping[str, str] = field(default_factory=dict)
     split: Sequence[int] | None = None
+    random_weights: bool = False
     registry: Registry | None = None
 
     def __post_init__(self) -> None:
@@ -54,6 +56,8 @@ class Options:
             raise ConfigError(f"device must be a name such as 'cpu', not {self.device!r}.")
         if not isinstance(self.memory, str | None) and (type(self.memory) is not int or self.memory < 0):
             raise ConfigError(f"memory must be a number of bytes or text such as '4GiB', not {self.memory!r}.")
+        if not isinstance(self.random_weights, bool):
+            raise ConfigError(f"random_weights must be True or False, not {self.random_weights!r}.")
         split = () if self.split is None else self.split
         if not isinstance(split, Sequence) or any(type(count) is not int or count < 0 for count in split):
             raise ConfigError(f"split must be a list of layer counts, not {self.split!r}.")

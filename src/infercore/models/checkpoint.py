@@ -10,15 +10,19 @@ from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families import BUILT_IN
 from infercore.models.hub import HubSource
+from infercore.models.random_weights import RandomWeights
 from infercore.models.source import CONFIG, FolderSource, Source, read_json
 from infercore.models.spec import DecoderSpec, Family
 from infercore.models.tensors import TensorReader
 from infercore.models.weights import DecoderWeights
 from infercore.text.huggingface import HuggingFaceTokenizer
+from infercore.text.numbers import NumberTokenizer
 
 
 class Checkpoint:
     """Opens a folder, or a Hugging Face id with an optional `@revision`. No weights are fetched until they are read.
+
+    With `random_weights`, only `config.json` is needed, and `model` may be that file itself.
 
     Attributes:
         spec: The architecture.
@@ -26,26 +30,35 @@ class Checkpoint:
         folder: Where the files are on this machine.
     """
 
-    def __init__(self, model: str, families: Iterable[Family] = BUILT_IN) -> None:
-        self._source = _locate(model)
+    def __init__(self, model: str, families: Iterable[Family] = BUILT_IN, *, random_weights: bool = False) -> None:
+        self._source = _locate(model, random_weights)
+        self._is_random = random_weights
         self.folder = self._source.folder
         self._config = Config(read_json(self.folder / CONFIG))
         self.spec = _read_spec(model, self._config, families)
-        self.weights = DecoderWeights(self.spec, TensorReader(self._source))
+        self.weights = (RandomWeights if random_weights else DecoderWeights)(self.spec, TensorReader(self._source))
 
     @property
     def revision(self) -> str:
         """The Hub's commit, or a fingerprint of a folder's files. It is a key for anything made from the weights."""
-        return self._source.revision
+        return "random" if self._is_random else self._source.revision
+
+    @property
+    def dtype(self) -> str:
+        """The type that the config names for the weights: `bfloat16`, `float16`, or else `float32`."""
+        named = self._config.get("dtype", self._config.get("torch_dtype"))
+        return str(named) if named in ("bfloat16", "float16") else "float32"
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.folder / "generation_config.json")
 
     @cached_property
-    def tokenizer(self) -> HuggingFaceTokenizer:
+    def tokenizer(self) -> HuggingFaceTokenizer | NumberTokenizer:
         path = self.folder / "tokenizer.json"
         if not path.is_file():
+            if self._is_random:
+                return NumberTokenizer(self.spec.vocab_size)
             raise ModelError(f"{self.folder} has no tokenizer.json.")
         config = read_json(self.folder / "tokenizer_config.json")
         if (template := self.folder / "chat_template.jinja").is_file():
@@ -60,15 +73,17 @@ class Checkpoint:
         return HuggingFaceTokenizer(path, config, eos, self.spec.vocab_size)
 
 
-def _locate(model: str) -> Source:
+def _locate(model: str, config_only: bool) -> Source:
     path = Path(os.path.expanduser(model))  # unlike Path.expanduser, this leaves an unknown user alone
+    if config_only and path.name == CONFIG and os.path.isfile(path):
+        path = path.parent
     if model and os.path.isdir(path):
         if not (path / CONFIG).is_file():
             raise ModelError(f"{path} has no {CONFIG}, so it is not a model's folder.")
         return FolderSource(path.resolve())
     if os.path.exists(path) or path.is_absolute() or model.startswith((".", "~")):
         raise ModelError(f"{model!r} is not a folder. Give one with a {CONFIG} and safetensors, or a Hugging Face id.")
-    return HubSource(model)
+    return HubSource(model, config_only=config_only)
 
 
 def _read_spec(model: str, config: Config, families: Iterable[Family]) -> DecoderSpec:

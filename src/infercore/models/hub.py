@@ -27,10 +27,10 @@ _LISTING_TIMEOUT_S = 20
 class HubSource:
     """A cached model is used as it is, without asking the network for a newer one."""
 
-    def __init__(self, model_id: str) -> None:
+    def __init__(self, model_id: str, *, config_only: bool = False) -> None:
         self._repository, _, revision = model_id.partition("@")
         with _explained(f"{model_id!r} is not a folder, and cannot be fetched from Hugging Face"):
-            self.folder = self._locate(revision or "main")
+            self.folder = (self._locate_config if config_only else self._locate)(revision or "main")
         self.revision = self.folder.name
 
     def fetch(self, name: str) -> Path:
@@ -55,6 +55,12 @@ class HubSource:
             if "tokenizer.json" not in present:
                 raise
             return folder
+
+    def _locate_config(self, revision: str) -> Path:
+        cached = huggingface_hub.try_to_load_from_cache(self._repository, CONFIG, revision=revision)
+        if not isinstance(cached, str):
+            cached = huggingface_hub.hf_hub_download(self._repository, CONFIG, revision=revision)
+        return Path(cached).parent
 
     def _download_small_files(self, revision: str) -> Path:
         listing = huggingface_hub.model_info(self._repository, revision=revision, timeout=_LISTING_TIMEOUT_S)

@@ -24,37 +24,45 @@ class DecoderWeights:
         self._spec = spec
         self._reader = reader
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The shape of one of `WeightNames`, with no reading."""
+        spec, hidden = self._spec, self._spec.hidden_size
+        return {
+            "embedding": (spec.vocab_size, hidden),
+            "positions": (spec.context_length, hidden),
+            "attention_norm": (hidden,),
+            "qkv": (spec.qkv_size, hidden),
+            "attention_out": (hidden, spec.attention.query_size),
+            "mlp_norm": (hidden,),
+            "mlp_in": (spec.mlp_in_size, hidden),
+            "mlp_out": (hidden, spec.mlp.size),
+            "final_norm": (hidden,),
+            "head": (spec.vocab_size, hidden),
+        }[name]
+
+    def read(self, name: str, layer: int | None = None) -> Affine:
+        """Read one of `WeightNames`. Those that each layer has need its index."""
+        stored = getattr(self._spec.names, name)
+        return self._read(stored if isinstance(stored, tuple) else (stored,), self.shape(name), layer)
+
     def embedding(self) -> Array:
         """`[V, H]`."""
-        return self._read((self._spec.names.embedding,), (self._spec.vocab_size, self._spec.hidden_size)).weight
+        return self.read("embedding").weight
 
     def positions(self) -> Array | None:
         """`[context_length, H]`, if the model learned its positions."""
-        spec = self._spec
-        stored = spec.names.positions
-        return None if stored is None else self._read((stored,), (spec.context_length, spec.hidden_size)).weight
+        return None if self._spec.names.positions is None else self.read("positions").weight
 
     def layer(self, index: int) -> dict[str, Affine]:
         """`attention_norm`, `qkv`, `attention_out`, `mlp_norm`, `mlp_in` and `mlp_out`, as in `WeightNames`."""
-        spec, names, hidden = self._spec, self._spec.names, self._spec.hidden_size
-        return {
-            "attention_norm": self._read((names.attention_norm,), (hidden,), index),
-            "qkv": self._read(names.qkv, (spec.qkv_size, hidden), index),
-            "attention_out": self._read((names.attention_out,), (hidden, spec.attention.query_size), index),
-            "mlp_norm": self._read((names.mlp_norm,), (hidden,), index),
-            "mlp_in": self._read(names.mlp_in, (spec.mlp_in_size, hidden), index),
-            "mlp_out": self._read((names.mlp_out,), (hidden, spec.mlp.size), index),
-        }
+        names = ("attention_norm", "qkv", "attention_out", "mlp_norm", "mlp_in", "mlp_out")
+        return {name: self.read(name, index) for name in names}
 
     def head(self) -> dict[str, Affine]:
         """`final_norm` and `head`."""
-        spec = self._spec
-        return {
-            "final_norm": self._read((spec.names.final_norm,), (spec.hidden_size,)),
-            "head": self._read((spec.names.head,), (spec.vocab_size, spec.hidden_size)),
-        }
+        return {name: self.read(name) for name in ("final_norm", "head")}
 
-    def _read(self, parts: tuple[Stored, ...], shape: tuple[int, ...], layer: int | None = None) -> Affine:
+    def _read(self, parts: tuple[Stored, ...], shape: tuple[int, ...], layer: int | None) -> Affine:
         weights, biases = {}, {}
         for part in parts:
             name = part.name.format(layer=layer)

@@ -26,6 +26,7 @@ class EngineSpec:
         create: Makes the engine of one stage. The weights are for `load` to read.
         devices: Lists the devices usable here. If there are none, it raises an error that says why.
         priority: With no `--engine`, the highest usable one is chosen. None is never chosen that way.
+            A function is called only for that choice, with any `--device`.
         dtypes: The `--dtype` values that it honours. The core refuses any other.
         quantizations: The same for `--quantize`.
         options: The same for the names in `--engine-option`.
@@ -37,7 +38,7 @@ class EngineSpec:
     create: Callable[[EngineConfig], InferenceEngine]
     summary: str = field(default="", kw_only=True)
     devices: Callable[[], Sequence[str]] = field(default=lambda: ("cpu",), kw_only=True)
-    priority: int | None = field(default=0, kw_only=True)
+    priority: int | Callable[[str | None], int] | None = field(default=0, kw_only=True)
     dtypes: Sequence[str] = field(default=("float32",), kw_only=True)
     quantizations: Sequence[str] = field(default=("none",), kw_only=True)
     options: Sequence[str] = field(default=(), kw_only=True)

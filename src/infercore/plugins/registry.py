@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _Item = TypeVar("_Item")
 
-EXTRAS = ("onnx", "dummy")
+EXTRAS = ("onnx", "torch", "dummy")
 """The engines that an extra of this distribution installs."""
 
 
@@ -74,22 +74,32 @@ class Registry:
         installed = ", ".join(self.engines) or "none"
         raise EngineError(f"No installed plugin has an engine {name!r}. Installed engines: {installed}.")
 
-    def best_engine(self, model: str | None) -> EngineSpec:
-        """Return the usable engine of the highest priority that can run `model`. None is the default model."""
+    def best_engine(
+        self, model: str | None, *, device: str | None = None, dtype: str | None = None, quantize: str | None = None
+    ) -> EngineSpec:
+        """Return the usable engine of the highest priority that can run `model`. None is the default model.
+
+        One that has the device and the precision comes before any that does not.
+        """
         for name, engine in self.engines.items():
             if model in engine.models and engine.priority is None:
                 raise EngineError(f"The model {model} belongs to the {name} engine. Pass --engine {name}.")
         ranked = [engine for engine in self.engines.values() if engine.priority is not None]
-        ranked.sort(key=lambda engine: (model not in engine.models, -(engine.priority or 0)))
-        reasons = []
+        ranked.sort(key=lambda engine: (model not in engine.models, -_priority(engine, device)))
+        reasons, lacking = [], []
         for engine in ranked:
             if engine.reads_checkpoints or model in engine.models:
                 try:
-                    usable_devices(engine)
+                    devices = usable_devices(engine)
                 except EngineError as error:
                     reasons.append(str(error))
-                else:
+                    continue
+                has_device = device is None or device.partition(":")[0] in devices
+                if has_device and dtype in (None, *engine.dtypes) and quantize in (None, *engine.quantizations):
                     return engine
+                lacking.append(engine)
+        if lacking:  # the caller's checks then name what it lacks
+            return lacking[0]
         reasons += [f"To use {name}, pass --engine {name}." for name, e in self.engines.items() if e.priority is None]
         raise EngineError(
             " ".join(["No installed engine can be chosen for this model.", *reasons, install_hint(EXTRAS[0])])
@@ -107,6 +117,16 @@ def usable_devices(engine: EngineSpec) -> list[str]:
 def install_hint(extra: str) -> str:
     # By path: a name on an index might belong to someone else.
     return f'In infercore\'s source folder, run: pip install ".[{extra}]"'
+
+
+def _priority(engine: EngineSpec, device: str | None) -> int:
+    if not callable(engine.priority):
+        return engine.priority or 0
+    try:
+        return engine.priority(device)
+    except Exception as error:
+        logger.warning("The %s engine could not rank itself: %s", engine.name, _describe(error))
+        return 0
 
 
 def _collect(results: list[Any], kind: type[_Item]) -> list[_Item]:

@@ -16,12 +16,17 @@ _MASK = 0xFFFFFFFF
 _KEY_BYTES = 20
 
 
-def hash_tokens(seed: int, choice: int, position: int, tokens: Array) -> Array:
-    """Return the uint32 hash for each id in `tokens`."""
+def noise_key(seed: int, choice: int, position: int) -> int:
+    """Return the hash's 32-bit state after the first four words. A device that samples goes on from here."""
     state = 0
     for word in (seed & _MASK, seed >> 32, choice, position):
         state = _absorb(state, word)
-    h = _absorb(state, tokens.astype(np.uint32))
+    return state
+
+
+def hash_tokens(seed: int, choice: int, position: int, tokens: Array) -> Array:
+    """Return the uint32 hash for each id in `tokens`."""
+    h = _absorb(noise_key(seed, choice, position), tokens.astype(np.uint32))
     h ^= _KEY_BYTES
     h ^= h >> 16
     h *= np.uint32(0x85EBCA6B)

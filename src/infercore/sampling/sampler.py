@@ -8,9 +8,6 @@ from infercore.contract import Array, EngineError, SamplerSettings
 from infercore.sampling.noise import gumbel_noise
 from infercore.sampling.truncation import candidates
 
-# Dividing by less would overflow float32, and only exact ties could differ from greedy.
-_COLDEST = 1e-6
-
 
 @dataclass(frozen=True)
 class NumpySampler:
@@ -26,7 +23,7 @@ class NumpySampler:
         token = last.argmax()  # this finds a NaN too, if there is one
         if not np.isfinite(last[token]):
             raise EngineError(f"The model gave a logit of {last[token]}. Its weights may be damaged.")
-        if settings.temperature >= _COLDEST:
+        if not settings.is_greedy:
             with np.errstate(over="ignore"):  # a masked logit may become -inf, as it should
                 scaled = (last - last[token]) / np.float32(settings.temperature)
             ids = candidates(scaled, settings)

@@ -35,8 +35,9 @@ class OnnxEngine(TunedEngine):
             raise ModelError(f"ONNX Runtime needs a head size that {multiple} divides, not {attention.head_dim}.")
         precision = PRECISIONS[config.quantize or "int8"]
         layout = Layout(spec, shard, precision)
+        weight_bytes = sum(part.loaded_bytes for part in layout.graph_parts)
         kv_tokens = config.kv_capacity(
-            fixed_bytes=sum(part.loaded_bytes for part in layout.graph_parts) + _workspace_bytes(spec),
+            fixed_bytes=weight_bytes + _workspace_bytes(spec),
             bytes_per_token=shard.get_layer_count() * 2 * attention.kv_size * 4,
         )
         store = Store(config.cache_dir, config.model_id, _digest(f"{self.checkpoint.revision} {spec.names}"))
@@ -56,6 +57,7 @@ class OnnxEngine(TunedEngine):
             reads_checkpoint=True,
             device=device,
             precision=precision.name,
+            weight_bytes=weight_bytes,
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:

@@ -1,0 +1,48 @@
+"""The PyTorch engine. Importing this package does not import torch."""
+
+import os
+import shutil
+
+from infercore import EngineConfig, EngineSpec, InferenceEngine, hookimpl
+
+__all__: list[str] = []
+
+INFERCORE_API_VERSION = 1
+
+_ON_A_GPU, _ELSEWHERE = 70, 30  # either side of the ONNX engine, which is faster on a CPU
+
+
+@hookimpl
+def infercore_engines() -> list[EngineSpec]:
+    return [
+        EngineSpec(
+            "torch",
+            _create,
+            summary="PyTorch, tuned for NVIDIA GPUs",
+            devices=_devices,
+            priority=_priority,
+            dtypes=("float32", "float16", "bfloat16"),
+            quantizations=("none", "int8", "int4"),
+            options=("kernels", "graphs"),
+        )
+    ]
+
+
+def _create(config: EngineConfig) -> InferenceEngine:
+    from infercore_torch.choosing import create_engine
+
+    return create_engine(config)
+
+
+def _devices() -> list[str]:
+    from infercore_torch.devices import available
+
+    return available()
+
+
+def _priority(device: str | None) -> int:
+    if device is not None:
+        return _ON_A_GPU if device.startswith("cuda") else _ELSEWHERE
+    # Importing torch takes seconds, so a machine with no sign of NVIDIA's driver is spared that.
+    has_driver = os.path.exists("/dev/nvidiactl") or shutil.which("nvidia-smi") is not None
+    return _ON_A_GPU if has_driver and "cuda" in _devices() else _ELSEWHERE

@@ -1,0 +1,73 @@
+"""Chooses the device, the precision and the path."""
+
+import logging
+import platform
+from importlib import import_module
+
+import torch
+
+from infercore import ConfigError, EngineConfig, EngineError
+from infercore.models import MlpSpec
+from infercore_torch import devices
+from infercore_torch.engine import TorchEngine
+from infercore_torch.kernels import Kernels
+from infercore_torch.paged.engine import PagedEngine
+from infercore_torch.paged.graphs import Recorder
+from infercore_torch.plain import PlainEngine
+from infercore_torch.precision import Precision, choose_precision
+
+logger = logging.getLogger("infercore.torch")
+
+
+def create_engine(config: EngineConfig) -> TorchEngine:
+    device = devices.resolve(config.device)
+    stored = config.checkpoint.dtype if config.checkpoint else "float32"
+    precision = choose_precision(device, config.dtype, config.quantize, stored)
+    path, graphs = _option(config, "kernels", "triton", "torch"), _option(config, "graphs", "on", "off")
+    kernels = None
+    if path == "triton" or (path is None and device.type == "cuda"):
+        try:
+            kernels = _triton_kernels(device, precision)
+        except EngineError as error:
+            if path is not None or precision.bits is not None:
+                raise
+            logger.warning("%s The slower plain path runs instead.", error)
+    can_record = kernels is not None and device.type == "cuda"
+    if graphs == "on" and not can_record:
+        raise ConfigError("graphs=on needs a CUDA device and the Triton kernels.")
+    if kernels is not None:
+        return PagedEngine(config, device, precision, kernels, Recorder if can_record and graphs != "off" else None)
+    if precision.bits is not None and device.type == "cuda":
+        raise ConfigError(f"On CUDA, int{precision.bits} needs the Triton kernels. Leave out kernels=torch.")
+    is_x86 = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
+    if is_x86 and precision.bits is not None and precision.dtype != torch.bfloat16:
+        logger.warning("On this CPU, %s is several times slower than with bfloat16.", precision.name)
+    return PlainEngine(config, device, precision)
+
+
+def _option(config: EngineConfig, name: str, *choices: str) -> str | None:
+    if (value := config.options.get(name)) not in (None, *choices):
+        raise ConfigError(f"The engine option {name} must be {' or '.join(choices)}, not {value!r}.")
+    return value
+
+
+def _triton_kernels(device: torch.device, precision: Precision) -> Kernels:
+    """Return the kernels, once one of them has run. Triton may be missing, or lack the C compiler that it needs."""
+    problem = f"The Triton kernels cannot run on {device}"
+    try:
+        from infercore_torch.kernels import fused
+
+        if import_module("triton").knobs.runtime.interpret:
+            if precision.dtype == torch.bfloat16:
+                raise EngineError(f"{problem}: Triton's interpreter has no bfloat16. Pass another --dtype.")
+        elif device.type != "cuda":
+            raise EngineError(f"{problem}, unless TRITON_INTERPRET=1 is set.")
+        elif (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+            raise EngineError(f"{problem}: they need compute capability 8.0, not {capability[0]}.{capability[1]}.")
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            fused.activate(torch.zeros(1, 16, device=device), MlpSpec(size=16, activation="relu", gated=False))
+    except EngineError:
+        raise
+    except Exception as error:
+        raise EngineError(f"{problem}: {type(error).__name__}: {str(error).strip().rstrip('.')}.") from error
+    return fused

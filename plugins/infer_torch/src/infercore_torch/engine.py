@@ -1,0 +1,125 @@
+"""What the plain and the tuned path share: loading, the memory budget, and the edges of a forward pass."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infercore import Batch, Capabilities, EngineConfig, EngineError, Shard, TunedEngine
+from infercore.contract import Array, DeviceFigures
+from infercore_torch import devices
+from infercore_torch.arena import Arena
+from infercore_torch.decoder import Decoder
+from infercore_torch.kernels import Kernels
+from infercore_torch.packing import Packed
+from infercore_torch.precision import Precision
+from infercore_torch.products import Product
+from infercore_torch.weights import Loader, weight_bytes
+
+_Result = TypeVar("_Result")
+
+
+class TorchEngine(TunedEngine):
+    """A subclass brings the KV cache. Whatever touches a tensor runs inside `guarded`."""
+
+    decoder: Decoder
+
+    def __init__(self, config: EngineConfig, device: torch.device, precision: Precision, kernels: Kernels) -> None:
+        super().__init__(config)
+        self.device, self.precision, self.kernels = device, precision, kernels
+        self.spec = self.checkpoint.spec
+        self.prefill_chunk = 256 if device.type == "cpu" else 1024
+        self.cache_dtype = precision.dtype
+
+    @abstractmethod
+    def packed_product(self, matrix: Packed) -> Product: ...
+
+    @abstractmethod
+    def reserved_bytes(self, bytes_per_token: int) -> int:
+        """What this path needs beside the weights, the activations and the cached positions."""
+
+    @abstractmethod
+    def start(self, shard: Shard, kv_tokens: int, rotary: Tensor | None) -> None:
+        """Make the cache, once the decoder is loaded."""
+
+    @abstractmethod
+    def compute(self, batch: Batch, wanted: Array) -> Tensor:
+        """What `forward` returns, still on the device."""
+
+    def prepare(self, shard: Shard) -> Capabilities:
+        torch.set_num_threads(self.config.threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        held, read = weight_bytes(self.spec, shard, self.precision)
+        per_token = shard.get_layer_count() * 2 * self.spec.attention.kv_size * self.cache_dtype.itemsize
+        kv_tokens = self.config.kv_capacity(
+            held + self._workspace_bytes(shard) + self.reserved_bytes(per_token),
+            per_token,
+            devices.free_memory(self.device, int(self.config.free_memory / self.config.device_share)),
+        )
+        self.guarded(self._load, shard, kv_tokens)
+        return Capabilities(
+            kv_tokens=kv_tokens,
+            max_sequences=self.config.max_sequences,
+            prefill_chunk=self.prefill_chunk,
+            fork=True,
+            rewind=True,
+            reads_checkpoint=True,
+            device=str(self.device),
+            precision=self.precision.name,
+            weight_bytes=read,
+        )
+
+    def forward(self, batch: Batch, wanted: Array) -> Array:
+        self.check_inputs(batch)
+        return self.guarded(lambda: self.compute(batch, wanted).to("cpu", copy=True).float().numpy())
+
+    def probe_device(self) -> DeviceFigures | None:
+        return devices.measure(self.device, self.config.free_memory)
+
+    def unload(self) -> None:
+        if hasattr(self, "decoder"):
+            del self.decoder
+        devices.return_unused_memory(self.device)
+
+    def check_inputs(self, batch: Batch) -> None:
+        """On a GPU, a read out of bounds would break every later step too."""
+        if batch.hidden is None and not 0 <= batch.tokens.min() <= batch.tokens.max() < self.spec.vocab_size:
+            raise EngineError(f"Token ids must be from 0 to {self.spec.vocab_size - 1}.")
+        shape = None if batch.shard.is_first_layer() else (len(batch.tokens), self.spec.hidden_size)
+        if (given := None if batch.hidden is None else batch.hidden.shape) != shape:
+            raise EngineError(f"{batch.shard} takes hidden states of the shape {shape}, not {given}.")
+
+    def guarded(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Run `work`. If the memory runs out, give back what it took, and say what the user can do."""
+        try:
+            with torch.inference_mode():
+                return work(*arguments)
+        except Exception as error:
+            if not devices.is_out_of_memory(error):
+                raise
+        # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+        devices.return_unused_memory(self.device)
+        raise EngineError(
+            f"The memory of {self.device} ran out. Leave more of it free with --memory, or lower --max-sequences."
+        )
+
+    def _load(self, shard: Shard, kv_tokens: int) -> None:
+        weights = Loader(self.checkpoint, self.precision, Arena(self.device), self.packed_product).load(shard)
+        self.decoder = Decoder(weights, self.spec.mlp, self.kernels)
+        rotary = None
+        if self.spec.attention.rotary is not None:
+            tables = self.spec.attention.rotary.tables(self.config.max_context)
+            rotary = torch.from_numpy(np.stack(tables, 1)).to(self.device)
+        devices.return_unused_memory(self.device)
+        self.start(shard, kv_tokens, rotary)
+
+    def _workspace_bytes(self, shard: Shard) -> int:
+        """An estimate of the largest step's activations and logits, and the rotary tables."""
+        spec, config = self.spec, self.config
+        tokens = min(self.prefill_chunk + config.max_sequences, config.max_context * config.max_sequences)
+        width = 2 * (spec.mlp_in_size + spec.qkv_size + spec.hidden_size) + spec.vocab_size * shard.is_last_layer()
+        return 4 * (tokens * width + config.max_context * spec.attention.head_dim)

@@ -1,0 +1,59 @@
+"""The operations between the matrix products. `twins` has them in plain torch, and `fused` as Triton kernels."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from infercore.models import AttentionSpec, MlpSpec
+from infercore_torch.packing import Packed
+from infercore_torch.weights import Norm
+
+PAGE_SIZE = 16
+"""Positions in a page of the KV cache."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a batch's positions are in the paged cache. The tensors are contiguous int32.
+
+    Attributes:
+        places: `[T, 3]`: each position's token id, its index in its sequence, and that sequence's row of `table`.
+        tiles: `[N, 2]`: the first and the count of up to `tile_size` neighbours that are of one sequence.
+        table: `[slots, pages]`: each sequence's pages, in order.
+    """
+
+    places: Tensor
+    tiles: Tensor
+    tile_size: int
+    table: Tensor
+
+
+class Kernels(Protocol):
+    """Every tensor is contiguous. A layer's `cache` is `[pages, 2, kv_heads, PAGE_SIZE, head_dim]`, keys first."""
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Add `update` to float32 `residual` `[T, H]` in place, and return the norm of the sum."""
+
+    def activate(self, x: Tensor, mlp: MlpSpec) -> Tensor:
+        """Turn the fused gate and up projections into the down projection's input. `x` may be overwritten."""
+
+    def rotate_and_store(
+        self, qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec
+    ) -> None:
+        """Turn the queries in place, and cache the turned keys and the values.
+
+        `rotary` is float32 `[context, 2, turned dimensions / 2]`: the cosines, and then the sines.
+        """
+
+    def attend(self, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
+        """Return the causal attention of the queries in `qkv` over the cache, `[T, query_size]`."""
+
+    def multiply(self, matrix: Packed, x: Tensor) -> Tensor:
+        """Return `x @ matrix.T`, both with their padding."""
+
+    def perturb(self, logits: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
+        """Add the core sampler's noise to float32 `logits` `[N, V]`, and put -inf for those below `floors` `[N]`.
+
+        `keys` `[N]` holds each row's `noise_key`, as int64.
+        """

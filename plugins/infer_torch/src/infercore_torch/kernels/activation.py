@@ -1,0 +1,43 @@
+"""The activation, and its product with the up projection."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infercore.models import MlpSpec
+
+_BLOCK = 1024
+
+
+def activate(x: Tensor, mlp: MlpSpec) -> Tensor:
+    result = x.new_empty(len(x), mlp.size)
+    _activate[len(x), triton.cdiv(mlp.size, _BLOCK)](x, result, mlp.activation, mlp.gated, mlp.size, _BLOCK)
+    return result
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor, result: tl.tensor, kind: tl.constexpr, gated: tl.constexpr, size: tl.constexpr, block: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    inside = columns < size
+    own = x + row * (2 * size if gated else size) + columns
+    value = tl.load(own, inside, 0.0).to(tl.float32)
+    if kind == "silu":
+        value *= _sigmoid(value)
+    elif kind == "gelu":
+        value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
+    elif kind == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
+        value *= _sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
+    else:
+        tl.static_assert(kind == "relu")
+        value = tl.maximum(value, 0.0)
+    if gated:
+        value *= tl.load(own + size, inside, 0.0).to(tl.float32)
+    tl.store(result + row * size + columns, value.to(result.dtype.element_ty), inside)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))  # the cap keeps the exponential finite

@@ -1,0 +1,138 @@
+"""Causal attention over the paged cache, for prompt chunks and decoding rows alike.
+
+A program takes one tile of positions and one key head, with all the query heads that share it, so each key is read
+once a tile. When that makes too few programs to fill the GPU, the context is split too, and a second kernel merges.
+"""
+
+from functools import cache as remembered
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infercore.models import AttentionSpec
+from infercore_torch.kernels import PAGE_SIZE, Layout
+
+_MOST_SPLITS = 32
+_SMALLEST_DOT = 16
+
+
+def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
+    count, group = len(qkv), spec.heads // spec.kv_heads
+    dim_block = max(triton.next_power_of_2(spec.head_dim), _SMALLEST_DOT)
+    # The split depends on no length, so a captured graph serves every context.
+    splits = min(max(_programs_to_fill(qkv.device) // (len(layout.tiles) * spec.kv_heads), 1), _MOST_SPLITS)
+    result = qkv.new_empty(count, spec.query_size)
+    parts = totals = None
+    if splits > 1:
+        parts = qkv.new_empty((count * spec.heads, splits, spec.head_dim), dtype=torch.float32)
+        totals = qkv.new_empty((count * spec.heads, splits, 2), dtype=torch.float32)
+    head_bytes = dim_block * qkv.dtype.itemsize
+    _attend[len(layout.tiles), spec.kv_heads, splits](
+        qkv,
+        cache,
+        layout.places,
+        layout.tiles,
+        layout.table,
+        result if parts is None else parts,
+        totals,
+        table_width=layout.table.shape[1],
+        scale=spec.scale,
+        kv_heads=spec.kv_heads,
+        group=group,
+        head_dim=spec.head_dim,
+        page_size=PAGE_SIZE,
+        lane_block=max(triton.next_power_of_2(layout.tile_size * group), _SMALLEST_DOT),
+        key_block=64 if head_bytes <= 256 and qkv.dtype.itemsize == 2 else 32 if head_bytes <= 512 else 16,
+        dim_block=dim_block,
+        num_warps=4 if head_bytes <= 256 else 8,
+        num_stages=3 if head_bytes <= 256 else 2 if head_bytes <= 512 else 1,  # a consumer card has 99 KB for them
+    )
+    if parts is not None:
+        _merge[(len(parts),)](parts, totals, result, splits, spec.head_dim, _MOST_SPLITS, dim_block)
+    return result
+
+
+@remembered
+def _programs_to_fill(device: torch.device) -> int:
+    processors: int = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+    return 2 * processors
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _attend(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    places: tl.tensor,
+    tiles: tl.tensor,
+    table: tl.tensor,
+    result: tl.tensor,
+    totals: tl.tensor,
+    table_width: tl.int32,
+    scale: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    head_dim: tl.constexpr,
+    page_size: tl.constexpr,
+    lane_block: tl.constexpr,
+    key_block: tl.constexpr,
+    dim_block: tl.constexpr,
+) -> None:
+    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    first, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
+    lanes, dims = tl.arange(0, lane_block), tl.arange(0, dim_block)[None, :]
+    tokens, heads, is_live = first + lanes // group, kv_head * group + lanes % group, lanes < count * group
+    inside = is_live[:, None] & (dims < head_dim)
+    positions = tl.load(places + tokens * 3 + 1, is_live, 0)
+    pages = table + tl.load(places + first * 3 + 2).to(tl.int64) * table_width
+    queries = tl.load(qkv + (tokens * kv_heads * (group + 2) + heads)[:, None] * head_dim + dims, inside, 0.0)
+
+    length = tl.max(positions) + 1
+    span = tl.cdiv(tl.cdiv(length, key_block), splits) * key_block
+    end = tl.minimum((split + 1) * span, length)
+    best = tl.full((lane_block,), -1e30, tl.float32)  # finite, since a split may hold no key that a lane can see
+    total = tl.zeros((lane_block,), tl.float32)
+    mixed = tl.zeros((lane_block, dim_block), tl.float32)
+    for start in range(split * span, end, key_block):
+        seen = start + tl.arange(0, key_block)
+        page = tl.load(pages + seen // page_size, seen < end, 0).to(tl.int64)
+        cached = cache + ((page * 2 * kv_heads + kv_head) * page_size + seen % page_size)[:, None] * head_dim + dims
+        is_written = (seen < end)[:, None] & (dims < head_dim)
+        keys = tl.load(cached, is_written, 0.0)
+        values = tl.load(cached + kv_heads * page_size * head_dim, is_written, 0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+        total = total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+        best = new_best
+
+    own = (tokens * kv_heads * group + heads) * splits + split
+    if totals is None:
+        mixed /= total[:, None]
+    else:
+        tl.store(totals + own * 2, best, is_live)
+        tl.store(totals + own * 2 + 1, total, is_live)
+    tl.store(result + own[:, None] * head_dim + dims, mixed.to(result.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts: tl.tensor,
+    totals: tl.tensor,
+    result: tl.tensor,
+    splits: tl.int32,
+    head_dim: tl.constexpr,
+    split_block: tl.constexpr,
+    dim_block: tl.constexpr,
+) -> None:
+    head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, dim_block)
+    own, is_live = head * splits + tl.arange(0, split_block), tl.arange(0, split_block) < splits
+    best = tl.load(totals + own * 2, is_live, -1e30)
+    total = tl.load(totals + own * 2 + 1, is_live, 0.0)
+    mixed = tl.load(parts + own[:, None] * head_dim + dims[None, :], is_live[:, None] & (dims < head_dim)[None, :], 0.0)
+    weights = tl.exp(best - tl.max(best))
+    merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(total * weights)
+    tl.store(result + head * head_dim + dims, merged.to(result.dtype.element_ty), dims < head_dim)

@@ -1,0 +1,65 @@
+"""Rotary positions and the cache write, with a program for each position and key head."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infercore.models import AttentionSpec
+from infercore_torch.kernels import PAGE_SIZE, Layout
+
+
+def rotate_and_store(qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec) -> None:
+    group = spec.heads // spec.kv_heads
+    _rotate_and_store[len(qkv), spec.kv_heads](
+        qkv,
+        cache,
+        layout.places,
+        layout.table,
+        rotary,
+        table_width=layout.table.shape[1],
+        kv_heads=spec.kv_heads,
+        group=group,
+        head_dim=spec.head_dim,
+        half=0 if rotary is None else rotary.shape[2],
+        page_size=PAGE_SIZE,
+        head_block=triton.next_power_of_2(group + 2),
+        dim_block=triton.next_power_of_2(spec.head_dim),
+    )
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    places: tl.tensor,
+    table: tl.tensor,
+    rotary: tl.tensor,
+    table_width: tl.int32,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    head_dim: tl.constexpr,
+    half: tl.constexpr,
+    page_size: tl.constexpr,
+    head_block: tl.constexpr,
+    dim_block: tl.constexpr,
+) -> None:
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    position = tl.load(places + token * 3 + 1)
+    slot = tl.load(places + token * 3 + 2).to(tl.int64)
+    page = tl.load(table + slot * table_width + position // page_size).to(tl.int64)
+    # The lanes are the group's queries, then its key, then its value.
+    lanes, dims = tl.arange(0, head_block)[:, None], tl.arange(0, dim_block)[None, :]
+    heads = tl.where(lanes < group, kv_head * group + lanes, lanes * kv_heads + kv_head)
+    inside = (lanes < group + 2) & (dims < head_dim)
+    own = qkv + (token * kv_heads * (group + 2) + heads) * head_dim
+    x = tl.load(own + dims, inside, 0.0)
+    if rotary is not None:
+        is_turned, is_low = (lanes <= group) & (dims < 2 * half), dims < half
+        partner = tl.load(own + tl.where(is_low, dims + half, dims - half), is_turned, 0.0).to(tl.float32)
+        angles = rotary + position * 2 * half + dims % half
+        turned = x.to(tl.float32) * tl.load(angles) + tl.where(is_low, -partner, partner) * tl.load(angles + half)
+        x = tl.where(is_turned, turned.to(x.dtype), x)
+        tl.debug_barrier()  # every thread has read its partner before any query is overwritten
+        tl.store(own + dims, x, is_turned & (lanes < group))
+    cached = ((page * 2 + lanes - group) * kv_heads + kv_head) * page_size + position % page_size
+    tl.store(cache + cached * head_dim + dims, x, inside & (lanes >= group))

@@ -1,0 +1,96 @@
+"""Every kernel in plain torch.
+
+The plain path runs `add_norm`, `activate` and `rotate`. The rest define what the Triton kernels must compute, and are
+written to be read rather than to be fast.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from infercore.models import AttentionSpec, MlpSpec
+from infercore_torch.kernels import PAGE_SIZE, Layout
+from infercore_torch.packing import Packed, unpack_4_bits
+from infercore_torch.precision import GROUP
+from infercore_torch.weights import Norm
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+_WORD = 0xFFFFFFFF
+
+
+def add_norm(residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    if update is not None:
+        residual.add_(update)
+    if norm.spec.kind == "layer":
+        return torch.layer_norm(residual, norm.gain.shape, norm.gain, norm.bias, norm.spec.epsilon).to(norm.dtype)
+    result = torch.rms_norm(residual, norm.gain.shape, norm.gain, norm.spec.epsilon)
+    return (result if norm.bias is None else result.add_(norm.bias)).to(norm.dtype)
+
+
+def activate(x: Tensor, mlp: MlpSpec) -> Tensor:
+    if not mlp.gated:
+        return _ACTIVATIONS[mlp.activation](x)
+    gate, up = x.chunk(2, 1)
+    return _ACTIVATIONS[mlp.activation](gate).mul_(up)
+
+
+def turns(rotary: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the factors that `rotate` needs for these positions. All layers share them."""
+    cos, sin = rotary.index_select(0, positions)[:, None].chunk(2, 2)
+    return cos, torch.cat((-sin, sin), 2)
+
+
+def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> None:
+    """Turn `heads` `[T, count, head_dim]` in place."""
+    half = cos.shape[-1]
+    halves = (heads if 2 * half == heads.shape[-1] else heads[..., : 2 * half]).unflatten(2, (2, half))
+    torch.addcmul(halves.flip(2) * signed_sin, halves, cos, out=halves)
+
+
+def rotate_and_store(qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec) -> None:
+    _, positions, slots = layout.places.unbind(1)
+    heads = qkv.view(len(qkv), -1, spec.head_dim)
+    if rotary is not None:
+        rotate(heads[:, : spec.heads + spec.kv_heads], *turns(rotary, positions))
+    pages = layout.table[slots, positions // PAGE_SIZE]
+    cache[pages, :, :, positions % PAGE_SIZE] = heads[:, spec.heads :].unflatten(1, (2, spec.kv_heads))
+
+
+def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
+    _, positions, slots = layout.places.unbind(1)
+    queries = qkv[:, : spec.query_size].view(len(qkv), spec.kv_heads, -1, spec.head_dim).float()
+    gathered = cache[layout.table[slots]].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)  # [2, T, kv_heads, context, D]
+    is_later = torch.arange(gathered.shape[3], device=qkv.device) > positions[:, None]
+    keys, values = gathered.float().masked_fill(is_later[:, None, :, None], 0)  # what was never written may be NaN
+    scores = (queries @ keys.mT * spec.scale).masked_fill(is_later[:, None, None], -torch.inf)
+    mixed: Tensor = scores.softmax(-1) @ values
+    return mixed.flatten(1).to(qkv.dtype)
+
+
+def multiply(matrix: Packed, x: Tensor) -> Tensor:
+    if matrix.bits == 8:
+        weights = matrix.codes.float() * matrix.scales[:, None]
+    else:
+        scales, offsets = matrix.scales.permute(2, 1, 0).repeat_interleave(GROUP, 2)
+        weights = (unpack_4_bits(matrix.codes).float() - 8) * scales + offsets
+    return (x.float() @ weights.T).to(x.dtype)
+
+
+def perturb(logits: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
+    def roll(word: Tensor, bits: int) -> Tensor:
+        return (word << bits | word >> 32 - bits) & _WORD
+
+    block = roll(torch.arange(logits.shape[1], device=logits.device) * 0xCC9E2D51 & _WORD, 15) * 0x1B873593 & _WORD
+    state = (roll(block ^ keys[:, None], 13) * 5 + 0xE6546B64 & _WORD) ^ 20
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        state = (state ^ state >> shift) * factor & _WORD
+    uniform = (((state ^ state >> 16) >> 9).float() + 0.5) * 2.0**-23
+    return (logits - uniform.log().neg().log()).masked_fill(logits < floors[:, None], -torch.inf)

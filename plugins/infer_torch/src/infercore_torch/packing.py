@@ -1,0 +1,111 @@
+"""Moves a matrix to a device, a few rows at a time, as floats or as packed integers.
+
+The formats are those of torch's own kernels. Their scales and offsets are floats of the compute type, which the
+core's block format cannot express, and a GPU packs a large model in seconds where numpy would take many minutes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from infercore.contract import Array
+from infercore_torch.arena import Arena
+from infercore_torch.precision import GROUP
+
+_ROW_MULTIPLE = 32  # the most that any device's kernel asks for
+_REFINEMENTS = 3
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A matrix, padded with zeros to `[N, K]`, where 32 divides N and `GROUP` divides K.
+
+    Attributes:
+        codes: With 8 bits, int8 `[N, K]`. With 4, uint8 `[N, K / 2]`, the first of each pair in the high half.
+        scales: With 8 bits, `[N]`, and a weight is `code * scale`. With 4, `[K / GROUP, N, 2]`, which holds
+            scales and offsets, and a weight is `(code - 8) * scale + offset`.
+    """
+
+    codes: Tensor
+    scales: Tensor
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.codes.dtype == torch.int8 else 4
+
+    @property
+    def inputs(self) -> int:
+        return self.codes.shape[1] * 8 // self.bits
+
+
+def _as_tensor(array: Array) -> Tensor:
+    """Share a contiguous array's memory. torch does not know numpy's add-on bfloat16."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(np.ascontiguousarray(array).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.ascontiguousarray(array, np.float32 if array.dtype == np.float64 else None))
+
+
+def place(matrix: Array, dtype: torch.dtype, arena: Arena) -> Tensor:
+    placed = arena.empty(matrix.shape, dtype)
+    for rows, piece in _pieces(matrix, arena.device):
+        placed[rows] = piece
+    return placed
+
+
+def pack(matrix: Array, bits: int, dtype: torch.dtype, arena: Arena) -> Packed:
+    outputs, inputs = matrix.shape[0] + -matrix.shape[0] % _ROW_MULTIPLE, matrix.shape[1] + -matrix.shape[1] % GROUP
+    codes = arena.empty((outputs, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8).zero_()
+    scales = arena.empty((outputs,) if bits == 8 else (inputs // GROUP, outputs, 2), dtype).zero_()
+    for rows, piece in _pieces(matrix, arena.device):
+        weights = functional.pad(piece.float(), (0, inputs - matrix.shape[1]))
+        if bits == 8:
+            codes[rows], scales[rows] = _round_to_8_bits(weights, dtype)
+        else:
+            codes[rows], scales[:, rows] = _fit_4_bits(weights.view(len(weights), -1, GROUP), dtype)
+    return Packed(codes, scales)
+
+
+def unpack_4_bits(codes: Tensor) -> Tensor:
+    """Return uint8 `[N, K]`."""
+    return torch.stack((codes >> 4, codes & 15), -1).flatten(1)
+
+
+def _pieces(matrix: Array, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    elements = 1 << (18 if device.type == "cpu" else 23)  # a CPU's temporaries stay in its cache
+    step = max(elements // matrix[0].size, 1)
+    for start in range(0, len(matrix), step):
+        rows = slice(start, min(start + step, len(matrix)))
+        yield rows, _as_tensor(matrix[rows]).to(device)
+
+
+def _round_to_8_bits(weights: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scale = (weights.abs().amax(1, keepdim=True) / 127).to(dtype)
+    return (weights / _nonzero(scale)).round_().clamp_(-127, 127).to(torch.int8), scale[:, 0]
+
+
+def _fit_4_bits(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Span each group's range, then fit the grid to the codes and the codes to the grid in turn."""
+
+    def nearest(scale: Tensor, offset: Tensor) -> Tensor:
+        return (groups - offset).div_(_nonzero(scale)).round_().clamp_(-8, 7)
+
+    low, high, mean = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True), groups.mean(-1, keepdim=True)
+    scale = (high - low) / 15
+    offset = low + 8 * scale
+    for _ in range(_REFINEMENTS):
+        levels = nearest(scale, offset)
+        middle = levels.mean(-1, keepdim=True)
+        levels -= middle
+        scale = (levels * groups).sum(-1, keepdim=True) / _nonzero(levels.square().sum(-1, keepdim=True))
+        offset = mean - scale * middle
+    scale, offset = scale.to(dtype), offset.to(dtype)
+    codes = (nearest(scale, offset) + 8).to(torch.uint8).flatten(1)
+    return codes[:, 0::2] * 16 + codes[:, 1::2], torch.cat((scale, offset), -1).transpose(0, 1)
+
+
+def _nonzero(values: Tensor) -> Tensor:
+    return values.float().masked_fill(values == 0, 1)

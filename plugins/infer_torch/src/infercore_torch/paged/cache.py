@@ -1,0 +1,65 @@
+"""The paged KV cache on the device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infercore import Row
+from infercore.contract import Array
+from infercore.models import AttentionSpec
+from infercore_torch.decoder import Attend
+from infercore_torch.kernels import PAGE_SIZE, Kernels, Layout
+from infercore_torch.paged.pages import Pages
+from infercore_torch.paged.transfers import upload
+
+
+class PagedCache:
+    """`pool` is `[layers, pages, 2, kv_heads, PAGE_SIZE, head_dim]`. Neither it nor `table` ever moves."""
+
+    def __init__(
+        self, spec: AttentionSpec, pool: Tensor, table: Tensor, rotary: Tensor | None, kernels: Kernels
+    ) -> None:
+        assert pool.shape[2:] == (2, spec.kv_heads, PAGE_SIZE, spec.head_dim)
+        self.pages = Pages(pool.shape[1], len(table) - 1)
+        self.table = table
+        self._spec, self._pool, self._layers, self._rotary, self._kernels = spec, pool, pool.unbind(), rotary, kernels
+
+    def place(self, rows: Sequence[Row], tokens: Array | int) -> Array:
+        """Make room for the rows, and return their `Layout.places`."""
+        slots = [self.pages.reserve(row.sequence_id, row.start, row.start + row.length) for row in rows]
+        self._apply_changes()
+        positions = [position for row in rows for position in range(row.start, row.start + row.length)]
+        places = np.empty((len(positions), 3), np.int32)
+        places[:, 0], places[:, 1], places[:, 2] = tokens, positions, np.repeat(slots, [row.length for row in rows])
+        return places
+
+    def attention(self, layout: Layout) -> Attend:
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            self._kernels.rotate_and_store(qkv, self._layers[layer], layout, self._rotary, self._spec)
+            return self._kernels.attend(qkv, self._layers[layer], layout, self._spec)
+
+        return attend
+
+    def _apply_changes(self) -> None:
+        # Each is forgotten only once it is queued, so that a failure here costs other sequences nothing.
+        copies, entries = self.pages.copies, self.pages.entries
+        while copies:
+            source, target = copies[0]
+            self._pool[:, target].copy_(self._pool[:, source])
+            copies.popleft()
+        if entries:
+            width = self.table.shape[1]
+            cells = np.array([slot * width + index for slot, index in entries], np.int64)
+            pages = np.array(list(entries.values()), np.int32)
+            self.table.view(-1).index_copy_(0, upload(cells, self.table.device), upload(pages, self.table.device))
+            entries.clear()
+
+
+def allocate(
+    spec: AttentionSpec, layers: int, pages: int, table_shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Return a pool, which no kernel reads before it is written, and a table that points at page 0."""
+    pool = torch.empty(layers, pages, 2, spec.kv_heads, PAGE_SIZE, spec.head_dim, dtype=dtype, device=device)
+    return pool, torch.zeros(table_shape, dtype=torch.int32, device=device)

@@ -1,0 +1,62 @@
+"""Sampling on the device. It draws the token that the core's sampler would, and never waits for a result."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infercore import Sampler, SamplerSettings
+from infercore.sampling import noise_key
+from infercore_torch.kernels import Kernels
+from infercore_torch.paged.transfers import upload
+
+ROWS_AT_ONCE = 64
+BYTES_PER_LOGIT = 40
+"""Bounds the temporaries of sampling, most of which are the sort's."""
+
+
+def draw(logits: Tensor, samplers: Sequence[Sampler], kernels: Kernels) -> tuple[Tensor, Tensor]:
+    """Return each row's token, and its greatest logit, which is finite unless the model has failed."""
+    sizes = [min(sampler.settings.vocab_size or logits.shape[1], logits.shape[1]) for sampler in samplers]
+    logits = logits[:, : max(sizes)]
+    if min(sizes) < max(sizes):
+        is_padding = torch.arange(max(sizes), device=logits.device) >= upload(np.array(sizes), logits.device)[:, None]
+        logits = logits.masked_fill(is_padding, -torch.inf)
+    best, tokens = logits.max(1)
+    warm = [index for index, sampler in enumerate(samplers) if not sampler.settings.is_greedy]
+    for start in range(0, len(warm), ROWS_AT_ONCE):
+        indexes = warm[start : start + ROWS_AT_ONCE]
+        rows = upload(np.array(indexes, np.int64), logits.device)
+        shifted = logits.index_select(0, rows).float() - best.index_select(0, rows)[:, None]
+        tokens.index_copy_(0, rows, _draw_warm(shifted, [samplers[index] for index in indexes], kernels))
+    return tokens, best
+
+
+def _draw_warm(shifted: Tensor, samplers: list[Sampler], kernels: Kernels) -> Tensor:
+    settings = [sampler.settings for sampler in samplers]
+    keys = [
+        noise_key(each.seed, each.choice, sampler.position) for each, sampler in zip(settings, samplers, strict=True)
+    ]
+    controls = [(each.temperature, math.log(each.min_p) if each.min_p > 0 else -math.inf) for each in settings]
+    temperatures, floors = upload(np.array(controls, np.float32).T.copy(), shifted.device)
+    scaled = shifted.div_(temperatures[:, None])
+    if any(each.top_p < 1 or 0 < each.top_k < scaled.shape[1] for each in settings):
+        floors = torch.maximum(floors, _rank_floors(scaled, settings))
+    # The clone is aligned wherever `floors` began, so the kernel is compiled only once.
+    return kernels.perturb(scaled, floors.clone(), upload(np.array(keys, np.int64), shifted.device)).argmax(1)
+
+
+def _rank_floors(scaled: Tensor, settings: list[SamplerSettings]) -> Tensor:
+    """The least logit that top-k and then top-p keep."""
+    size = scaled.shape[1]
+    last_ranks = np.array([[(each.top_k if 0 < each.top_k < size else size) - 1] for each in settings], np.int64)
+    top_p = upload(np.array([[each.top_p] for each in settings], np.float64), scaled.device)
+    ranked = scaled.sort(1, descending=True).values
+    floors = ranked.gather(1, upload(last_ranks, scaled.device))
+    if all(each.top_p >= 1 for each in settings):
+        return floors[:, 0]
+    mass = ranked.exp().masked_fill_(ranked < floors, 0).cumsum(1, dtype=torch.float64)
+    reached = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp_(max=size - 1)
+    return torch.where(top_p < 1, ranked.gather(1, reached), floors)[:, 0]

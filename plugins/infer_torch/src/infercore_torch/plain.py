@@ -1,0 +1,59 @@
+"""The plain path: torch's own operators and a contiguous cache, on any device. The host samples."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infercore import Batch, EngineConfig, Shard
+from infercore.contract import Array
+from infercore_torch.contiguous import GROWTH, ContiguousCache
+from infercore_torch.engine import TorchEngine
+from infercore_torch.kernels import twins
+from infercore_torch.packing import Packed
+from infercore_torch.precision import Precision
+from infercore_torch.products import Product, packed_product
+
+
+class PlainEngine(TorchEngine):
+    _cache: ContiguousCache
+
+    def __init__(self, config: EngineConfig, device: torch.device, precision: Precision) -> None:
+        super().__init__(config, device, precision, twins)
+        if device.type == "cpu":  # its attention is several times faster in float32, which is worth the larger cache
+            self.cache_dtype = torch.float32
+
+    def packed_product(self, matrix: Packed) -> Product:
+        return packed_product(matrix)
+
+    def reserved_bytes(self, bytes_per_token: int) -> int:
+        if self.device.type == "cpu":  # there, room that was never written takes no memory
+            return 0
+        return bytes_per_token * GROWTH * self.config.max_sequences
+
+    def start(self, shard: Shard, kv_tokens: int, rotary: Tensor | None) -> None:
+        layers = shard.get_layer_count()
+        self._cache = ContiguousCache(self.spec.attention, layers, rotary, self.cache_dtype, self.device)
+
+    def compute(self, batch: Batch, wanted: Array) -> Tensor:
+        indexes = np.concatenate([np.arange(row.start, row.start + row.length) for row in batch.rows])
+        positions = torch.tensor(indexes, device=self.device)
+        if batch.hidden is None:
+            residual = self.decoder.embed(torch.tensor(batch.tokens.tolist(), device=self.device), positions)
+        else:
+            residual = torch.from_numpy(np.array(batch.hidden, np.float32, order="C")).to(self.device)
+        chosen = None if len(wanted) == len(residual) else torch.tensor(wanted, device=self.device)
+        return self.decoder.run(residual, self._cache.attention(batch.rows, positions), chosen)
+
+    def copy_cache(self, source: str, target: str, length: int) -> None:
+        self.guarded(self._cache.copy, source, target, length)
+
+    def move_cache(self, source: str, target: str, length: int) -> None:
+        self.guarded(self._cache.move, source, target, length)
+
+    def drop_cache(self, sequence_id: str) -> None:
+        self._cache.drop(sequence_id)
+
+    def unload(self) -> None:
+        if hasattr(self, "_cache"):
+            del self._cache
+        super().unload()

@@ -1,0 +1,67 @@
+"""Matrix products with torch's own kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from infercore_torch.packing import Packed, unpack_4_bits
+from infercore_torch.precision import GROUP
+
+Product: TypeAlias = Callable[[Tensor], Tensor]
+"""Takes `[T, in]` and returns `[T, out]`, of the same type."""
+
+_TILE_ROWS = 512  # a multiple of the 64 rows that the CPU's 4-bit layout interleaves
+_WORTH_WIDENING = 12
+
+
+def dense_product(weight: Tensor, bias: Tensor | None) -> Product:
+    if weight.device.type == "cpu" and _is_emulated(weight.dtype):
+        return partial(_widening_product, weight, bias)
+    return partial(functional.linear, weight=weight, bias=bias)
+
+
+def packed_product(matrix: Packed) -> Product:
+    """Multiply by the padded matrix, on the CPU or MPS. It may rearrange 4-bit codes in place."""
+    codes, scales = matrix.codes, matrix.scales
+    if matrix.bits == 8:
+        return lambda x: torch._weight_int8pack_mm(x, codes, scales)
+    if codes.device.type == "mps":
+        codes = torch._convert_weight_to_int4pack(codes, 2)
+        return lambda x: torch._weight_int4pack_mm(x, codes, GROUP, scales)
+    for tile in codes.split(_TILE_ROWS):
+        tile.copy_(torch._convert_weight_to_int4pack_for_cpu(unpack_4_bits(tile).int(), 1))
+    return lambda x: torch._weight_int4pack_mm_for_cpu(x, codes, GROUP, scales)
+
+
+def unpadded(product: Product, matrix: Packed, shape: tuple[int, ...], bias: Tensor | None) -> Product:
+    """Turn a product with a padded matrix into one with the original `shape` and its bias."""
+    outputs, padding = shape[0], matrix.inputs - shape[1]
+    if outputs == len(matrix.codes) and not padding and bias is None:
+        return product
+
+    def multiply(x: Tensor) -> Tensor:
+        result = product(functional.pad(x, (0, padding)) if padding else x)[:, :outputs]
+        return result.contiguous() if bias is None else result + bias
+
+    return multiply
+
+
+def _is_emulated(dtype: torch.dtype) -> bool:
+    if dtype == torch.float32:
+        return False
+    checks = torch.ops.mkldnn
+    check = checks._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else checks._is_mkldnn_fp16_supported
+    return not (torch.backends.mkldnn.is_available() and check())
+
+
+def _widening_product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """Without 16-bit instructions, torch takes as long for each row of `x` as for one alone. Float32 does not."""
+    if len(x) < _WORTH_WIDENING:
+        return functional.linear(x, weight, bias)
+    wide = x.float()
+    result = torch.cat([functional.linear(wide, tile.float()) for tile in weight.split(_TILE_ROWS)], 1)
+    return (result if bias is None else result.add_(bias)).to(x.dtype)

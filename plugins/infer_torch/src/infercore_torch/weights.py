@@ -1,0 +1,122 @@
+"""One shard's weights on a device, read a tensor at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from infercore import Shard
+from infercore.models import Checkpoint, DecoderSpec, NormSpec
+from infercore_torch.arena import Arena
+from infercore_torch.devices import return_unused_memory
+from infercore_torch.packing import Packed, pack, place
+from infercore_torch.precision import Precision
+from infercore_torch.products import Product, dense_product, unpadded
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`gain` and `bias` are float32 `[H]`. `dtype` is that of the result."""
+
+    spec: NormSpec
+    gain: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Product
+    attention_out: Product
+    mlp_norm: Norm
+    mlp_in: Product
+    mlp_out: Product
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Only the first shard has the tables, and only the last has the head.
+
+    Attributes:
+        embedding: Takes ids `[T]` and returns new float32 `[T, H]`.
+    """
+
+    embedding: Callable[[Tensor], Tensor] | None
+    positions: Tensor | None
+    layers: tuple[Layer, ...]
+    head: tuple[Norm, Product] | None
+
+
+@dataclass(frozen=True)
+class Loader:
+    """`packed_product` makes the product with a packed matrix on this device."""
+
+    checkpoint: Checkpoint
+    precision: Precision
+    arena: Arena
+    packed_product: Callable[[Packed], Product]
+
+    def load(self, shard: Shard) -> Weights:
+        # The largest tensors come first, while there is the most room for the copy that is read from disk.
+        spec, bits = self.checkpoint.spec, self.precision.table_bits
+        table = embedding = positions = head = None
+        if shard.is_first_layer():
+            table, _ = self._matrix("embedding", None, bits)
+            embedding = partial(_look_up, table, spec.hidden_size)
+            if (learned := self.checkpoint.weights.positions()) is not None:
+                positions = place(learned, torch.float32, self.arena)
+        if shard.is_last_layer():
+            is_shared = spec.names.head == spec.names.embedding
+            matrix, bias = (table, None) if is_shared and table is not None else self._matrix("head", None, bits)
+            head = self._norm("final_norm", None), self._product("head", matrix, bias)
+        return Weights(embedding, positions, tuple(map(self._layer, shard.layers)), head)
+
+    def _layer(self, index: int) -> Layer:
+        def product(name: str) -> Product:
+            return self._product(name, *self._matrix(name, index, self.precision.bits))
+
+        return_unused_memory(self.arena.device)
+        return Layer(
+            attention_norm=self._norm("attention_norm", index),
+            qkv=product("qkv"),
+            attention_out=product("attention_out"),
+            mlp_norm=self._norm("mlp_norm", index),
+            mlp_in=product("mlp_in"),
+            mlp_out=product("mlp_out"),
+        )
+
+    def _norm(self, name: str, layer: int | None) -> Norm:
+        stored = self.checkpoint.weights.read(name, layer)
+        bias = None if stored.bias is None else place(stored.bias, torch.float32, self.arena)
+        gain = place(stored.weight, torch.float32, self.arena)
+        return Norm(self.checkpoint.spec.norm, gain, bias, self.precision.dtype)
+
+    def _matrix(self, name: str, layer: int | None, bits: int | None) -> tuple[Tensor | Packed, Tensor | None]:
+        stored, dtype = self.checkpoint.weights.read(name, layer), self.precision.dtype
+        bias = None if stored.bias is None else place(stored.bias, dtype, self.arena)
+        if bits is None:
+            return place(stored.weight, dtype, self.arena), bias
+        return pack(stored.weight, bits, dtype, self.arena), bias
+
+    def _product(self, name: str, matrix: Tensor | Packed, bias: Tensor | None) -> Product:
+        if isinstance(matrix, Tensor):
+            return dense_product(matrix, bias)
+        return unpadded(self.packed_product(matrix), matrix, self.checkpoint.weights.shape(name), bias)
+
+
+def weight_bytes(spec: DecoderSpec, shard: Shard, precision: Precision) -> tuple[int, int]:
+    """Return the bytes of a shard's matrices: all of them, and those that are read to decode a token."""
+    table = precision.bytes_of(spec.vocab_size * spec.hidden_size, precision.table_bits)
+    read = precision.bytes_of(shard.get_layer_count() * spec.layer_parameters, precision.bits)
+    read += table * shard.is_last_layer()
+    is_shared = shard.is_last_layer() and spec.names.head == spec.names.embedding
+    return read + table * (shard.is_first_layer() and not is_shared), read
+
+
+def _look_up(table: Tensor | Packed, width: int, tokens: Tensor) -> Tensor:
+    if isinstance(table, Tensor):
+        return table.index_select(0, tokens).float()
+    return table.codes.index_select(0, tokens)[:, :width].float() * table.scales.index_select(0, tokens)[:, None]

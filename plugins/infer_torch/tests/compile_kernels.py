@@ -1,0 +1,75 @@
+"""Compiles every Triton kernel to a GPU's machine code, with no GPU, and prints what each one needs as JSON lines.
+
+Usage: compile_kernels.py CAPABILITY DTYPE SHAPE. The kernels' own launchers choose the tiles and the options.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from infercore.models import AttentionSpec, MlpSpec, NormSpec
+from infercore_torch.kernels import PAGE_SIZE, Layout, attention, fused
+from infercore_torch.packing import Packed
+from infercore_torch.weights import Norm
+
+# Hidden size, heads, key heads, head size, and whether it is like Llama or like GPT-2.
+SHAPES = {
+    "llama-8b": (4096, 32, 8, 128, True),
+    "smollm2": (960, 15, 5, 64, True),
+    "gpt2": (768, 12, 12, 64, False),
+    "odd-heads": (3072, 32, 32, 96, True),
+    "wide-heads": (2560, 8, 4, 256, True),
+}
+
+
+def compile_instead_of_launching(capability):
+    target = GPUTarget("cuda", capability, 32)
+    driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    run = JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        ptx = kernel.asm["ptx"]
+        facts = {"shared": kernel.metadata.shared, "code": len(kernel.asm["cubin"]), "tensor_cores": "mma" in ptx}
+        print(json.dumps({"name": kernel.name, "approximate_log": "lg2.approx" in ptx, **facts}))
+
+    JITFunction.run = compile_only
+    attention._programs_to_fill = lambda _: 264
+
+
+def launch_all(dtype, hidden, heads, kv_heads, head_dim, is_llama):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    floats, words = torch.float32, torch.int32
+    gain = empty(hidden, dtype=floats)
+    norm = Norm(NormSpec("rms" if is_llama else "layer", 1e-5), gain, None if is_llama else gain, dtype)
+    for update in (None, empty(2, hidden)):
+        fused.add_norm(empty(2, hidden, dtype=floats), update, norm)
+    for activation in ("silu", "gelu", "gelu_tanh", "relu"):
+        fused.activate(empty(2, 8 * hidden), MlpSpec(size=4 * hidden, activation=activation, gated=is_llama))
+    spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5)
+    cache, table = empty(9, 2, kv_heads, PAGE_SIZE, head_dim), empty(65, 512, dtype=words)
+    for tile_size in (1, 64 * kv_heads // heads):
+        for tiles in (1, 256):  # with the context split, and whole
+            qkv = empty(tiles * tile_size, spec.query_size + 2 * spec.kv_size)
+            layout = Layout(empty(len(qkv), 3, dtype=words), empty(tiles, 2, dtype=words), tile_size, table)
+            fused.attend(qkv, cache, layout, spec)
+    fused.rotate_and_store(qkv, cache, layout, empty(99, 2, head_dim // 2, dtype=floats) if is_llama else None, spec)
+    for rows in (1, 64, 1024):
+        fused.multiply(Packed(empty(hidden, hidden, dtype=torch.int8), empty(hidden)), empty(rows, hidden))
+        packed = Packed(empty(hidden, hidden // 2, dtype=torch.uint8), empty(hidden // 64, hidden, 2))
+        fused.multiply(packed, empty(rows, hidden))
+    fused.perturb(empty(2, 128_256, dtype=floats), empty(2, dtype=floats), empty(2, dtype=torch.int64))
+
+
+if __name__ == "__main__":
+    capability, dtype, shape = sys.argv[1:]
+    compile_instead_of_launching(int(capability))
+    launch_all(getattr(torch, dtype), *SHAPES[shape])

@@ -1,0 +1,147 @@
+"""Each Triton kernel against its twin."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from infercore.models import AttentionSpec, MlpSpec, NormSpec
+from infercore.sampling import noise_key
+from infercore.sampling.noise import gumbel_noise
+from infercore_torch.arena import Arena
+from infercore_torch.kernels import PAGE_SIZE, Layout, twins
+from infercore_torch.packing import pack
+from infercore_torch.weights import Norm
+
+# About three roundings of a number near 1.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
+
+
+def pytest_generate_tests(metafunc):
+    if "dtype" in metafunc.fixturenames:  # the interpreter has no bfloat16
+        on_gpu = metafunc.config.getoption("device") == "cuda"
+        metafunc.parametrize("dtype", [dtype for dtype in TOLERANCES if on_gpu or dtype != torch.bfloat16], ids=str)
+
+
+@pytest.fixture
+def fused(kernel_device):
+    from infercore_torch.kernels import fused
+
+    torch.manual_seed(0)
+    with torch.device(kernel_device):
+        yield fused
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCES[expected.dtype]
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "has_update"), [("rms", 960, True), ("rms", 64, False), ("layer", 100, True)]
+)
+def test_norm_with_residual(fused, dtype, kind, width, has_update):
+    norm = Norm(NormSpec(kind, 0.1), torch.randn(width), torch.randn(width) if kind == "layer" else None, dtype)
+    residual, update = torch.randn(3, width) + 1, torch.randn(3, width).to(dtype) if has_update else None
+    expected_residual = residual.clone()
+    assert_close(fused.add_norm(residual, update, norm), twins.add_norm(expected_residual, update, norm))
+    assert_close(residual, expected_residual)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [True, False])
+def test_activation(fused, dtype, activation, gated):
+    mlp = MlpSpec(size=1100, activation=activation, gated=gated)
+    x = (3 * torch.randn(2, 1100 * (1 + gated))).to(dtype)
+    x[0, :2] = torch.tensor([-300, 300])
+    assert_close(fused.activate(x, mlp), twins.activate(x.clone(), mlp))
+
+
+def lay_out(rows, tile_size):
+    """Rows are (start, length). Each sequence's pages are scattered."""
+    table = (1 + torch.randperm(len(rows) * 12)).view(len(rows), 12).int()
+    places, tiles = [], []
+    for slot, (start, length) in reversed(list(enumerate(rows))):
+        tiles += [(len(places) + i, min(tile_size, length - i)) for i in range(0, length, tile_size)]
+        places += [(0, start + i, slot) for i in range(length)]
+    return Layout(torch.tensor(places).int(), torch.tensor(tiles).int(), tile_size, table)
+
+
+def fill_cache(layout, rows, spec, dtype):
+    """Whatever no sequence has written is NaN, as memory that was never set may be."""
+    cache = torch.full((1 + layout.table.numel(), 2, spec.kv_heads, PAGE_SIZE, spec.head_dim), torch.nan, dtype=dtype)
+    for slot, (start, _) in enumerate(rows):
+        positions = torch.arange(start)
+        written = torch.randn(start, 2, spec.kv_heads, spec.head_dim).to(dtype)
+        cache[layout.table[slot, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE] = written
+    return cache
+
+
+BATCHES = {
+    "one short row": ([(0, 1)], 1),
+    "one long row": ([(190, 1)], 1),
+    "decoding": ([(15, 1), (16, 1), (130, 1), (0, 1), (63, 1)], 1),
+    "a chunk across a split": ([(56, 16)], 16),
+    "ragged": ([(40, 1), (0, 37), (70, 20), (5, 1)], 16),
+}
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "turned"), [(6, 2, 32, 32), (2, 2, 24, 0), (4, 1, 128, 64)])
+@pytest.mark.parametrize("batch", BATCHES)
+def test_rotary_with_the_cache_write_and_then_attention(fused, dtype, batch, heads, kv_heads, head_dim, turned):
+    spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=2 * head_dim**-0.5)
+    layout = lay_out(*BATCHES[batch])
+    cache = fill_cache(layout, BATCHES[batch][0], spec, dtype)
+    angles = 6 * torch.rand(192, turned // 2)
+    rotary = torch.stack((angles.cos(), angles.sin()), 1) if turned else None
+    qkv = torch.randn(len(layout.places), spec.query_size + 2 * spec.kv_size).to(dtype)
+    expected_qkv, expected_cache = qkv.clone(), cache.clone()
+    twins.rotate_and_store(expected_qkv, expected_cache, layout, rotary, spec)
+    fused.rotate_and_store(qkv, cache, layout, rotary, spec)
+    assert_close(qkv[:, : spec.query_size], expected_qkv[:, : spec.query_size])
+    assert_close(cache, expected_cache)
+    expected = twins.attend(qkv, cache, layout, spec)
+    assert expected.isfinite().all()
+    assert_close(fused.attend(qkv, cache, layout, spec), expected)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 512), (5, 32, 192), (70, 96, 256), (260, 160, 128)])
+def test_packed_product(fused, kernel_device, dtype, bits, rows, outputs, inputs):
+    weights = np.random.default_rng(0).normal(0, inputs**-0.5, (outputs, inputs))
+    matrix, x = pack(weights, bits, dtype, Arena(torch.device(kernel_device))), torch.randn(rows, inputs).to(dtype)
+    assert_close(fused.multiply(matrix, x), twins.multiply(matrix, x))
+
+
+def test_noise_is_the_core_samplers(fused):
+    counters = [(0, 0, 0), (2**64 - 1, 3, 99_999), (2**32 + 5, 1, 7)]
+    keys = torch.tensor([noise_key(*counter) for counter in counters])
+    logits, floors = torch.randn(3, 70_000), torch.tensor([-torch.inf, 0, 1])
+    noise = torch.tensor(np.stack([gumbel_noise(*counter, np.arange(70_000)) for counter in counters]))
+    expected = torch.where(logits >= floors[:, None], logits + noise, -torch.inf)
+    assert_close(twins.perturb(logits, floors, keys), expected)
+    assert_close(fused.perturb(logits, floors, keys), expected)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "shape", "shared_memory"),
+    [(90, "bfloat16", "llama-8b", 227), (86, "float16", "gpt2", 99), (89, "float32", "smollm2", 99)],
+)
+@pytest.mark.usefixtures("kernel_device")
+def test_every_kernel_compiles_for_a_gpu_and_fits_it(tmp_path, capability, kind, shape, shared_memory):
+    """The interpreter accepts much that the compiler does not, and has neither bfloat16 nor limits."""
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), kind, shape]
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    kernels = [json.loads(line) for line in subprocess.check_output(command, env=env).splitlines()]
+    names = {"_add_norm", "_activate", "_rotate_and_store", "_attend", "_merge", "_multiply", "_perturb"}
+    assert {kernel["name"] for kernel in kernels} == names
+    for kernel in kernels:
+        assert kernel["code"] > 0
+        assert kernel["shared"] <= shared_memory * 1024
+        assert not kernel["approximate_log"]  # it would draw other tokens than the host does
+        assert kernel["tensor_cores"] == (kernel["name"] in ("_attend", "_multiply") and kind != "float32")

@@ -1,0 +1,69 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from infercore_torch.arena import Arena
+from infercore_torch.kernels import twins
+from infercore_torch.packing import pack, place
+from infercore_torch.products import dense_product, packed_product, unpadded
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+CPU = torch.device("cpu")
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def unpacked(matrix):
+    return twins.multiply(matrix, torch.eye(matrix.inputs, device=matrix.codes.device)).T
+
+
+def relative_error(actual, expected):
+    return float((actual.float().cpu() - expected.cpu()).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("stored", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
+def test_any_stored_type_and_order_is_placed_exactly(device, stored):
+    matrix = normal(700, 500).astype(stored).T
+    placed = place(matrix, torch.float32, Arena(torch.device(device)))
+    assert placed.is_contiguous()
+    np.testing.assert_array_equal(placed.cpu(), matrix.astype(np.float32))
+
+
+@pytest.mark.parametrize(("bits", "bound"), [(8, 0.009), (4, 0.087)])  # spanning each range with 4 bits gives 0.09
+def test_packing_loses_little_whatever_each_rows_size(device, bits, bound):
+    sizes = np.logspace(-4, 2, 600, dtype=np.float32)[:, None]
+    matrix = pack(normal(600, 512) * sizes, bits, torch.bfloat16, Arena(torch.device(device)))
+    assert matrix.codes.nbytes == 608 * 512 * bits // 8
+    assert relative_error(unpacked(matrix)[:600].cpu() / torch.tensor(sizes), torch.tensor(normal(600, 512))) < bound
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_constant_and_zero_rows_survive(bits):
+    rows = np.array([[0], [0.5], [-3]], np.float32).repeat(64, 1)
+    torch.testing.assert_close(unpacked(pack(rows, bits, torch.float32, Arena(CPU)))[:3], torch.tensor(rows))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("rows", "shape"), [(1, (64, 128)), (13, (1125, 100))])
+def test_torchs_packed_kernels_read_the_format(device, dtype, bits, rows, shape):
+    device = torch.device("mps") if device == "mps" else CPU  # CUDA has its own
+    matrix = pack(normal(*shape), bits, dtype, Arena(device))
+    x, bias = torch.randn(rows, shape[1]).to(device, dtype), (10 * torch.randn(shape[0])).to(device, dtype)
+    expected = functional.linear(x.float(), unpacked(matrix)[: shape[0], : shape[1]], bias.float())
+    actual = unpadded(packed_product(matrix), matrix, shape, bias)(x)
+    assert actual.dtype == dtype
+    assert relative_error(actual, expected) < max(2 * torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_dense_product_keeps_its_type(dtype, rows):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, 64), (1100, 64), (1100,)))
+    actual = dense_product(weight, bias)(x)
+    assert actual.dtype == dtype
+    assert relative_error(actual, functional.linear(x.float(), weight.float(), bias.float())) < torch.finfo(dtype).eps

@@ -1,0 +1,161 @@
+"""The CUDA path gives the plain path's answers."""
+
+import asyncio
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from infercore import LLM, AsyncLLM, Batch, EngineConfig, EngineError, Fork, Row, SamplerSettings, SamplingParams, Shard
+from infercore.models import Checkpoint
+from infercore.sampling import NumpySampler
+from infercore_torch.paged.answers import Answers
+from infercore_torch.paged.engine import PagedEngine
+from infercore_torch.paged.passes import Passes
+from tests.support.paged import create_paged, paged_registry
+
+GREEDY = SamplingParams(max_tokens=20, ignore_eos=True)
+SEEDED = SamplingParams(max_tokens=20, seed=3, top_p=0.9, top_k=40, logprobs=2, ignore_eos=True)
+PROMPTS = [f"{index % 3} words " * (1 + index * 2) for index in range(7)]
+SMALL = {"engine": "torch", "dtype": "float32", "threads": 1, "max_context": 160, "max_sequences": 6}
+
+
+@pytest.fixture
+def paged(device):
+    return SMALL | {"registry": paged_registry(), "device": "cuda" if device == "cuda" else "cpu"}
+
+
+def tokens(llm, prompts, params=GREEDY):
+    return [result.tokens for result in llm.generate(prompts, params)]
+
+
+def plainly(model, prompts, params=GREEDY, **options):
+    with LLM(model, **SMALL | {"device": "cpu", "max_sequences": 1} | options) as llm:
+        return tokens(llm, prompts, params)
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """Each pass that is launched, as its first row's start, and each result that is read."""
+    events, run, read = [], Passes.run, Answers.read
+    monkeypatch.setattr(Passes, "run", lambda self, rows, *rest: events.append(rows[0].start) or run(self, rows, *rest))
+    monkeypatch.setattr(Answers, "read", lambda self: events.append(f"read {self.rows[0].start}") or read(self))
+    return events
+
+
+@pytest.mark.parametrize("params", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("options", [{}, {"split": [1, 2, 1]}, {"max_sequences": 3}], ids=str)
+def test_placement_does_not_change_the_answer(tiny_llama, paged, options, params):
+    expected = plainly(tiny_llama, PROMPTS, params)
+    with LLM(tiny_llama, **paged | options) as llm:
+        assert tokens(llm, PROMPTS, params) == expected
+        assert tokens(llm, PROMPTS[::-1], params) == expected[::-1]
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
+def test_the_triton_kernels_give_the_plain_answer(tiny_llama, kernel_device, quantize):
+    prompts, params = [list(range(18)), [5]], SamplingParams(max_tokens=3, seed=1, ignore_eos=True)
+    options = {"device": kernel_device, "quantize": quantize, "engine_options": {"kernels": "triton"}}
+    with LLM(tiny_llama, **SMALL | options) as llm:
+        assert tokens(llm, prompts, params) == plainly(tiny_llama, prompts, params, quantize=quantize)
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_arrivals_cancellations_and_a_small_cache_change_no_answer(tiny_llama, paged, monkeypatch, seed):
+    chance = random.Random(seed)
+    requests = [(chance.choice(PROMPTS), chance.choice([GREEDY, SEEDED]), chance.randint(1, 20)) for _ in range(16)]
+    expected = {p: dict(zip(PROMPTS, plainly(tiny_llama, PROMPTS, p), strict=True)) for p in (GREEDY, SEEDED)}
+    monkeypatch.setattr(EngineConfig, "kv_capacity", lambda *_: 170)
+
+    async def client(own):
+        for prompt, params, count in own:
+            received = []
+            with await llm.submit([prompt], params) as generation:
+                async for delta in generation:
+                    if len(received := [*received, *delta.tokens]) == count:
+                        break
+            assert tuple(received) == expected[params][prompt][:count]
+
+    async with AsyncLLM(tiny_llama, **paged) as llm:
+        await asyncio.gather(*(client(requests[first::4]) for first in range(4)))
+
+
+def test_the_next_step_is_launched_before_this_one_is_read_and_none_runs_twice(tiny_llama, paged, events):
+    with LLM(tiny_llama, **paged) as llm:
+        llm.generate([[1, 2, 3]], SamplingParams(max_tokens=4, ignore_eos=True))
+    assert events == [0, "read 0", 3, 4, "read 3", 5, "read 4", 6, "read 5"]
+
+
+def test_an_answer_can_fill_the_context(tiny_llama, paged):
+    prompt, params = [[7] * 150], SamplingParams(ignore_eos=True)
+    with LLM(tiny_llama, **paged) as llm:
+        assert tokens(llm, prompt, params) == plainly(tiny_llama, prompt, params)
+
+
+def test_decoding_replays_a_graph(tiny_llama, paged, monkeypatch):
+    with LLM(tiny_llama, **paged) as llm:
+        monkeypatch.delattr(Passes, "_decode")
+        assert tokens(llm, PROMPTS[:3]) == plainly(tiny_llama, PROMPTS[:3])
+
+
+@pytest.mark.parametrize("change", ["token", "seed", "reused id"])
+async def test_a_wrong_guess_is_not_used(tiny_llama, paged, tmp_path, change):
+    config = EngineConfig(
+        model_id="m",
+        checkpoint=Checkpoint(str(tiny_llama)),
+        device=paged["device"],
+        quantize="none",
+        threads=1,
+        free_memory=2**30,
+        max_context=64,
+        max_sequences=4,
+        cache_dir=tmp_path,
+    )
+    engine = create_paged(config)
+
+    async def step(name, start, ids, seed=1, **changes):
+        sampler = NumpySampler(SamplerSettings(temperature=9, seed=seed), start + len(ids))
+        rows = (Row(name, start, len(ids), sampler, logprobs=0),)
+        (output,) = (await engine.step(Batch(Shard("m", 0, 3, 4), rows, np.array(ids), **changes))).outputs
+        return output.tokens[0], output.logprobs[0].logprob
+
+    await step("b", 0, [9, 9, 9])
+    await step("a", 0, [1, 2])
+    token, _ = await step("a", 2, [3])
+    history, seed = [1, 2, 3], 1 + (change == "seed")
+    token += change == "token"
+    if change == "reused id":
+        await engine.release("a")
+        history = [9, 9, 9]
+    actual = await step("a", 3, [token], seed, forks=(Fork("b", "a", 3),) if change == "reused id" else ())
+    assert actual == pytest.approx(await step("cold", 0, [*history, token], seed), abs=1e-4)
+    await engine.close()
+
+
+def test_no_memory_for_a_guess_fails_nothing(tiny_llama, paged, monkeypatch):
+    run = Passes.run
+
+    def refuse_guesses(self, rows, ids, *rest):
+        if isinstance(ids, torch.Tensor):
+            raise torch.OutOfMemoryError
+        return run(self, rows, ids, *rest)
+
+    monkeypatch.setattr(Passes, "run", refuse_guesses)
+    with LLM(tiny_llama, **paged) as llm:
+        assert tokens(llm, PROMPTS[:2]) == plainly(tiny_llama, PROMPTS[:2])
+
+
+def test_running_out_of_memory_fails_that_request_and_frees_its_pages(tiny_llama, paged, monkeypatch):
+    engines, start = [], PagedEngine.start
+    monkeypatch.setattr(PagedEngine, "start", lambda self, *rest: engines.append(self) or start(self, *rest))
+    with LLM(tiny_llama, **paged) as llm:
+        pages = engines[0]._cache.pages
+        free = pages.free
+        with monkeypatch.context() as patch:  # a real failure of this device's allocator
+            patch.setattr(Passes, "_forward", lambda *_: torch.empty(2**48, device=paged["device"]))
+            with pytest.raises(EngineError, match=r"ran out.*--memory"):
+                llm.generate(PROMPTS[6])
+        llm.generate([[1]], SamplingParams(max_tokens=1))
+        assert pages.free == free - 1
+        assert tokens(llm, PROMPTS[6:]) == plainly(tiny_llama, PROMPTS[6:])

@@ -1,0 +1,70 @@
+"""The torch engine's CUDA path where there may be no GPU: twins for the kernels, and a stand-in for CUDA graphs."""
+
+from dataclasses import replace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import infercore_torch
+from infercore_torch.choosing import create_engine
+from infercore_torch.kernels import twins
+from infercore_torch.paged.engine import PagedEngine
+from infercore_torch.precision import choose_precision
+from tests.support.engines import registry_of
+
+# What a capture forbids: reading a value on the host, and bringing one from there.
+FORBIDDEN = ("_local_scalar_dense", "nonzero", "lift_fresh", "equal")
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it repeats operations on the same memory, and runs none of the Python that queued them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket.__name__ not in FORBIDDEN
+        result = function(*args, **kwargs or {})
+        self.calls.append((function, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for function, args, kwargs, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+class TapeRecorder:
+    def __init__(self, device):
+        self.results = []
+
+    def record(self, step):
+        with Tape() as tape:
+            result = step()
+        if result.data_ptr() != step().data_ptr():  # else it is the caller's own buffer
+            self.results.append(result)
+
+        def replay():
+            for other in self.results:  # graphs share their memory
+                other.fill_(torch.nan)
+            tape.replay()
+            return result
+
+        return replay
+
+
+def create_paged(config):
+    """On CUDA, it is the real thing."""
+    if config.device == "cuda":
+        return create_engine(config)
+    cpu = torch.device("cpu")
+    precision = choose_precision(cpu, config.dtype, config.quantize, "float32")
+    return PagedEngine(config, cpu, precision, twins, TapeRecorder)
+
+
+def paged_registry():
+    (spec,) = infercore_torch.infercore_engines()
+    return registry_of(replace(spec, create=create_paged))
