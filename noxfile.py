@@ -1,4 +1,4 @@
-"""The project's checks. `nox` runs all but `dist` and `pythons`, which needs every supported Python."""
+"""The project's checks. `nox` runs all but `dist`, `gpu`, and `pythons`, which needs every supported Python."""
 
 import re
 from pathlib import Path
@@ -15,6 +15,7 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 DISTRIBUTIONS = [ROOT, *sorted(ROOT.glob("plugins/infer_*"))]
 EXTRAS = ",".join(PROJECT["project"]["optional-dependencies"])
 EDITABLE = [argument for folder in DISTRIBUTIONS for argument in ("--editable", str(folder))]
+PINNED = ("--constraint", str(ROOT / "constraints.txt"))
 
 
 def group(*names: str) -> tuple[str, ...]:
@@ -34,14 +35,14 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy on everything but the tests."""
-    session.install(*group("types"), *EDITABLE)
+    session.install(*PINNED, *group("types"), *EDITABLE)
     session.run("mypy")
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Every test, on the project installed as the README says. It downloads two small models."""
-    session.install("--constraint", "constraints.txt", *group("test", "reference"), f".[{EXTRAS}]")
+    session.install(*PINNED, *group("test", "reference"), f".[{EXTRAS}]")
     session.run("pytest", *session.posargs)
 
 
@@ -49,8 +50,17 @@ def tests(session: nox.Session) -> None:
 def pythons(session: nox.Session) -> None:
     """The tests that need neither torch nor a download. The oldest Python also gets the oldest numpy."""
     numpy = "numpy<2" if session.python == "3.10" else "numpy"
-    session.install(*group("test"), numpy, f".[{EXTRAS}]")
-    session.run("pytest", "--ignore-glob=*/reference", *session.posargs)
+    session.install(*group("test"), numpy, ".[onnx,dummy]")
+    session.run(
+        "pytest", "--ignore=tests/reference", "--ignore=plugins/infer_torch", "-k", "not torch", *session.posargs
+    )
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Check and time the torch engine on this machine's GPU, with the newest torch."""
+    session.install(*group("test"), f".[{EXTRAS}]")
+    session.run("python", "-m", "benchmarks.gpu", *session.posargs)
 
 
 @nox.session
@@ -73,13 +83,14 @@ def install(session: nox.Session, route: str) -> None:
             url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # pip before 24.1 needs a host
             source = [f"infercore[{EXTRAS}] @ git+{url}@{commit}"]
         with session.chdir(scratch):
-            session.install(*source)
+            session.install(*PINNED, *source)
             if route == "git":  # again, since the second time pip takes the wheel that it cached
                 names = ["infercore", *(f"infercore-{extra}" for extra in EXTRAS.split(","))]
                 session.run("pip", "uninstall", "--yes", *names, silent=True)
-                session.install(*source)
+                session.install(*PINNED, *source)
             session.run("pip", "check")
-            for model in (["--engine", "dummy"], ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]):
+            real = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+            for model in (["--engine", "dummy"], real, ["--engine", "torch", *real]):
                 command = ["infercore", "run", "What is the capital of France?", *model]
                 answer = str(session.run(*command, env={"INFERCORE_CACHE_DIR": scratch}, silent=True, stderr=None))
                 if ("dummy" * 9 if "dummy" in model else "Paris") not in answer:

@@ -6,17 +6,18 @@ from infercore import ConfigError, EngineConfig
 from infercore.engine.sizes import parse_size
 
 
-def capacity(memory=None, free_memory=10**9):
+def capacity(memory=None, free_memory=10**9, device_memory=None, device_share=1.0):
     config = EngineConfig(
         model_id="m",
         threads=1,
         memory=memory,
         free_memory=free_memory,
+        device_share=device_share,
         max_context=1000,
         max_sequences=8,
         cache_dir=Path(),
     )
-    return config.kv_capacity(fixed_bytes=1000, bytes_per_token=10)
+    return config.kv_capacity(fixed_bytes=1000, bytes_per_token=10, device_memory=device_memory)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,14 @@ def test_the_cache_takes_what_it_is_allowed_and_otherwise_half_of_what_is_free()
     assert capacity(memory=41_000) == 4000
     assert capacity(free_memory=41_000) == 2000
     assert capacity(free_memory=13_000) == 1000
+
+
+def test_on_a_device_the_cache_takes_all_of_the_stages_share():
+    assert capacity(free_memory=0, device_memory=41_000) == 4000
+    assert capacity(device_memory=41_000, memory=21_000) == 2000
+    assert capacity(device_memory=42_000, device_share=0.5) == 2000
+    with pytest.raises(ConfigError, match="the device has 999 B"):
+        capacity(device_memory=999)
 
 
 def test_too_little_memory_gives_both_amounts():

@@ -51,6 +51,7 @@ def hub(tmp_path):
             "INFERCORE_CACHE_DIR": str(tmp_path / "converted"),
         }
         server.run = lambda model="org/tiny": infercore("run", "hi", "--max-tokens", 8, "--model", model, env=env)
+        server.env = env
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -73,6 +74,13 @@ def test_an_interrupted_download_carries_on(hub, interrupted_at):
     hub.requests.clear()
     assert hub.run().stdout == hub.run(hub.folder).stdout != ""
     assert any(interrupted_at in path for path in hub.requests)
+
+
+def test_random_weights_fetch_only_the_config_and_do_not_spoil_a_real_start(hub):
+    options = ["--random-weights", "--concurrency", 1, "--runs", 1, "--new-tokens", 2]
+    assert "with random weights" in infercore("bench", "--model", "org/tiny", *options, env=hub.env).stdout
+    assert {path.rpartition("/")[2] for path in hub.requests if path.startswith("/org/")} == {"config.json"}
+    assert hub.run().stdout == hub.run(hub.folder).stdout != ""
 
 
 def test_a_wrong_name_gives_one_message(hub):

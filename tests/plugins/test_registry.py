@@ -67,6 +67,19 @@ def test_the_best_usable_engine_is_chosen():
         registry_of(unusable).best_engine(None)
 
 
+def test_the_choice_follows_the_device_and_the_precision():
+    def on_a_gpu(device):
+        return {None: 9, "cpu": -9}[device]  # a priority that fails counts as 0
+
+    gpu = replace(SLOW, name="gpu", priority=on_a_gpu, devices=lambda: ["cuda", "cpu"], dtypes=["float16"])
+    registry = registry_of(SLOW, gpu)
+    assert registry.best_engine(None) is gpu
+    assert registry.best_engine(None, device="cpu") is SLOW
+    assert registry.best_engine(None, device="cuda:1") is gpu
+    assert registry.best_engine(None, dtype="float32") is SLOW
+    assert registry.best_engine(None, quantize="int4") is gpu
+
+
 def test_the_dummy_is_never_chosen():
     with pytest.raises(EngineError, match="pip install"):
         registry_of(Registry.installed().engine("dummy")).best_engine(None)

@@ -1,11 +1,14 @@
 """Each option of each family, on a tiny checkpoint that `transformers` saves."""
 
+import itertools
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from infercore import LLM, SamplingParams
 from tests.support.checkpoints import BOS, EOS, LLAMA, VOCABULARY, write_tokenizer
+from tests.support.paged import paged_registry
 from tests.support.reference import assert_matches, assert_scores_match, greedy
 
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 4, "vocab_size": VOCABULARY, "eos_token_id": EOS}
@@ -22,7 +25,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-def test_it_matches_transformers_whole_and_split(tmp_path, config):
+def test_every_engine_matches_transformers_whole_and_split(tmp_path, config):
     torch.manual_seed(0)
     network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, bos_token_id=BOS))
     for name, parameter in network.named_parameters():  # large enough that a missing bias or gain shows
@@ -32,8 +35,9 @@ def test_it_matches_transformers_whole_and_split(tmp_path, config):
     prompts = [list(range(10, 110)), [7]]
     expected = greedy(tmp_path, prompts, 12)
     params = SamplingParams(max_tokens=12, temperature=0, logprobs=0, prompt_logprobs=0, ignore_eos=True)
-    for split in ([4], [1, 2, 1]):
-        with LLM(tmp_path, engine="onnx", dtype="float32", split=split) as llm:
+    paged = {"engine": "torch", "registry": paged_registry(), "max_context": 128, "max_sequences": 2}
+    for engine, split in itertools.product([{"engine": "onnx"}, {"engine": "torch"}, paged], [[4], [1, 2, 1]]):
+        with LLM(tmp_path, dtype="float32", device="cpu", split=split, **engine) as llm:
             for result, own in zip(llm.generate(prompts, params), expected, strict=True):
                 assert_matches(result, own)
                 assert_scores_match(result, own)

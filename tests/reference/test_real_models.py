@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from infercore import LLM, SamplingParams
 from tests.support.processes import serving
-from tests.support.reference import assert_matches, assert_scores_match, greedy
+from tests.support.reference import assert_matches, assert_scores_match, greedy, scores
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 SPLITS = {SMOL: {1: [30], 2: [15, 15], 3: [7, 22, 1]}, GPT2: {1: [6], 2: [3, 3], 3: [1, 3, 2]}}
@@ -34,8 +34,13 @@ def model(request):
     )
 
 
-def test_one_prompt_at_a_time_matches_transformers(model):
-    with LLM(model.id, engine="onnx", dtype="float32") as llm:
+@pytest.fixture(params=["onnx", "torch"])
+def engine(request):
+    return request.param
+
+
+def test_one_prompt_at_a_time_matches_transformers(model, engine):
+    with LLM(model.id, engine=engine, device="cpu", dtype="float32") as llm:
         for text, prompt, expected in zip(PROMPTS, model.prompts, model.expected, strict=True):
             (result,) = llm.generate(text, replace(PARAMS, prompt_logprobs=0))
             assert (list(result.prompt_tokens), result.usage.cached_tokens) == (prompt, 0)
@@ -44,8 +49,8 @@ def test_one_prompt_at_a_time_matches_transformers(model):
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3])
-def test_a_batch_matches_transformers_cold_and_after_a_prefix_hit(model, stages):
-    with LLM(model.id, engine="onnx", dtype="float32", split=SPLITS[model.id][stages]) as llm:
+def test_a_batch_matches_transformers_cold_and_after_a_prefix_hit(model, engine, stages):
+    with LLM(model.id, engine=engine, device="cpu", dtype="float32", split=SPLITS[model.id][stages]) as llm:
         cold, warm = llm.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, PARAMS)
     for result, expected in zip(cold + warm, model.expected * 2, strict=True):
         assert_matches(result, expected)
@@ -53,19 +58,41 @@ def test_a_batch_matches_transformers_cold_and_after_a_prefix_hit(model, stages)
     assert warm[-1].usage.cached_tokens == len(model.prompts[-1]) - 1
 
 
+@pytest.mark.parametrize("engines", [["onnx", "torch"], ["torch", "onnx"]], ids=" then ".join)
+def test_a_pipeline_of_unlike_engines_matches_transformers(model, engines):
+    with LLM(model.id, engine=engines, device="cpu", dtype="float32", split=SPLITS[model.id][2], threads=1) as llm:
+        results = llm.generate(PROMPTS[:6], PARAMS)
+    for result, expected in zip(results, model.expected[:6], strict=True):
+        assert_matches(result, expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_torch_in_16_bits_errs_no_more_than_about_as_much_as_transformers(model, dtype):
+    """Over the prompts and our own greedy answers, so that both prefill and decoding count."""
+    with LLM(model.id, engine="torch", device="cpu", dtype=dtype) as llm:
+        results = llm.generate(PROMPTS[:6], replace(PARAMS, prompt_logprobs=0))
+    ours = np.array([score.logprob for result in results for score in result.prompt_logprobs + result.logprobs])
+    texts = [[*result.prompt_tokens, *result.tokens] for result in results]
+    exact, theirs = scores(model.id, texts, "float32"), scores(model.id, texts, dtype)
+    assert 0 < np.abs(ours - exact).mean() < 1.1 * np.abs(theirs - exact).mean()
+
+
 @pytest.mark.parametrize(("quantize", "bound"), [("int8", 0.15), ("int4", 0.8)])
-def test_quantised_log_probabilities_stay_within_the_stated_bound(model, quantize, bound):
-    with LLM(model.id, engine="onnx", quantize=quantize) as llm:
+def test_quantised_log_probabilities_stay_within_the_stated_bound(model, engine, quantize, bound):
+    with LLM(model.id, engine=engine, device="cpu", quantize=quantize) as llm:
         results = llm.generate(PROMPTS[:5], SamplingParams(max_tokens=0, prompt_logprobs=0))
-    scores = [score.logprob for result in results for score in result.prompt_logprobs]
+    actual = [score.logprob for result in results for score in result.prompt_logprobs]
     exact = [score for expected in model.expected[:5] for score in expected[2]]
-    assert np.abs(np.subtract(scores, exact)).mean() < bound
+    assert np.abs(np.subtract(actual, exact)).mean() < bound
 
 
-def test_the_openai_client_chats_with_a_real_model():
+def test_the_openai_client_chats_with_a_real_model(engine):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    with serving("--model", SMOL) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+    with (
+        serving("--model", SMOL, "--engine", engine) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client,
+    ):
         whole = client.chat.completions.create(model=SMOL, messages=messages)
         chunks = list(client.chat.completions.create(model=SMOL, messages=messages, stream=True))
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)

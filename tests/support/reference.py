@@ -1,5 +1,6 @@
-"""What `transformers` says, in float32."""
+"""What `transformers` says."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
@@ -8,7 +9,7 @@ TOLERANCE = 1e-3
 
 
 def greedy(model, prompts, count):
-    """For each prompt of token ids: `count` greedy tokens, their log-probabilities, and the prompt's own."""
+    """For each prompt of token ids: `count` greedy tokens in float32, their log-probabilities, and the prompt's own."""
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
     network.generation_config = GenerationConfig(
         do_sample=False, max_new_tokens=count, pad_token_id=0, output_logits=True, return_dict_in_generate=True
@@ -23,6 +24,16 @@ def greedy(model, prompts, count):
             scores = [float(row[token]) for row, token in zip(rows, tokens[1:], strict=True)]
             expected.append((tuple(tokens[len(prompt) :]), scores[len(prompt) - 1 :], scores[: len(prompt) - 1]))
     return expected
+
+
+def scores(model, texts, dtype):
+    """The log-probability of every token but each text's first, in one array."""
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).eval()
+    with torch.inference_mode():
+        rows = [network(torch.tensor([text])).logits[0].float().log_softmax(-1) for text in texts]
+    return np.array(
+        [float(row[i, token]) for row, text in zip(rows, texts, strict=True) for i, token in enumerate(text[1:])]
+    )
 
 
 def assert_matches(result, expected):

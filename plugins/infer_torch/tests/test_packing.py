@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from infercore_torch.arena import Arena
+from infercore_torch.bags import Bags
 from infercore_torch.kernels import twins
 from infercore_torch.packing import pack, place
 from infercore_torch.products import dense_product, packed_product, unpadded
@@ -67,3 +68,14 @@ def test_a_dense_product_keeps_its_type(dtype, rows):
     actual = dense_product(weight, bias)(x)
     assert actual.dtype == dtype
     assert relative_error(actual, functional.linear(x.float(), weight.float(), bias.float())) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("rows", [1, 2, 19, 70])
+@pytest.mark.parametrize("shape", [(96, 64), (1000, 50), (30, 7)])
+def test_bags_multiply_by_the_rows_that_they_look_up(rows, shape):
+    matrix = normal(*shape) * np.logspace(-2, 2, shape[1], dtype=np.float32)  # each input has its own scale
+    bags = Bags.of(matrix, Arena(CPU))
+    held = bags.look_up(torch.arange(shape[0]))
+    assert ((held - torch.tensor(matrix)).abs() <= torch.tensor(matrix).abs().amax(0) / 254).all()
+    x, bias = torch.randn(rows, shape[1]), 100 * torch.randn(shape[0])
+    assert relative_error(bags.multiply(bias, x), functional.linear(x, held, bias)) < 1e-5

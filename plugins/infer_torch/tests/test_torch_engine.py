@@ -98,7 +98,7 @@ def test_padding_ids_are_never_sampled(load, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
-@pytest.mark.parametrize(("quantize", "size"), [("none", 4), ("int8", 1), ("int4", 0.5625)])
+@pytest.mark.parametrize(("quantize", "size"), [("none", 4), ("int8", 104 / 96), ("int4", 0.5625)])
 def test_loading_and_running_take_little_more_than_the_shards_own_size(tmp_path, tiny_llama, quantize, size):
     shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16, "num_hidden_layers": 24}
     edit_json(tmp_path / "config.json", **LLAMA | shape)
@@ -179,7 +179,9 @@ def test_a_gpu_without_triton_takes_the_plain_path_unless_it_needs_packed_kernel
 @pytest.mark.parametrize(
     ("kind", "capability", "quantize", "expected"),
     [
-        ("cpu", None, None, "int8 with bfloat16"),
+        ("cpu", "AVX2", None, "int8 with float32"),
+        ("cpu", "SVE256", None, "int8 with bfloat16"),
+        ("cpu", "AVX2", "int4", "int4 with bfloat16"),
         ("cpu", None, "none", "float32"),
         ("mps", None, None, "bfloat16"),
         ("cuda", (9, 0), "int4", "int4 with bfloat16"),
@@ -188,6 +190,7 @@ def test_a_gpu_without_triton_takes_the_plain_path_unless_it_needs_packed_kernel
 )
 def test_the_default_precision_suits_the_device(monkeypatch, kind, capability, quantize, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     assert choose_precision(torch.device(kind), None, quantize, "bfloat16").name == expected
 
 

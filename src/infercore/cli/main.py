@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import infercore
+from infercore.cli.bench import bench
 from infercore.cli.engines import engines
 from infercore.cli.run import run
 from infercore.cli.serve import serve
@@ -14,7 +15,7 @@ from infercore.cli.terminal import printable
 
 # Without rich's formatting, which alone would take most of the time that --help is allowed.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, serve, engines):
+for command in (run, serve, engines, bench):
     app.command()(command)
 
 

@@ -34,6 +34,14 @@ def repeatable(name: str, text: str, metavar: str) -> Any:
     return typer.Option(f"--{name}", help=text, metavar=metavar, callback=or_from_variable)
 
 
+def integers(name: str, text: str) -> list[int]:
+    """Read the value of `--name`."""
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise infercore.ConfigError(f"--{name} takes whole numbers with commas between them, not {text!r}.") from None
+
+
 def _variable(name: str) -> str:
     return f"INFERCORE_{name.upper().replace('-', '_')}"
 

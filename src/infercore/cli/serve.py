@@ -5,7 +5,7 @@ import os
 from typing import Annotated, Any
 
 import infercore
-from infercore.cli.options import option, repeatable, with_model_options
+from infercore.cli.options import integers, option, repeatable, with_model_options
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def serve(
     if max_queue is not None:
         settings["max_queue"] = max_queue
     if split is not None:
-        settings["split"] = _layer_counts(split)
+        settings["split"] = integers("split", split)
     llm = infercore.AsyncLLM(**settings)
     origins = [origin.rstrip("/") for origin in allow_origin or ()]
     app = create_app(llm, served_name=served_name, api_key=api_key, origins=origins)
@@ -44,10 +44,3 @@ def serve(
         if api_key is None and not serving.is_loopback(listener):
             logger.warning("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
         asyncio.run(serving.serve(llm, app, listener, shutdown_timeout))
-
-
-def _layer_counts(text: str) -> list[int]:
-    try:
-        return [int(count) for count in text.split(",")]
-    except ValueError:
-        raise infercore.ConfigError(f"--split takes layer counts like 10,10,10, not {text!r}.") from None

@@ -1,7 +1,7 @@
 """Chooses the device, the precision and the path."""
 
 import logging
-import platform
+from dataclasses import replace
 from importlib import import_module
 
 import torch
@@ -14,7 +14,7 @@ from infercore_torch.kernels import Kernels
 from infercore_torch.paged.engine import PagedEngine
 from infercore_torch.paged.graphs import Recorder
 from infercore_torch.plain import PlainEngine
-from infercore_torch.precision import Precision, choose_precision
+from infercore_torch.precision import Precision, choose_precision, has_bags
 
 logger = logging.getLogger("infercore.torch")
 
@@ -39,9 +39,10 @@ def create_engine(config: EngineConfig) -> TorchEngine:
         return PagedEngine(config, device, precision, kernels, Recorder if can_record and graphs != "off" else None)
     if precision.bits is not None and device.type == "cuda":
         raise ConfigError(f"On CUDA, int{precision.bits} needs the Triton kernels. Leave out kernels=torch.")
-    is_x86 = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
-    if is_x86 and precision.bits is not None and precision.dtype != torch.bfloat16:
-        logger.warning("On this CPU, %s is several times slower than with bfloat16.", precision.name)
+    if device.type == "cpu" and precision.bits is not None and has_bags():
+        precision = replace(precision, in_bags=precision.dtype == torch.float32)
+        if precision.dtype == torch.float16 or (precision.dtype, precision.bits) == (torch.float32, 4):
+            logger.warning("On this CPU, %s is several times slower than with bfloat16.", precision.name)
     return PlainEngine(config, device, precision)
 
 

@@ -1,15 +1,15 @@
 """The plain path's KV cache, a tensor for each sequence and layer, and attention over it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import scaled_dot_product_attention
 
 from infercore import Row
 from infercore.models import AttentionSpec
 from infercore_torch.decoder import Attend
-from infercore_torch.kernels.twins import rotate, turns
+from infercore_torch.kernels.twins import rotation
 
 GROWTH = 64
 """A cache grows by this many positions. Copying it that often costs little beside reading it for every token."""
@@ -26,24 +26,23 @@ class ContiguousCache:
         self._caches: dict[str, list[Tensor]] = {}
 
     def attention(self, rows: Sequence[Row], positions: Tensor) -> Attend:
-        """Make room for the rows, and return their attention."""
-        spec, dtype = self._spec, self._empty[0].dtype
-        for row in rows:
-            self._fit(self._caches.setdefault(row.sequence_id, list(self._empty)), row.start, row.start + row.length)
-        caches, masks = [self._caches[row.sequence_id] for row in rows], [self._mask(row) for row in rows]
-        lengths = [row.length for row in rows]
-        factors = None if self._rotary is None else turns(self._rotary, positions)
+        """Make room for the rows, and return their attention.
+
+        Every view is made here, once. Between the products, each call into torch finds the CPU's caches cold.
+        """
+        spec, count = self._spec, len(positions)
+        flat = self._empty[0].new_empty(count, spec.query_size + 2 * spec.kv_size)
+        heads = flat.view(count, -1, spec.head_dim)
+        turned = heads[:, : spec.heads + spec.kv_heads]
+        rotate = None if self._rotary is None else rotation(turned, self._rotary, positions)
+        own = [self._row(row, part) for row, part in zip(rows, heads.split([row.length for row in rows]), strict=True)]
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            heads = qkv.to(dtype).view(len(qkv), -1, spec.head_dim)
-            if factors is not None:
-                rotate(heads[:, : spec.heads + spec.kv_heads], *factors)
-            parts = heads.split(lengths) if len(rows) > 1 else (heads,)
-            results = [
-                self._attend(part, cache[layer], row.start, mask)
-                for part, cache, row, mask in zip(parts, caches, rows, masks, strict=True)
-            ]
-            return (torch.cat(results) if len(rows) > 1 else results[0]).to(qkv.dtype)
+            flat.copy_(qkv)
+            if rotate is not None:
+                rotate()
+            results = [attend_row(layer) for attend_row in own]
+            return (torch.cat(results) if len(own) > 1 else results[0]).to(qkv.dtype)
 
         return attend
 
@@ -57,17 +56,27 @@ class ContiguousCache:
     def drop(self, sequence_id: str) -> None:
         self._caches.pop(sequence_id, None)
 
-    def _attend(self, heads: Tensor, cache: Tensor, start: int, mask: Tensor | None) -> Tensor:
-        """Query heads that share a key head are laid out as further positions, so no key is repeated."""
-        spec, length = self._spec, len(heads)
-        queries, new = heads.split_with_sizes((spec.heads, 2 * spec.kv_heads), 1)
-        cache.narrow(2, start, length).copy_(new.view(length, 2, spec.kv_heads, -1).permute(1, 2, 0, 3))
-        keys, values = cache.narrow(2, 0, start + length).chunk(2)
-        queries = (queries if length == 1 else queries.transpose(0, 1)).reshape(1, spec.kv_heads, -1, spec.head_dim)
-        result = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale)
-        if length > 1:
-            result = result.reshape(spec.heads, length, -1).transpose(0, 1)
-        return result.reshape(length, -1)
+    def _row(self, row: Row, heads: Tensor) -> Callable[[int], Tensor]:
+        """Return one row's attention at any layer, of what its `heads` `[T, count, head_dim]` then hold."""
+        spec, length, end = self._spec, row.length, row.start + row.length
+        caches = self._caches.setdefault(row.sequence_id, list(self._empty))
+        self._fit(caches, row.start, end)
+        fresh = [cache.narrow(2, row.start, length) for cache in caches]
+        seen = [cache.narrow(2, 0, end).chunk(2) for cache in caches]
+        new = heads[:, spec.heads :].view(length, 2, spec.kv_heads, -1).permute(1, 2, 0, 3)
+        # Query heads that share a key head count as further positions, so no key is repeated.
+        queries, grouped = heads[:, : spec.heads].transpose(0, 1), (1, spec.kv_heads, -1, spec.head_dim)
+        single, mask = queries.view(grouped) if length == 1 else None, self._mask(row)
+
+        def attend(layer: int) -> Tensor:
+            fresh[layer].copy_(new)
+            keys, values = seen[layer]
+            if single is not None:
+                return scaled_dot_product_attention(single, keys, values, scale=spec.scale).reshape(1, -1)
+            result = scaled_dot_product_attention(queries.reshape(grouped), keys, values, mask, scale=spec.scale)
+            return result.reshape(spec.heads, length, -1).transpose(0, 1).reshape(length, -1)
+
+        return attend
 
     def _mask(self, row: Row) -> Tensor | None:
         if row.length == 1:

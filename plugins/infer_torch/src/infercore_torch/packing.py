@@ -42,7 +42,7 @@ class Packed:
         return self.codes.shape[1] * 8 // self.bits
 
 
-def _as_tensor(array: Array) -> Tensor:
+def as_tensor(array: Array) -> Tensor:
     """Share a contiguous array's memory. torch does not know numpy's add-on bfloat16."""
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(np.ascontiguousarray(array).view(np.int16)).view(torch.bfloat16)
@@ -79,7 +79,7 @@ def _pieces(matrix: Array, device: torch.device) -> Iterator[tuple[slice, Tensor
     step = max(elements // matrix[0].size, 1)
     for start in range(0, len(matrix), step):
         rows = slice(start, min(start + step, len(matrix)))
-        yield rows, _as_tensor(matrix[rows]).to(device)
+        yield rows, as_tensor(matrix[rows]).to(device)
 
 
 def _round_to_8_bits(weights: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,9 @@ import torch
 
 GROUP = 64
 """How many inputs share a scale and an offset at 4 bits."""
+BAG_WIDTH = 96
+"""How many outputs share a scale and an offset in `Bags`. Their sums just fit AVX2's registers."""
+BAG_BYTES = BAG_WIDTH + 8
 
 
 @dataclass(frozen=True)
@@ -14,10 +17,12 @@ class Precision:
 
     Attributes:
         bits: Of the layers' weights. None holds them in `dtype`.
+        in_bags: Whether 8-bit matrices are `Bags` rather than `Packed`.
     """
 
     dtype: torch.dtype
     bits: int | None = None
+    in_bags: bool = False
 
     @property
     def table_bits(self) -> int | None:
@@ -32,14 +37,23 @@ class Precision:
     def bytes_of(self, parameters: int, bits: int | None) -> int:
         if bits is None:
             return parameters * self.dtype.itemsize
+        if bits == 8 and self.in_bags:
+            return parameters * BAG_BYTES // BAG_WIDTH
         return parameters * bits // 8 + (2 * self.dtype.itemsize * parameters // GROUP if bits == 4 else 0)
+
+
+def has_bags() -> bool:
+    """torch may yet drop these operators, along with its other quantised ones."""
+    has_operator = hasattr(torch.ops.quantized, "embedding_bag_byte_rowwise_offsets")
+    return has_operator and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def choose_precision(device: torch.device, dtype: str | None, quantize: str | None, stored: str) -> Precision:
     """Fill in what the user left open. `stored` is the checkpoint's own type."""
     bits = {"none": None, "int8": 8, "int4": 4}[quantize or ("int8" if device.type == "cpu" else "none")]
     if dtype is None and device.type == "cpu":
-        dtype = "float32" if bits is None else "bfloat16"  # on x86, torch's packed kernels are fast for nothing else
+        # On x86, torch's own packed kernels are fast only in bfloat16.
+        dtype = "float32" if bits is None or (bits == 8 and has_bags()) else "bfloat16"
     elif dtype is None:
         lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
         dtype = "float16" if stored == "bfloat16" and lacks_bfloat16 else stored

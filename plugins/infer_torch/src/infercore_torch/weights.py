@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,10 +11,13 @@ from torch import Tensor
 from infercore import Shard
 from infercore.models import Checkpoint, DecoderSpec, NormSpec
 from infercore_torch.arena import Arena
+from infercore_torch.bags import Bags
 from infercore_torch.devices import return_unused_memory
 from infercore_torch.packing import Packed, pack, place
 from infercore_torch.precision import Precision
 from infercore_torch.products import Product, dense_product, unpadded
+
+_Matrix: TypeAlias = Tensor | Packed | Bags
 
 
 @dataclass(frozen=True)
@@ -94,16 +98,20 @@ class Loader:
         gain = place(stored.weight, torch.float32, self.arena)
         return Norm(self.checkpoint.spec.norm, gain, bias, self.precision.dtype)
 
-    def _matrix(self, name: str, layer: int | None, bits: int | None) -> tuple[Tensor | Packed, Tensor | None]:
+    def _matrix(self, name: str, layer: int | None, bits: int | None) -> tuple[_Matrix, Tensor | None]:
         stored, dtype = self.checkpoint.weights.read(name, layer), self.precision.dtype
         bias = None if stored.bias is None else place(stored.bias, dtype, self.arena)
         if bits is None:
             return place(stored.weight, dtype, self.arena), bias
+        if bits == 8 and self.precision.in_bags:
+            return Bags.of(stored.weight, self.arena), bias
         return pack(stored.weight, bits, dtype, self.arena), bias
 
-    def _product(self, name: str, matrix: Tensor | Packed, bias: Tensor | None) -> Product:
+    def _product(self, name: str, matrix: _Matrix, bias: Tensor | None) -> Product:
         if isinstance(matrix, Tensor):
             return dense_product(matrix, bias)
+        if isinstance(matrix, Bags):
+            return partial(matrix.multiply, bias)
         return unpadded(self.packed_product(matrix), matrix, self.checkpoint.weights.shape(name), bias)
 
 
@@ -116,7 +124,9 @@ def weight_bytes(spec: DecoderSpec, shard: Shard, precision: Precision) -> tuple
     return read + table * (shard.is_first_layer() and not is_shared), read
 
 
-def _look_up(table: Tensor | Packed, width: int, tokens: Tensor) -> Tensor:
+def _look_up(table: _Matrix, width: int, tokens: Tensor) -> Tensor:
     if isinstance(table, Tensor):
         return table.index_select(0, tokens).float()
+    if isinstance(table, Bags):
+        return table.look_up(tokens)
     return table.codes.index_select(0, tokens)[:, :width].float() * table.scales.index_select(0, tokens)[:, None]

@@ -30,7 +30,7 @@ class Layout:
 
 
 class Kernels(Protocol):
-    """Every tensor is contiguous. A layer's `cache` is `[pages, 2, kv_heads, PAGE_SIZE, head_dim]`, keys first."""
+    """Tensors are contiguous. A layer's `cache` is `[pages, 2, kv_heads, PAGE_SIZE, head_dim]`, keys first."""
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Add `update` to float32 `residual` `[T, H]` in place, and return the norm of the sum."""

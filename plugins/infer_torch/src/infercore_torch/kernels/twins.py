@@ -1,6 +1,6 @@
 """Every kernel in plain torch.
 
-The plain path runs `add_norm`, `activate` and `rotate`. The rest define what the Triton kernels must compute, and are
+The plain path runs `add_norm`, `activate` and `rotation`. The rest define what the Triton kernels must compute, and are
 written to be read rather than to be fast.
 """
 
@@ -42,24 +42,19 @@ def activate(x: Tensor, mlp: MlpSpec) -> Tensor:
     return _ACTIVATIONS[mlp.activation](gate).mul_(up)
 
 
-def turns(rotary: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the factors that `rotate` needs for these positions. All layers share them."""
+def rotation(heads: Tensor, rotary: Tensor, positions: Tensor) -> Callable[[], Tensor]:
+    """Return a function that turns whatever `heads` `[T, count, head_dim]` then holds, in place."""
     cos, sin = rotary.index_select(0, positions)[:, None].chunk(2, 2)
-    return cos, torch.cat((-sin, sin), 2)
-
-
-def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> None:
-    """Turn `heads` `[T, count, head_dim]` in place."""
-    half = cos.shape[-1]
-    halves = (heads if 2 * half == heads.shape[-1] else heads[..., : 2 * half]).unflatten(2, (2, half))
-    torch.addcmul(halves.flip(2) * signed_sin, halves, cos, out=halves)
+    signed_sin = torch.cat((-sin, sin), 2)
+    halves = heads[..., : 2 * cos.shape[-1]].unflatten(2, (2, -1))
+    return lambda: torch.addcmul(halves.flip(2) * signed_sin, halves, cos, out=halves)
 
 
 def rotate_and_store(qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec) -> None:
     _, positions, slots = layout.places.unbind(1)
     heads = qkv.view(len(qkv), -1, spec.head_dim)
     if rotary is not None:
-        rotate(heads[:, : spec.heads + spec.kv_heads], *turns(rotary, positions))
+        rotation(heads[:, : spec.heads + spec.kv_heads], rotary, positions)()
     pages = layout.table[slots, positions // PAGE_SIZE]
     cache[pages, :, :, positions % PAGE_SIZE] = heads[:, spec.heads :].unflatten(1, (2, spec.kv_heads))
 
