@@ -19,6 +19,7 @@ from torch import Tensor
 from infercore import LLM, SamplingParams
 from infercore.contract import Array
 from infercore.models import Checkpoint
+from infercore_torch.devices import return_unused_memory
 from infercore_torch.paged.graphs import Recorder
 
 SHAPES = Path(__file__).with_name("shapes")
@@ -101,7 +102,7 @@ def time_shapes(large: str, small: str, device: str) -> None:
         speed, share = level["decode_tokens_per_s"], level["share_of_limit"]
         if bound == PRODUCTS:
             share = speed / products_alone(model, device, sequences)
-            torch.cuda.empty_cache()
+            return_unused_memory(torch.device(device))
         verdict = "" if target is None else f"{target:.0%}, {'met' if share >= target else 'MISSED'}"
         memory = (level["peak_device_bytes"] or level["peak_host_bytes"]) / 1e9
         cells = f"{Path(model).name} | {report['precision']} | {sequences} | {speed:,.0f} | {share:.0%} of {bound}"
@@ -111,7 +112,9 @@ def time_shapes(large: str, small: str, device: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="mps" if sys.platform == "darwin" else "cuda")
+    parser.add_argument(
+        "--device", choices=["cuda", "mps", "cpu"], default="mps" if sys.platform == "darwin" else "cuda"
+    )
     parser.add_argument("--large", default=str(SHAPES / "llama-3-8b"), help="it needs about 20 GB")
     parser.add_argument("--small", default=str(SHAPES / "llama-3.2-1b"))
     parser.add_argument("--only", choices=["tests", "precision", "speed"])

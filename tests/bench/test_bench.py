@@ -48,12 +48,18 @@ async def test_the_work_reaches_the_engine_and_a_device_gives_the_limit():
     (spec,) = infercore_dummy.infercore_engines()
     settings = {"model": "dummy-stateful", "engine": "dummy", "registry": registry_of(replace(spec, create=OnADevice))}
     report = await measure(settings, Workload(concurrencies=(3,), prompt_tokens=10, new_tokens=6, runs=1))
-    assert steps[-7:] == [[10] * 3] * 2 + [[1] * 3] * 5
+    assert steps[-7:] == [[10] * 3] + [[1] * 3] * 6
     (level,) = report.levels
     assert report.limit == 500
     assert report.share_of_limit(level) == pytest.approx(level.decode_tokens_per_s / 1500)
     for text in ("Abacus 9", "1,000.0 GB/s", "500.0 tokens/s", "3.0 GiB (host"):
         assert text in report.to_table()
+
+
+async def test_many_long_prompts_and_short_answers_can_be_timed():
+    workload = Workload(concurrencies=(40,), prompt_tokens=300, new_tokens=4, runs=1)
+    (level,) = (await measure({"model": "dummy-stateful", "engine": "dummy"}, workload)).levels
+    assert level.decode_tokens_per_s > 0
 
 
 @pytest.mark.parametrize("engine", ["onnx", "torch"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from infercore.models import quantize
 from infercore_torch.arena import Arena
 from infercore_torch.bags import Bags
 from infercore_torch.kernels import twins
@@ -34,12 +35,21 @@ def test_any_stored_type_and_order_is_placed_exactly(device, stored):
     np.testing.assert_array_equal(placed.cpu(), matrix.astype(np.float32))
 
 
-@pytest.mark.parametrize(("bits", "bound"), [(8, 0.009), (4, 0.087)])  # spanning each range with 4 bits gives 0.09
-def test_packing_loses_little_whatever_each_rows_size(device, bits, bound):
+@pytest.mark.parametrize(("bits", "group"), [(8, 512), (4, 64)])
+def test_packing_loses_no_more_than_rounding_must_whatever_each_rows_size(device, bits, group):
+    groups = normal(600, 512).reshape(-1, group)
+    steps = np.abs(groups).max(1) / 127 if bits == 8 else np.ptp(groups, axis=1) / 15
+    bound = 1.01 * np.sqrt(np.mean(steps**2) / 12)
     sizes = np.logspace(-4, 2, 600, dtype=np.float32)[:, None]
     matrix = pack(normal(600, 512) * sizes, bits, torch.bfloat16, Arena(torch.device(device)))
     assert matrix.codes.nbytes == 608 * 512 * bits // 8
     assert relative_error(unpacked(matrix)[:600].cpu() / torch.tensor(sizes), torch.tensor(normal(600, 512))) < bound
+
+
+def test_four_bit_codes_are_the_cores():
+    expected = quantize(normal(64, 256), 4, 64).codes.reshape(64, -1)
+    codes = pack(normal(64, 256), 4, torch.float32, Arena(CPU)).codes.numpy()
+    np.testing.assert_array_equal(codes << 4 | codes >> 4, expected)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

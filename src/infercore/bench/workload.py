@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import cycle
 from statistics import median
 from typing import Any
 
@@ -45,6 +46,16 @@ class Workload:
         return {**needs, "threads": default_threads(), **settings}
 
 
+class _Prompts:
+    """Random ids. Each prompt begins with the next id in turn, so that none shares a prefix with a recent one."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._ids, self._firsts, self._chance = range(vocab_size), cycle(range(vocab_size)), random.Random(0)
+
+    def __call__(self, count: int, length: int) -> list[list[int]]:
+        return [[next(self._firsts), *self._chance.choices(self._ids, k=length - 1)] for _ in range(count)]
+
+
 class _Subject(AsyncLLM):
     @property
     def stage(self) -> Stage:
@@ -56,11 +67,11 @@ async def measure(settings: Mapping[str, Any], workload: Workload) -> Report:
     """`settings` are the keyword arguments of `AsyncLLM`."""
     settings = workload.fitted(settings)
     levels, devices = [], []
-    chance = random.Random(0)
     async with (llm := _Subject(**settings)):
+        prompts = _Prompts(llm.tokenizer.vocab_size)
         # Ascending, because the host's peak memory cannot be reset.
         for concurrency in sorted(set(workload.concurrencies)):
-            level, device = await _measure_level(llm, workload, concurrency, chance)
+            level, device = await _measure_level(llm, workload, concurrency, prompts)
             levels.append(level)
             devices += [device] if device else []
         model, engine, capabilities = llm.model_id, llm.stage.engine_name, llm.stage.capabilities
@@ -85,30 +96,19 @@ async def measure(settings: Mapping[str, Any], workload: Workload) -> Report:
 
 
 async def _measure_level(
-    llm: _Subject, workload: Workload, concurrency: int, chance: random.Random
+    llm: _Subject, workload: Workload, concurrency: int, prompts: _Prompts
 ) -> tuple[Level, DeviceFigures | None]:
-    async def run(new_tokens: int) -> tuple[list[Arrival], int]:
-        """Return the arrivals, and how many prompt tokens were computed rather than reused."""
-        prompts = [
-            chance.choices(range(llm.tokenizer.vocab_size), k=workload.prompt_tokens) for _ in range(concurrency)
-        ]
-        params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
-        started = time.perf_counter()
-        with await llm.submit(prompts, params) as generation:
-            arrivals = [
-                (delta.index, time.perf_counter() - started) async for delta in generation for _ in delta.tokens
-            ]
-        return arrivals, generation.usage.prompt_tokens - generation.usage.cached_tokens
-
-    await run(min(_WARM_UP_TOKENS, workload.new_tokens))
+    await _run(llm, prompts(concurrency, workload.prompt_tokens), min(_WARM_UP_TOKENS, workload.new_tokens))
     prefills, decodes, firsts = [], [], []
     for index in range(workload.runs):
         logger.info("Concurrency %d, run %d of %d.", concurrency, index + 1, workload.runs)
-        arrivals, computed = await run(1)
+        await _run(llm, prompts(1, min(2, workload.prompt_tokens)), 1)  # waits out any step that was launched ahead
+        own = prompts(concurrency, workload.prompt_tokens)
+        arrivals, computed = await _run(llm, own, 1)
         prefills.append(computed / arrivals[-1][1])
-        arrivals, _ = await run(workload.new_tokens)
-        decodes.append(decode_speed(arrivals))
         firsts.append(first_token_seconds(arrivals))
+        # The prompts are now cached, if the engine can fork, so all the answers begin together.
+        decodes.append(decode_speed((await _run(llm, own, workload.new_tokens))[0]))
     peak = host.peak_memory()
     device = await llm.stage.engine.measure_device()
     level = Level(
@@ -120,3 +120,12 @@ async def _measure_level(
         peak_device_bytes=device.peak_memory if device else None,
     )
     return level, device
+
+
+async def _run(llm: AsyncLLM, prompts: list[list[int]], new_tokens: int) -> tuple[list[Arrival], int]:
+    """Return the arrivals, and how many prompt tokens were computed rather than reused."""
+    params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
+    started = time.perf_counter()
+    with await llm.submit(prompts, params) as generation:
+        arrivals = [(delta.index, time.perf_counter() - started) async for delta in generation for _ in delta.tokens]
+    return arrivals, generation.usage.prompt_tokens - generation.usage.cached_tokens

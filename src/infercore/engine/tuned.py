@@ -106,8 +106,10 @@ class TunedEngine(InferenceEngine):
         return await self.__call(self.probe_device)
 
     async def close(self) -> None:
-        await self.__call(self.unload)
-        self.__thread.shutdown(wait=False)
+        try:
+            await self.__call(self.unload)
+        finally:
+            self.__thread.shutdown(wait=False)
 
     async def encode(self, shard: Shard, prompt: str) -> Array:
         return np.array(await self.checkpoint.tokenizer.encode(prompt), dtype=np.int64)

@@ -2,7 +2,9 @@
 
 import ctypes
 import platform
+import threading
 import time
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -10,8 +12,10 @@ from infercore import ConfigError
 from infercore.contract import DeviceFigures
 
 _USABLE = 0.95  # the rest is for the driver, cuBLAS and the allocator's rounding
+_USABLE_IF_SHARED = 0.8  # other programs need the same memory
 _COPY_BYTES = 1 << 30  # many times any cache
 _COPIES = 20
+_MPS_TURN = threading.RLock()
 
 
 def available() -> list[str]:
@@ -28,13 +32,19 @@ def resolve(name: str | None) -> torch.device:
     return torch.device("cuda", int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
+def turn(device: torch.device) -> AbstractContextManager[object]:
+    """Hold this to use the device. Each stage has a thread, and torch's MPS backend can crash when two work at once."""
+    return _MPS_TURN if device.type == "mps" else nullcontext()
+
+
 def free_memory(device: torch.device, host_free: int) -> int | None:
     """The bytes that a model may take on the device. None means that it is the host."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(device)[0] * _USABLE)
     if device.type == "mps":
-        return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), host_free)
+        allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        return int(min(allowed, host_free) * _USABLE_IF_SHARED)
     return None
 
 

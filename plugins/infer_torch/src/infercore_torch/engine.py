@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -31,7 +32,7 @@ class TorchEngine(TunedEngine):
         super().__init__(config)
         self.device, self.precision, self.kernels = device, precision, kernels
         self.spec = self.checkpoint.spec
-        self.prefill_chunk = 256 if device.type == "cpu" else 1024
+        self.prefill_chunk = 1024
         self.cache_dtype = precision.dtype
 
     @abstractmethod
@@ -78,12 +79,13 @@ class TorchEngine(TunedEngine):
         return self.guarded(lambda: self.compute(batch, wanted).to("cpu", copy=True).float().numpy())
 
     def probe_device(self) -> DeviceFigures | None:
-        return devices.measure(self.device, self.config.free_memory)
+        return self.guarded(devices.measure, self.device, self.config.free_memory)
 
     def unload(self) -> None:
-        if hasattr(self, "decoder"):
-            del self.decoder
-        devices.return_unused_memory(self.device)
+        # A device that has failed must not keep the host from shutting down.
+        with devices.turn(self.device), suppress(RuntimeError):
+            vars(self).pop("decoder", None)
+            devices.return_unused_memory(self.device)
 
     def check_inputs(self, batch: Batch) -> None:
         """On a GPU, a read out of bounds would break every later step too."""
@@ -96,13 +98,14 @@ class TorchEngine(TunedEngine):
     def guarded(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Run `work`. If the memory runs out, give back what it took, and say what the user can do."""
         try:
-            with torch.inference_mode():
+            with devices.turn(self.device), torch.inference_mode():
                 return work(*arguments)
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 raise
         # Outside the handler, whose traceback would keep the failed pass's tensors alive.
-        devices.return_unused_memory(self.device)
+        with devices.turn(self.device):
+            devices.return_unused_memory(self.device)
         raise EngineError(
             f"The memory of {self.device} ran out. Leave more of it free with --memory, or lower --max-sequences."
         )

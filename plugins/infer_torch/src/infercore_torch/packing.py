@@ -1,7 +1,7 @@
 """Moves a matrix to a device, a few rows at a time, as floats or as packed integers.
 
-The formats are those of torch's own kernels. Their scales and offsets are floats of the compute type, which the
-core's block format cannot express, and a GPU packs a large model in seconds where numpy would take many minutes.
+The formats are those of torch's own kernels. The device does the packing, because the core's quantiser, in numpy,
+would take minutes for a large model at every start.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from infercore_torch.arena import Arena
 from infercore_torch.precision import GROUP
 
 _ROW_MULTIPLE = 32  # the most that any device's kernel asks for
-_REFINEMENTS = 3
+_COVERAGES = (1.0, 0.96, 0.92, 0.88, 0.84)
 
 
 @dataclass(frozen=True)
@@ -88,23 +88,21 @@ def _round_to_8_bits(weights: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tenso
 
 
 def _fit_4_bits(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Span each group's range, then fit the grid to the codes and the codes to the grid in turn."""
+    """Choose the grid that `infercore.models.quantize` would. One level is zero: a free offset makes worse models."""
+    low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
 
-    def nearest(scale: Tensor, offset: Tensor) -> Tensor:
-        return (groups - offset).div_(_nonzero(scale)).round_().clamp_(-8, 7)
+    def fit(step: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        zero = (7.5 - (low + high) / (2 * step)).round_().clamp_(0, 15)
+        levels = (groups / step).round_().clamp_(-zero, 15 - zero)
+        agreement = (groups * levels).sum(-1, keepdim=True)
+        scale = agreement / _nonzero((levels * levels).sum(-1, keepdim=True))
+        return levels, scale, zero, scale * agreement
 
-    low, high, mean = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True), groups.mean(-1, keepdim=True)
-    scale = (high - low) / 15
-    offset = low + 8 * scale
-    for _ in range(_REFINEMENTS):
-        levels = nearest(scale, offset)
-        middle = levels.mean(-1, keepdim=True)
-        levels -= middle
-        scale = (levels * groups).sum(-1, keepdim=True) / _nonzero(levels.square().sum(-1, keepdim=True))
-        offset = mean - scale * middle
-    scale, offset = scale.to(dtype), offset.to(dtype)
-    codes = (nearest(scale, offset) + 8).to(torch.uint8).flatten(1)
-    return codes[:, 0::2] * 16 + codes[:, 1::2], torch.cat((scale, offset), -1).transpose(0, 1)
+    steps = torch.cat([_nonzero((high - low) * (coverage / 15)) for coverage in _COVERAGES], -1)
+    explained = torch.cat([fit(step)[3] for step in steps.split(1, -1)], -1)
+    levels, scale, zero, _ = fit(steps.gather(-1, explained.argmax(-1, keepdim=True)))
+    codes, scale = levels.add_(zero).to(torch.uint8).flatten(1), scale.to(dtype)
+    return codes[:, 0::2] * 16 + codes[:, 1::2], torch.cat((scale, (8 - zero).to(dtype) * scale), -1).transpose(0, 1)
 
 
 def _nonzero(values: Tensor) -> Tensor:

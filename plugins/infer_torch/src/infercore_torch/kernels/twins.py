@@ -47,7 +47,7 @@ def rotation(heads: Tensor, rotary: Tensor, positions: Tensor) -> Callable[[], T
     cos, sin = rotary.index_select(0, positions)[:, None].chunk(2, 2)
     signed_sin = torch.cat((-sin, sin), 2)
     halves = heads[..., : 2 * cos.shape[-1]].unflatten(2, (2, -1))
-    return lambda: torch.addcmul(halves.flip(2) * signed_sin, halves, cos, out=halves)
+    return lambda: halves.copy_((halves.flip(2) * signed_sin).addcmul_(halves.float(), cos))
 
 
 def rotate_and_store(qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec) -> None:

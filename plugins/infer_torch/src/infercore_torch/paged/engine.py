@@ -110,12 +110,11 @@ class PagedEngine(TorchEngine):
 
     def unload(self) -> None:
         if self.device.type == "cuda":
-            with suppress(RuntimeError):  # a device that has failed must not keep the host from shutting down
+            with suppress(RuntimeError):
                 torch.cuda.synchronize(self.device)  # a guess may still be running in a graph
         self._guess = None
         for name in ("_passes", "_cache"):
-            if hasattr(self, name):
-                delattr(self, name)
+            vars(self).pop(name, None)
         super().unload()
 
     def _answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:

@@ -25,7 +25,9 @@ class Download:
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         is_cuda = device.type == "cuda"
         self._copies = [
-            torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=is_cuda).copy_(tensor, non_blocking=True)
+            torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_cuda).copy_(
+                tensor, non_blocking=True
+            )
             for tensor in tensors
         ]
         self._done = torch.cuda.current_stream(device).record_event() if is_cuda else None
