@@ -16,8 +16,8 @@ from infercore_torch.arena import Arena
 from infercore_torch.packing import as_tensor
 from infercore_torch.precision import BAG_BYTES, BAG_WIDTH
 
-_ROWS_AT_ONCE = 8  # each needs an index and a factor for every row of the table
-_WORTH_UNPACKING = 64  # from this many rows on, float32's kernel wins back the cost of unpacking
+_TERMS_AT_ONCE = 1 << 16  # each needs an index and a factor, and those should stay in the CPU's cache
+_WORTH_UNPACKING = 32  # from this many rows on, float32's kernel wins back the cost of unpacking
 _TILE_BLOCKS = 4
 
 
@@ -46,13 +46,13 @@ class Bags:
         return cls(table, outputs, inputs)
 
     def multiply(self, bias: Tensor | None, x: Tensor) -> Tensor:
-        if len(x) == 1:
-            result = self._sum(x).view(1, -1)
-        elif len(x) < _WORTH_UNPACKING:
-            result = torch.cat([self._sum(part) for part in x.split(_ROWS_AT_ONCE)], 1).transpose(0, 1).flatten(1)
+        if len(x) < _WORTH_UNPACKING:
+            parts = self._sums(x)
         else:
             tiles = map(torch.ops.quantized.embedding_bag_byte_unpack, self.table.split(_TILE_BLOCKS * self.inputs))
-            result = torch.cat([x @ tile.view(-1, self.inputs, BAG_WIDTH) for tile in tiles]).transpose(0, 1).flatten(1)
+            parts = [x @ tile.view(-1, self.inputs, BAG_WIDTH) for tile in tiles]
+        blocks = torch.cat(parts) if len(parts) > 1 else parts[0]
+        result = blocks.view(1, -1) if len(x) == 1 else blocks.view(-1, len(x), BAG_WIDTH).transpose(0, 1).flatten(1)
         result = result[:, : self.outputs]
         return result if bias is None else result + bias
 
@@ -62,18 +62,25 @@ class Bags:
         scales, offsets = blocks.view(torch.float32)[own, :, -2:].unbind(2)
         return blocks[own, :, indexes % BAG_WIDTH] * scales + offsets
 
-    def _sum(self, x: Tensor) -> Tensor:
-        """Return `[blocks, T, BAG_WIDTH]`. A block is still in the cache when the next row of `x` needs it."""
-        blocks = len(self.table) // self.inputs
-        members, bounds = _bags(blocks, len(x), self.inputs)
-        factors = x.expand(blocks, -1, -1).contiguous().view(-1)
-        sums: Tensor = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
-            self.table, members, bounds, False, 0, False, factors, None, True
-        )
-        return sums.view(blocks, -1, BAG_WIDTH)
+    def _sums(self, x: Tensor) -> list[Tensor]:
+        """Return pieces of `[blocks * T, BAG_WIDTH]`. A block is still cached when the next row of `x` needs it."""
+        rows, inputs = x.shape
+        blocks = len(self.table) // inputs
+        at_once = min(max(_TERMS_AT_ONCE // (rows * inputs), 1), blocks)
+        factors = x.expand(at_once, -1, -1).contiguous().view(-1)
+        parts = []
+        for tile in self.table.split(at_once * inputs) if at_once < blocks else (self.table,):
+            members, bounds = _bags(len(tile) // inputs, rows, inputs)
+            own = factors if len(members) == len(factors) else factors[: len(members)]
+            parts.append(
+                torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
+                    tile, members, bounds, False, 0, False, own, None, True
+                )
+            )
+        return parts
 
 
-@lru_cache(maxsize=10)  # a step has five shapes, at up to two numbers of rows
+@lru_cache(maxsize=10)  # a step has five shapes, each with a last tile that may be shorter
 def _bags(blocks: int, rows: int, inputs: int) -> tuple[Tensor, Tensor]:
     members = torch.arange(blocks * inputs, dtype=torch.int32).view(blocks, 1, inputs).expand(-1, rows, -1).flatten()
     return members, torch.arange(0, len(members) + 1, inputs, dtype=torch.int32)
