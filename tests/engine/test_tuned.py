@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from infercore import Batch, EngineConfig, EngineError, Fork, Row, Shard
-from infercore.models import Checkpoint
+from infercore import Batch, EngineError, Fork, Row, Shard
 from infercore.plugins import Registry
 from infercore.sampling import NumpySampler
+from tests.support.engines import engine_config
 
 TOKENS = np.arange(40, 60)
 
@@ -14,18 +14,8 @@ TOKENS = np.arange(40, 60)
 @pytest.fixture(params=["dummy", "onnx", "torch", "torch paged"])
 async def make(request, tiny_llama, tmp_path, device):
     """Makes an engine and its shard, for a fraction of the layers."""
-    checkpoint, layers = (None, 8) if request.param == "dummy" else (Checkpoint(str(tiny_llama)), 4)
-    config = EngineConfig(
-        model_id="dummy-stateful",
-        checkpoint=checkpoint,
-        device=device if request.param.startswith("torch") else None,
-        quantize="none",
-        threads=1,
-        free_memory=2**30,
-        max_context=64,
-        max_sequences=4,
-        cache_dir=tmp_path,
-    )
+    folder, layers = (None, 8) if request.param == "dummy" else (tiny_llama, 4)
+    config = engine_config(folder, tmp_path, quantize="none", device=device if "torch" in request.param else None)
     if request.param == "torch paged":
         from tests.support.paged import create_paged as create
     else:

@@ -4,7 +4,8 @@ import asyncio
 from dataclasses import replace
 
 import infercore_dummy
-from infercore import AsyncLLM, hookimpl
+from infercore import AsyncLLM, EngineConfig, hookimpl
+from infercore.models import Checkpoint
 from infercore.plugins import Registry
 from infercore_dummy import StatefulEngine
 
@@ -18,6 +19,13 @@ def registry_of(*specs):
     registry = Registry()
     registry.register(Plugin())
     return registry
+
+
+def engine_config(folder, cache_dir, **settings):
+    """For one small engine, made by hand. With no folder, it is the stateful dummy's."""
+    checkpoint = folder and Checkpoint(str(folder))
+    sizes = {"threads": 1, "free_memory": 2**30, "max_context": 64, "max_sequences": 4}
+    return EngineConfig(model_id="dummy-stateful", checkpoint=checkpoint, cache_dir=cache_dir, **sizes, **settings)
 
 
 class Stateful(AsyncLLM):

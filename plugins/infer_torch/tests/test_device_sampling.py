@@ -15,22 +15,13 @@ from infercore_torch.paged.sampling import draw
 CONTROLS = list(itertools.product([0, 1e-5, 0.7, 2], [0, 1, 7, 5000], [1, 0.9, 0.3, 1e-9], [0, 0.05, 1]))
 
 
-@pytest.fixture
-def kernels(kernel_device):
-    from infercore_torch.kernels import fused
-
-    torch.manual_seed(0)
-    with torch.device(kernel_device):
-        yield fused
-
-
 def on_the_host(logits, samplers):
     return [int(sampler.sample(row)[0]) for sampler, row in zip(samplers, logits.float().cpu().numpy(), strict=True)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)  # the second has many ties
 @pytest.mark.parametrize("together", [True, False])
-def test_every_mix_of_controls_draws_the_hosts_token(kernels, dtype, together):
+def test_every_mix_of_controls_draws_the_hosts_token(fused, dtype, together):
     samplers = [
         NumpySampler(
             SamplerSettings(
@@ -49,13 +40,13 @@ def test_every_mix_of_controls_draws_the_hosts_token(kernels, dtype, together):
     logits = (20 + 2 * torch.randn(len(samplers), 1000)).to(dtype)
     expected = on_the_host(logits, samplers)
     if together:
-        assert draw(logits, samplers, kernels)[0].tolist() == expected
+        assert draw(logits, samplers, fused)[0].tolist() == expected
     else:
         assert [int(draw(row[None], [own], twins)[0]) for row, own in zip(logits, samplers, strict=True)] == expected
     assert (np.array(expected) != logits.argmax(1).cpu().numpy()).sum() > 20
 
 
-def test_scores_and_log_probabilities_are_the_hosts(kernels):
+def test_scores_and_log_probabilities_are_the_hosts(fused):
     warm = NumpySampler(SamplerSettings(temperature=1, seed=1), 5)
     rows = [
         Row("a", 0, 9),
@@ -66,7 +57,7 @@ def test_scores_and_log_probabilities_are_the_hosts(kernels):
     ]
     logits = torch.randn(sum(row.logit_count for row in rows), 100)
     rest = logits.cpu().numpy()
-    for row, actual in zip(rows, Answers(rows, logits, kernels).read(), strict=True):
+    for row, actual in zip(rows, Answers(rows, logits, fused).read(), strict=True):
         own, rest = rest[: row.logit_count], rest[row.logit_count :]
         expected = RowOutput.from_logits(row, own, row.sampler and int(row.sampler.sample(own)[0]))
         assert (actual.tokens, len(actual.logprobs)) == (expected.tokens, len(expected.logprobs))

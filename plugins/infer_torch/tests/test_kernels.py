@@ -28,15 +28,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("dtype", [dtype for dtype in TOLERANCES if on_gpu or dtype != torch.bfloat16], ids=str)
 
 
-@pytest.fixture
-def fused(kernel_device):
-    from infercore_torch.kernels import fused
-
-    torch.manual_seed(0)
-    with torch.device(kernel_device):
-        yield fused
-
-
 def assert_close(actual, expected):
     tolerance = TOLERANCES[expected.dtype]
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)

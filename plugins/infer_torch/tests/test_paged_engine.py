@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from infercore import LLM, AsyncLLM, Batch, EngineConfig, EngineError, Fork, Row, SamplerSettings, SamplingParams, Shard
-from infercore.models import Checkpoint
 from infercore.sampling import NumpySampler
 from infercore_torch.paged.answers import Answers
 from infercore_torch.paged.engine import PagedEngine
 from infercore_torch.paged.passes import Passes
+from tests.support.engines import engine_config
 from tests.support.paged import create_paged, paged_registry
 
 GREEDY = SamplingParams(max_tokens=20, ignore_eos=True)
@@ -102,18 +102,7 @@ def test_decoding_replays_a_graph(tiny_llama, paged, monkeypatch):
 
 @pytest.mark.parametrize("change", ["token", "seed", "reused id"])
 async def test_a_wrong_guess_is_not_used(tiny_llama, paged, tmp_path, change):
-    config = EngineConfig(
-        model_id="m",
-        checkpoint=Checkpoint(str(tiny_llama)),
-        device=paged["device"],
-        quantize="none",
-        threads=1,
-        free_memory=2**30,
-        max_context=64,
-        max_sequences=4,
-        cache_dir=tmp_path,
-    )
-    engine = create_paged(config)
+    engine = create_paged(engine_config(tiny_llama, tmp_path, device=paged["device"], quantize="none"))
 
     async def step(name, start, ids, seed=1, **changes):
         sampler = NumpySampler(SamplerSettings(temperature=9, seed=seed), start + len(ids))

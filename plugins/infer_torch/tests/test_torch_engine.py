@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import infercore_torch
-from infercore import LLM, ConfigError, EngineConfig, EngineError, SamplingParams, Shard
+from infercore import LLM, ConfigError, EngineError, SamplingParams, Shard
 from infercore.models import Checkpoint
 from infercore.plugins import Registry
 from infercore_torch import choosing, devices
@@ -18,6 +18,7 @@ from infercore_torch.decoder import Decoder
 from infercore_torch.plain import PlainEngine
 from infercore_torch.precision import choose_precision
 from tests.support.checkpoints import LLAMA, VOCABULARY, edit_json, write_checkpoint
+from tests.support.engines import engine_config
 from tests.support.processes import error_of, infercore
 
 GREEDY = SamplingParams(max_tokens=24, ignore_eos=True)
@@ -32,9 +33,7 @@ def load(device):
 
 @pytest.fixture
 def config(tiny_llama, tmp_path):
-    sizes = {"threads": 1, "free_memory": 2**30, "max_context": 64, "max_sequences": 2}
-    checkpoint = Checkpoint(str(tiny_llama))
-    return lambda **rest: EngineConfig(model_id="m", checkpoint=checkpoint, cache_dir=tmp_path, **sizes, **rest)
+    return lambda **settings: engine_config(tiny_llama, tmp_path, **settings)
 
 
 def tokens(llm, prompts, params=GREEDY):
