@@ -123,6 +123,12 @@ async def test_a_wrong_guess_is_not_used(tiny_llama, paged, tmp_path, change):
     await engine.close()
 
 
+def test_a_failed_capture_names_the_way_around_it(tiny_llama, paged, monkeypatch):
+    monkeypatch.setattr(Passes, "_decode", lambda *_: 1 / 0)
+    with pytest.raises(EngineError, match=r"division by zero.*graphs=off"):
+        LLM(tiny_llama, **paged)
+
+
 def test_no_memory_for_a_guess_fails_nothing(tiny_llama, paged, monkeypatch):
     run = Passes.run
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from infercore import Batch, EngineConfig, EngineError, Row, RowOutput, SamplerSettings, Shard
 from infercore.contract import Array
 from infercore.sampling import NumpySampler
+from infercore_torch.devices import is_out_of_memory
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import PAGE_SIZE, Kernels
 from infercore_torch.packing import Packed
@@ -84,10 +85,18 @@ class PagedEngine(TorchEngine):
         tensors = allocate(attention, shard.get_layer_count(), pages, self._table_shape, self.cache_dtype, self.device)
         self._cache = PagedCache(attention, *tensors, rotary, self.kernels)
         self._passes = Passes(self.spec, self.decoder, self._cache)
-        if self._recorder is not None:
-            self._passes.capture(batch_sizes(self.config.max_sequences), self._recorder(self.device).record)
-        if self.device.type == "cuda":
-            self._warm_up(shard)
+        try:
+            if self._recorder is not None:
+                self._passes.capture(batch_sizes(self.config.max_sequences), self._recorder(self.device).record)
+            if self.device.type == "cuda":
+                self._warm_up(shard)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise EngineError(
+                f"The tuned CUDA path failed to start ({type(error).__name__}: {error}). "
+                "Try --engine-option graphs=off, and then kernels=torch."
+            ) from error
 
     def compute(self, batch: Batch, wanted: Array) -> Tensor:
         self._guess = None
