@@ -96,7 +96,7 @@ def test_padding_ids_are_never_sampled(load, tmp_path):
             assert max(sampled) < VOCABULARY
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
+@pytest.mark.skipif(sys.platform != "linux", reason="The bound is for Linux's allocator.")
 @pytest.mark.parametrize(("quantize", "size"), [("none", 4), ("int8", 104 / 96), ("int4", 0.5625)])
 def test_loading_and_running_take_little_more_than_the_shards_own_size(tmp_path, tiny_llama, quantize, size):
     shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16, "num_hidden_layers": 24}
@@ -104,16 +104,17 @@ def test_loading_and_running_take_little_more_than_the_shards_own_size(tmp_path,
     script = """
 import sys
 from infercore import LLM, SamplingParams
+from infercore.bench.host import peak_memory
 for model in sys.argv[2:]:
     with LLM(model, engine="torch", device="cpu", quantize=sys.argv[1], random_weights=True, threads=1) as llm:
         llm.generate([[1, 2, 3]], SamplingParams(max_tokens=2))
-    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    print(peak_memory())
 """
     before, after = map(
         int, subprocess.check_output([sys.executable, "-c", script, quantize, tiny_llama, tmp_path]).split()
     )
     own = size * 24 * Checkpoint(str(tmp_path)).spec.layer_parameters
-    assert 0.9 * own < 1024 * (after - before) < own + 64 * 2**20
+    assert 0.9 * own < after - before < own + 64 * 2**20
 
 
 def test_running_out_of_memory_fails_that_request_only(load, tiny_llama, device, monkeypatch):

@@ -64,7 +64,6 @@ class TorchEngine(TunedEngine):
         self.guarded(self._load, shard, kv_tokens)
         return Capabilities(
             kv_tokens=kv_tokens,
-            max_sequences=self.config.max_sequences,
             prefill_chunk=self.prefill_chunk,
             fork=True,
             rewind=True,

@@ -16,15 +16,25 @@ from infercore_torch.paged.transfers import upload
 
 
 class PagedCache:
-    """`pool` is `[layers, pages, 2, kv_heads, PAGE_SIZE, head_dim]`. Neither it nor `table` ever moves."""
+    """A pool of pages for each layer, and a table of each sequence's pages. Neither ever moves."""
 
     def __init__(
-        self, spec: AttentionSpec, pool: Tensor, table: Tensor, rotary: Tensor | None, kernels: Kernels
+        self,
+        spec: AttentionSpec,
+        layers: int,
+        pages: int,
+        table_shape: tuple[int, int],
+        rotary: Tensor | None,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        assert pool.shape[2:] == (2, spec.kv_heads, PAGE_SIZE, spec.head_dim)
-        self.pages = Pages(pool.shape[1], len(table) - 1)
-        self.table = table
-        self._spec, self._pool, self._layers, self._rotary, self._kernels = spec, pool, pool.unbind(), rotary, kernels
+        self._spec, self._rotary, self._kernels = spec, rotary, kernels
+        # No kernel reads a position before it is written.
+        self._pool = torch.empty(layers, pages, 2, spec.kv_heads, PAGE_SIZE, spec.head_dim, dtype=dtype, device=device)
+        self._layers = self._pool.unbind()
+        self.table = torch.zeros(table_shape, dtype=torch.int32, device=device)  # all page 0
+        self.pages = Pages(pages, len(self.table) - 1)
 
     def place(self, rows: Sequence[Row], tokens: Array | int) -> Array:
         """Make room for the rows, and return their `Layout.places`."""
@@ -55,11 +65,3 @@ class PagedCache:
             pages = np.array(list(entries.values()), np.int32)
             self.table.view(-1).index_copy_(0, upload(cells, self.table.device), upload(pages, self.table.device))
             entries.clear()
-
-
-def allocate(
-    spec: AttentionSpec, layers: int, pages: int, table_shape: tuple[int, int], dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Return a pool, which no kernel reads before it is written, and a table that points at page 0."""
-    pool = torch.empty(layers, pages, 2, spec.kv_heads, PAGE_SIZE, spec.head_dim, dtype=dtype, device=device)
-    return pool, torch.zeros(table_shape, dtype=torch.int32, device=device)

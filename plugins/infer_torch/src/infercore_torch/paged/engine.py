@@ -17,7 +17,7 @@ from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import PAGE_SIZE, Kernels
 from infercore_torch.packing import Packed
 from infercore_torch.paged.answers import Answers
-from infercore_torch.paged.cache import PagedCache, allocate
+from infercore_torch.paged.cache import PagedCache
 from infercore_torch.paged.graphs import Recorder, batch_sizes
 from infercore_torch.paged.pages import pages_for
 from infercore_torch.paged.passes import Passes
@@ -81,9 +81,10 @@ class PagedEngine(TorchEngine):
         return sampling + graphs + table + (self._spare_pages + 1) * PAGE_SIZE * bytes_per_token
 
     def start(self, shard: Shard, kv_tokens: int, rotary: Tensor | None) -> None:
-        attention, pages = self.spec.attention, pages_for(kv_tokens) + self._spare_pages
-        tensors = allocate(attention, shard.get_layer_count(), pages, self._table_shape, self.cache_dtype, self.device)
-        self._cache = PagedCache(attention, *tensors, rotary, self.kernels)
+        layers, pages = shard.get_layer_count(), pages_for(kv_tokens) + self._spare_pages
+        self._cache = PagedCache(
+            self.spec.attention, layers, pages, self._table_shape, rotary, self.kernels, self.cache_dtype, self.device
+        )
         self._passes = Passes(self.spec, self.decoder, self._cache)
         try:
             if self._recorder is not None:
@@ -131,10 +132,8 @@ class PagedEngine(TorchEngine):
         if guess is not None and (order := guess.find(batch)) is not None:
             answers = guess.answers
         else:
-            answers, order = (
-                Answers(batch.rows, self.compute(batch, wanted), self.kernels),
-                list(range(len(batch.rows))),
-            )
+            answers = Answers(batch.rows, self.compute(batch, wanted), self.kernels)
+            order = list(range(len(batch.rows)))
         following = self._launch_next(batch, answers, order)
         every = answers.read()
         outputs = tuple(every[index] for index in order)
