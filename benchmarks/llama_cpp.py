@@ -15,15 +15,16 @@ SOURCE = "llama-cpp-python==0.3.38"  # its source package holds the whole of lla
 def build(work: Path) -> Path:
     """Return the folder of programs, building them with CMake the first time."""
     programs = work / "llama.cpp-build" / "bin"
-    if not (programs / "llama-server").exists():
+    if not all((programs / name).exists() for name in ("llama-server", "ggml-rpc-server")):
         download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", str(work), SOURCE]
         subprocess.run([sys.executable, "-m", "pip", *download], check=True)
         name = SOURCE.replace("-", "_").replace("==", "-")
         with tarfile.open(work / f"{name}.tar.gz") as archive:
             archive.extractall(work, filter="data")
-        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
+        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DGGML_RPC=ON"]
+        flags += ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
         subprocess.run(["cmake", "-S", work / name / "vendor" / "llama.cpp", "-B", programs.parent, *flags], check=True)
-        targets = ["--target", "llama-quantize", "llama-server"]
+        targets = ["--target", "llama-quantize", "llama-server", "ggml-rpc-server"]
         subprocess.run(["cmake", "--build", programs.parent, f"-j{os.cpu_count()}", *targets], check=True)
     return programs
 

@@ -10,6 +10,7 @@ from infercore import LLM, EngineError, EngineSpec, SamplingParams, hookimpl
 from infercore.models import Family
 from infercore.models.families import llama
 from infercore.plugins import Registry
+from infercore.plugins.choice import Wishes, best_engine
 from infercore_dummy import DummyEngine
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import registry_of
@@ -62,9 +63,9 @@ def test_a_missing_engine_gives_the_install_command():
 def test_the_best_usable_engine_is_chosen():
     fast = replace(SLOW, name="fast", priority=9)
     unusable = replace(SLOW, name="gpu", priority=99, devices=no_driver)
-    assert registry_of(SLOW, unusable, fast).best_engine(None) is fast
+    assert best_engine(registry_of(SLOW, unusable, fast), None, Wishes()) is fast
     with pytest.raises(EngineError, match="libcuda is missing"):
-        registry_of(unusable).best_engine(None)
+        best_engine(registry_of(unusable), None, Wishes())
 
 
 def test_the_choice_follows_the_device_and_the_precision():
@@ -73,18 +74,18 @@ def test_the_choice_follows_the_device_and_the_precision():
 
     gpu = replace(SLOW, name="gpu", priority=on_a_gpu, devices=lambda: ["cuda", "cpu"], dtypes=["float16"])
     registry = registry_of(SLOW, gpu)
-    assert registry.best_engine(None) is gpu
-    assert registry.best_engine(None, device="cpu") is SLOW
-    assert registry.best_engine(None, device="cuda:1") is gpu
-    assert registry.best_engine(None, dtype="float32") is SLOW
-    assert registry.best_engine(None, quantize="int4") is gpu
+    assert best_engine(registry, None, Wishes()) is gpu
+    assert best_engine(registry, None, Wishes(device="cpu")) is SLOW
+    assert best_engine(registry, None, Wishes(device="cuda:1")) is gpu
+    assert best_engine(registry, None, Wishes(dtype="float32")) is SLOW
+    assert best_engine(registry, None, Wishes(quantize="int4")) is gpu
 
 
 def test_the_dummy_is_never_chosen():
     with pytest.raises(EngineError, match="pip install"):
-        registry_of(Registry.installed().engine("dummy")).best_engine(None)
+        best_engine(registry_of(Registry.installed().engine("dummy")), None, Wishes())
     with pytest.raises(EngineError, match="Pass --engine dummy"):
-        Registry.installed().best_engine("dummy")
+        best_engine(Registry.installed(), "dummy", Wishes())
 
 
 def test_two_plugins_cannot_share_an_engine_name():

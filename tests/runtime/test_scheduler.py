@@ -93,6 +93,25 @@ def test_batches_in_flight_share_the_sequences():
     assert [rows(scheduler.schedule()) for _ in range(2)] == [[("a", 1, 1), ("b", 1, 1)], [("c", 1, 1), ("d", 1, 1)]]
 
 
+def test_the_chunks_of_one_prompt_follow_each_other_down_the_pipeline():
+    add(scheduler := make(depth=4), "a", LONG)
+    assert [rows(scheduler.schedule()) for _ in range(3)] == [[("a", 0, 16)], [("a", 16, 16)], [("a", 32, 8)]]
+    assert scheduler.schedule() is None
+
+
+def test_after_a_restart_with_less_room_only_an_answer_that_outgrows_it_fails():
+    scheduler = make()
+    add(scheduler, "long", LONG[:10], new=20)
+    add(scheduler, "short", [1], new=5)
+    step(scheduler)
+    long, short = scheduler.running
+    long.notify = (progress := []).append
+    scheduler.restart(make(kv_tokens=15).limits)
+    finish(scheduler)
+    assert (len(long.tokens), len(short.tokens)) == (16, 6)
+    assert "outgrown the 15 tokens" in str(progress[-1].error)
+
+
 def test_the_queue_is_bounded():
     scheduler = make(max_sequences=1, max_queue=1)
     with pytest.raises(RequestError, match="3 answers"):

@@ -65,6 +65,7 @@ class World:
             make_engine(tmp_path, self.limits.max_sequences, kv_tokens=str(self.limits.kv_tokens)) for _ in self.shards
         ]
         self.requests, self.flights, self.seen = [], deque(), Counter()
+        self.failed = set()
 
     def arrive(self):
         draw = self.random
@@ -99,13 +100,29 @@ class World:
             assert sum(row.length for row in plan.rows if row.length > 1) <= self.limits.prefill_chunk
             self.seen["copies"] += sum(fork.source not in plan.releases for fork in plan.forks)
             self.seen["moves"] += sum(fork.source in plan.releases for fork in plan.forks)
+            flying = {sequence for earlier in self.flights for sequence in earlier.sequences}
+            if flying & set(plan.sequences):
+                assert len(plan.rows) == 1
+                self.seen["chunks sent ahead"] += 1
             self.flights.append(plan)
+
+    async def restart(self):
+        """What a cluster does when it loses a node."""
+        self.seen["restarts in flight"] += bool(self.flights)
+        self.flights.clear()
+        self.failed.clear()
+        for engine in self.engines:
+            for sequence_id in list(engine.caches):
+                await engine.release(sequence_id)
+        self.scheduler.restart(self.limits)
 
     async def land(self):
         if not self.flights:
             return
         plan, hidden = self.flights.popleft(), None
         fails_at = self.random.randrange(len(self.shards)) if self.random.random() < 0.01 else len(self.shards)
+        if self.failed & set(plan.sequences):  # the chunk before it failed
+            fails_at = 0
         for index, (engine, shard) in enumerate(zip(self.engines, self.shards, strict=True)):
             if index < fails_at:
                 result = await engine.step(
@@ -118,12 +135,14 @@ class World:
             self.scheduler.complete(plan, result.outputs)
         else:
             self.seen["faults"] += 1
+            self.failed |= set(plan.sequences)
             self.scheduler.fail(plan, RuntimeError("injected"))
 
     async def run(self):
         for _ in range(self.random.choice([100, 400])):
-            (action,) = self.random.choices([self.arrive, self.cancel, self.launch, self.land], [8, 1, 30, 30])
-            await action() if action == self.land else action()
+            actions = [self.arrive, self.cancel, self.launch, self.land, self.restart]
+            (action,) = self.random.choices(actions, [8, 1, 30, 30, 0.3])
+            await action() if action in (self.land, self.restart) else action()
         for _ in range(100_000):
             for _ in self.shards:
                 self.launch()
@@ -167,5 +186,6 @@ async def test_answers_and_accounts_are_right_whatever_happens(tmp_path):
                 await engine.close()
         seen += world.seen
     await reference.close()
-    for event in ("refusals", "cancellations in flight", "copies", "moves", "faults", "pre-emptions"):
+    usual = "refusals", "copies", "moves", "faults", "pre-emptions"
+    for event in (*usual, "cancellations in flight", "chunks sent ahead", "restarts in flight"):
         assert seen[event] > 20, f"Too few {event} to show anything."

@@ -13,6 +13,7 @@ import infercore_torch
 from infercore import LLM, ConfigError, EngineError, SamplingParams, Shard
 from infercore.models import Checkpoint
 from infercore.plugins import Registry
+from infercore.plugins.choice import Wishes, best_engine
 from infercore_torch import choosing, devices
 from infercore_torch.decoder import Decoder
 from infercore_torch.plain import PlainEngine
@@ -207,4 +208,4 @@ def test_the_default_precision_suits_the_device(monkeypatch, kind, capability, q
 def test_it_is_chosen_for_a_gpu_and_for_what_onnx_lacks(monkeypatch, has_gpu, settings, expected):
     monkeypatch.setattr(infercore_torch, "shutil", SimpleNamespace(which=lambda name: name))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
-    assert Registry.installed().best_engine(None, **settings).name == expected
+    assert best_engine(Registry.installed(), None, Wishes(**settings)).name == expected

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 
-from infercore.llm.machine import free_memory
+from infercore.engine.machine import free_memory
 
 _COPY_BYTES = 1 << 29  # many times any cache
 _ROUNDS = 7

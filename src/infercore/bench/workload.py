@@ -14,9 +14,9 @@ from infercore.bench import host
 from infercore.bench.report import Level, Report
 from infercore.bench.timing import Arrival, decode_speed, first_token_seconds
 from infercore.contract import ConfigError, DeviceFigures, SamplingParams
+from infercore.engine.machine import default_threads
 from infercore.llm import AsyncLLM
-from infercore.llm.machine import default_threads
-from infercore.runtime.pipeline import Stage
+from infercore.runtime.stage import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ class _Subject(AsyncLLM):
     @property
     def stage(self) -> Stage:
         (stage,) = self._loaded.driver.pipeline.stages
+        assert isinstance(stage, Stage)
         return stage
 
 

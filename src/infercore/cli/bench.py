@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any
 
-from infercore.cli.options import integers, option, with_model_options
+from infercore.cli.options import integers, machine_settings, model_settings, option, with_options
 from infercore.cli.terminal import printable
 
 
-@with_model_options
+@with_options(model_settings, machine_settings)
 def bench(
     settings: dict[str, Any],
     concurrency: Annotated[str, option("concurrency", "How many sequences at once, for each row.", "N,N")] = "1,8",

@@ -9,13 +9,16 @@ import typer
 import infercore
 from infercore.cli.bench import bench
 from infercore.cli.engines import engines
+from infercore.cli.node import node
+from infercore.cli.plan import plan
 from infercore.cli.run import run
 from infercore.cli.serve import serve
 from infercore.cli.terminal import printable
+from infercore.cli.token import token
 
 # Without rich's formatting, which alone would take most of the time that --help is allowed.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, serve, engines, bench):
+for command in (run, serve, node, token, plan, engines, bench):
     app.command()(command)
 
 

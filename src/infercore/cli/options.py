@@ -1,4 +1,4 @@
-"""The options that choose and load a model, shared by the commands that need one."""
+"""The options that several commands share."""
 
 import inspect
 import json
@@ -7,11 +7,13 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
 import infercore
+
+_Command: TypeAlias = Callable[..., None]
 
 
 def option(name: str, text: str, metavar: str | None = None, **settings: Any) -> Any:
@@ -46,20 +48,11 @@ def _variable(name: str) -> str:
     return f"INFERCORE_{name.upper().replace('-', '_')}"
 
 
-def _model_settings(
-    model: Annotated[str | None, option("model", "A Hugging Face id or a folder.", "ID_OR_PATH")] = None,
+def machine_settings(
     engine: Annotated[str | None, option("engine", "By default, the best that is installed.", "NAME")] = None,
     device: Annotated[str | None, option("device", "One of those that 'infercore engines' lists.", "NAME")] = None,
-    dtype: Annotated[
-        str | None, option("dtype", "The type to compute in. Alone, it turns off quantisation.", "NAME")
-    ] = None,
-    quantize: Annotated[str | None, option("quantize", "How to hold the weights.", "none|int8|int4")] = None,
     threads: Annotated[int | None, option("threads", "By default, one for each physical core.", "N")] = None,
     memory: Annotated[str | None, option("memory", "The most for weights and cache, like 4GiB.", "SIZE")] = None,
-    max_context: Annotated[
-        int | None, option("max-context", "The most tokens in a prompt and its answer.", "N")
-    ] = None,
-    max_sequences: Annotated[int | None, option("max-sequences", "How many answers to generate at once.", "N")] = None,
     engine_option: Annotated[
         list[str] | None, repeatable("engine-option", "A setting of the engine.", "KEY=VALUE")
     ] = None,
@@ -69,31 +62,54 @@ def _model_settings(
     pairs = [text.partition("=") for text in engine_option or ()]
     if wrong := [key for key, equals, _ in pairs if not equals]:
         raise infercore.ConfigError(f"--engine-option takes KEY=VALUE, not {wrong[0]!r}.")
-    settings = {
-        "model": model,
-        "engine": engine,
-        "device": device,
-        "dtype": dtype,
-        "quantize": quantize,
-        "threads": threads,
-        "memory": memory,
-        "max_context": max_context,
-        "max_sequences": max_sequences,
-        "engine_options": {key: value for key, _, value in pairs},
-    }
-    return {name: value for name, value in settings.items() if value is not None}
+    options = {key: value for key, _, value in pairs}
+    return {"engine": engine, "device": device, "threads": threads, "memory": memory, "engine_options": options}
 
 
-def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command these options. Its first parameter receives them as keyword arguments for `LLM`."""
-    shared = inspect.signature(_model_settings).parameters
-    _, *own = inspect.signature(command).parameters.values()
+def model_settings(
+    model: Annotated[str | None, option("model", "A Hugging Face id or a folder.", "ID_OR_PATH")] = None,
+    dtype: Annotated[
+        str | None, option("dtype", "The type to compute in. Alone, it turns off quantisation.", "NAME")
+    ] = None,
+    quantize: Annotated[str | None, option("quantize", "How to hold the weights.", "none|int8|int4")] = None,
+    max_context: Annotated[
+        int | None, option("max-context", "The most tokens in a prompt and its answer.", "N")
+    ] = None,
+    max_sequences: Annotated[int | None, option("max-sequences", "How many answers to generate at once.", "N")] = None,
+) -> dict[str, Any]:
+    limits = {"max_context": max_context, "max_sequences": max_sequences}
+    return {"model": model, "dtype": dtype, "quantize": quantize, **limits}
 
-    @wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        command(_model_settings(**{name: arguments.pop(name) for name in shared}), **arguments)
 
-    parameters = [*own, *shared.values()]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+def cluster_settings(
+    peer: Annotated[list[str] | None, repeatable("peer", "A machine that runs 'infercore node'.", "HOST:PORT")] = None,
+    discover: Annotated[bool, option("discover", "Find nodes on the local network.")] = False,
+    strategy: Annotated[str | None, option("strategy", "By default latency. Or throughput, or ring.", "NAME")] = None,
+    split: Annotated[
+        str | None, option("split", "The layers of this machine, and then of each peer, like 10,10,10.", "COUNTS")
+    ] = None,
+) -> dict[str, Any]:
+    counts = None if split is None else integers("split", split)
+    return {"peers": peer, "discover": discover, "strategy": strategy, "split": counts}
+
+
+def with_options(*groups: Callable[..., dict[str, Any]]) -> Callable[[_Command], _Command]:
+    """Give a command the options of some groups. Its first parameter receives them as keyword arguments for `LLM`."""
+    shared = {group: inspect.signature(group).parameters for group in groups}
+
+    def decorate(command: _Command) -> _Command:
+        _, *own = inspect.signature(command).parameters.values()
+
+        @wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            settings: dict[str, Any] = {}
+            for group, names in shared.items():
+                settings |= group(**{name: arguments.pop(name) for name in names})
+            command({name: value for name, value in settings.items() if value is not None}, **arguments)
+
+        parameters = [*own, *(parameter for each in shared.values() for parameter in each.values())]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate

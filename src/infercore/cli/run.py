@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from infercore.cli.options import option, repeatable, with_model_options
+from infercore.cli.options import machine_settings, model_settings, option, repeatable, with_options
 
 
-@with_model_options
+@with_options(model_settings, machine_settings)
 def run(
     settings: dict[str, Any],
     prompt: Annotated[str | None, typer.Argument(help="Without one, read a pipe, or chat in the terminal.")] = None,

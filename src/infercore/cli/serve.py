@@ -5,12 +5,12 @@ import os
 from typing import Annotated, Any
 
 import infercore
-from infercore.cli.options import integers, option, repeatable, with_model_options
+from infercore.cli.options import cluster_settings, machine_settings, model_settings, option, repeatable, with_options
 
 logger = logging.getLogger(__name__)
 
 
-@with_model_options
+@with_options(model_settings, machine_settings, cluster_settings)
 def serve(
     settings: dict[str, Any],
     host: Annotated[str, option("host", "The address to listen on.", "ADDRESS")] = "127.0.0.1",
@@ -19,7 +19,9 @@ def serve(
     served_name: Annotated[str | None, option("served-name", "The model's name in the API.", "NAME")] = None,
     allow_origin: Annotated[list[str] | None, repeatable("allow-origin", "A web origin, or *.", "URL")] = None,
     max_queue: Annotated[int | None, option("max-queue", "How many answers may wait. More get a 429.", "N")] = None,
-    split: Annotated[str | None, option("split", "The layers of each stage, like 10,10,10.", "COUNTS")] = None,
+    recovery_timeout: Annotated[
+        float | None, option("recovery-timeout", "Seconds that answers wait after a node is lost.", "N")
+    ] = None,
     shutdown_timeout: Annotated[
         int, option("shutdown-timeout", "Seconds for answers to finish after SIGTERM.", "N", min=0, max=86_400)
     ] = 5,
@@ -35,8 +37,8 @@ def serve(
         raise infercore.ConfigError("The API key is empty. Give one, or leave out --api-key and INFERCORE_API_KEY.")
     if max_queue is not None:
         settings["max_queue"] = max_queue
-    if split is not None:
-        settings["split"] = integers("split", split)
+    if recovery_timeout is not None:
+        settings["recovery_timeout"] = recovery_timeout
     llm = infercore.AsyncLLM(**settings)
     origins = [origin.rstrip("/") for origin in allow_origin or ()]
     app = create_app(llm, served_name=served_name, api_key=api_key, origins=origins)

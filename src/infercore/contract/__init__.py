@@ -3,6 +3,7 @@
 from infercore.contract.arrays import Array
 from infercore.contract.batch import Batch, Fork, Row, RowOutput, StepResult
 from infercore.contract.capabilities import Capabilities, DeviceFigures, ModelInfo
+from infercore.contract.costs import Costs
 from infercore.contract.engine import InferenceEngine
 from infercore.contract.errors import (
     ConfigError,
@@ -24,6 +25,7 @@ __all__ = [
     "Batch",
     "Capabilities",
     "ConfigError",
+    "Costs",
     "DeviceFigures",
     "EngineError",
     "Fork",

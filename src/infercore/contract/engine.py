@@ -8,6 +8,7 @@ import numpy as np
 from infercore.contract.arrays import Array
 from infercore.contract.batch import Batch, Row, RowOutput, StepResult
 from infercore.contract.capabilities import Capabilities, DeviceFigures
+from infercore.contract.costs import Costs
 from infercore.contract.errors import EngineError
 from infercore.contract.sampler import Sampler
 from infercore.contract.shard import Shard
@@ -39,6 +40,10 @@ class InferenceEngine(ABC):
     @abstractmethod
     async def decode(self, shard: Shard, tokens: Array) -> str:
         """Return the text of the ids `(T,)`."""
+
+    async def estimate(self) -> Costs | None:
+        """Say what the model would take here, on an engine that is never loaded. None leaves a cluster to guess."""
+        return None
 
     async def load(self, shard: Shard) -> Capabilities:
         """Get ready to run `shard`, and say what this engine can do."""

@@ -12,6 +12,7 @@ from infercore.contract import (
     Array,
     Batch,
     Capabilities,
+    Costs,
     DeviceFigures,
     EngineError,
     InferenceEngine,
@@ -83,6 +84,10 @@ class TunedEngine(InferenceEngine):
     def unload(self) -> None:
         """Free whatever `prepare` took. It is called even if that failed."""
 
+    def costs(self) -> Costs | None:
+        """What `estimate` returns."""
+        return None
+
     def probe_device(self) -> DeviceFigures | None:
         """What `measure_device` returns."""
         return None
@@ -92,6 +97,9 @@ class TunedEngine(InferenceEngine):
         if self.config.checkpoint is None:
             raise EngineError(f"{type(self).__name__} needs a checkpoint, and {self.config.model_id} has none.")
         return self.config.checkpoint
+
+    async def estimate(self) -> Costs | None:
+        return await self.__call(self.costs)
 
     async def load(self, shard: Shard) -> Capabilities:
         return await self.__call(self.__load, shard)

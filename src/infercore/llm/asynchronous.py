@@ -4,15 +4,22 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, UnavailableError
-from infercore.llm.loading import LoadedModel, load
+from infercore.llm.choosing import place
+from infercore.llm.loaded import LoadedModel
+from infercore.llm.loading import load
 from infercore.llm.options import Options
 from infercore.runtime.generation import Generation
 from infercore.runtime.prompts import EncodedPrompt, Prompt, encode_prompt
 from infercore.runtime.results import Delta, Result
+from infercore.runtime.stage import LOCAL
+
+if TYPE_CHECKING:
+    from infercore.cluster.head.supervisor import Supervisor
 
 
 class AsyncLLM:
@@ -28,6 +35,7 @@ class AsyncLLM:
         self._resources = AsyncExitStack()
         self._changing = asyncio.Lock()
         self._model: LoadedModel | None = None
+        self._cluster: Supervisor | None = None
 
     async def __aenter__(self) -> "AsyncLLM":
         await self.start()
@@ -37,23 +45,32 @@ class AsyncLLM:
         await self.close()
 
     async def start(self) -> None:
-        """Load the model, downloading it first if need be."""
+        """Load the model, downloading it first if need be. A head waits until its nodes can hold the model."""
         async with self._changing:
             try:
-                self._model = self._model or await load(self._requested, self._options, self._resources)
-            except Exception:
-                await self._resources.aclose()
+                self._model = self._model or await self._load()
+            except BaseException as error:
+                self._cluster = None
+                if isinstance(error, Exception) or self._options.has_nodes:  # else `close` waits for the loading thread
+                    await self._resources.aclose()
                 raise
 
     async def close(self) -> None:
         """Free the model. Unfinished requests raise UnavailableError."""
         async with self._changing:
-            self._model = None
+            self._model = self._cluster = None
             await self._resources.aclose()
 
     @property
     def ready(self) -> bool:
-        return self._model is not None
+        """Whether requests are accepted."""
+        return self.waiting_for is None
+
+    @property
+    def waiting_for(self) -> str | None:
+        """Why requests are refused, if they are."""
+        reason = self._cluster and self._cluster.waiting_for
+        return reason or (None if self._model else "The model is loading, or has been closed.")
 
     @property
     def model_id(self) -> str:
@@ -70,7 +87,15 @@ class AsyncLLM:
 
     def status(self) -> dict[str, Any]:
         """Describe the stages, the queue and the cache, as `GET /cluster` does."""
-        return {"model": self.model_id, **self._loaded.driver.status()}
+        if self._cluster is not None:
+            return {"model": self._model.model_id if self._model else self._requested, **self._cluster.status()}
+        alone = {
+            "state": "serving",
+            "waiting_for": None,
+            "nodes": [{"name": LOCAL, "state": "active"}],
+            "recoveries": 0,
+        }
+        return {"model": self.model_id, **self._loaded.driver.status(), **alone}
 
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | None = None) -> list[Result]:
         """Return a result for each prompt, in order. However many there are, they do not overfill the queue."""
@@ -116,8 +141,16 @@ class AsyncLLM:
     @property
     def _loaded(self) -> LoadedModel:
         if self._model is None:
-            raise UnavailableError("The model has not been loaded yet, or has been closed.")
+            raise UnavailableError(self.waiting_for)
         return self._model
+
+    async def _load(self) -> LoadedModel:
+        placement = await asyncio.to_thread(place, self._requested, self._options)
+        if not self._options.has_nodes:
+            return await load(placement, self._options, self._resources)
+        from infercore.llm.heading import load_cluster
+
+        return await load_cluster(placement, self._options, self._resources, partial(setattr, self, "_cluster"))
 
     async def _encode(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[EncodedPrompt]:
         model = self._loaded

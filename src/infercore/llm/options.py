@@ -2,11 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from infercore.contract import ConfigError
-from infercore.plugins import EngineSpec, Registry
+from infercore.engine import machine
+from infercore.engine.sizes import parse_size
+from infercore.plugins import Registry
+from infercore.runtime.lending import MAX_SEQUENCES, Lending
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_DAY_S = 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +28,11 @@ class Options:
         max_sequences: How many answers are generated at once.
         max_queue: How many more may wait.
         engine_options: Settings that the engine's plugin defines.
-        split: How many layers each stage has. By default there is one stage.
+        split: How many layers this machine has, and then each peer. With no nodes, the stages share this process.
+        peers: The addresses of nodes, each `HOST:PORT`.
+        discover: Find nodes on the local network.
+        strategy: How to share the layers among the nodes, where there is no `split`.
+        recovery_timeout: The seconds that answers wait for a new pipeline, after a node is lost.
         random_weights: Make up the weights, to time a model of which only `config.json` is at hand.
         registry: The plugins to use. By default those that are installed.
     """
@@ -38,6 +48,10 @@ class Options:
     max_queue: int = 512
     engine_options: Mapping[str, str] = field(default_factory=dict)
     split: Sequence[int] | None = None
+    peers: Sequence[str] = ()
+    discover: bool = False
+    strategy: str = "latency"
+    recovery_timeout: float = 120
     random_weights: bool = False
     registry: Registry | None = None
 
@@ -45,7 +59,7 @@ class Options:
         for name, low, high in (
             ("threads", 1, 1024),
             ("max_context", 2, 2**31),
-            ("max_sequences", 1, 4096),
+            ("max_sequences", 1, MAX_SEQUENCES),
             ("max_queue", 0, 2**31),
         ):
             value = getattr(self, name)
@@ -56,22 +70,28 @@ class Options:
             raise ConfigError(f"device must be a name such as 'cpu', not {self.device!r}.")
         if not isinstance(self.memory, str | None) and (type(self.memory) is not int or self.memory < 0):
             raise ConfigError(f"memory must be a number of bytes or text such as '4GiB', not {self.memory!r}.")
-        if not isinstance(self.random_weights, bool):
-            raise ConfigError(f"random_weights must be True or False, not {self.random_weights!r}.")
+        for name in ("random_weights", "discover"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, not {value!r}.")
         split = () if self.split is None else self.split
         if not isinstance(split, Sequence) or any(type(count) is not int or count < 0 for count in split):
             raise ConfigError(f"split must be a list of layer counts, not {self.split!r}.")
+        if isinstance(self.peers, str) or not all(isinstance(peer, str) for peer in self.peers):
+            raise ConfigError(f"peers must be a list of addresses such as 'HOST:PORT', not {self.peers!r}.")
+        if type(self.recovery_timeout) not in (int, float) or not 0 < self.recovery_timeout <= _DAY_S:
+            raise ConfigError(f"recovery_timeout must be above 0 and at most {_DAY_S}, not {self.recovery_timeout!r}.")
+        if self.has_nodes and (self.random_weights or not isinstance(self.engine, str | None)):
+            raise ConfigError("With peers or discovery, a model has real weights, and this machine has one engine.")
 
-    def check_against(self, engines: Sequence[EngineSpec]) -> None:
-        """Refuse a setting that an engine would ignore."""
-        for engine in engines:
-            for name, allowed in (("dtype", engine.dtypes), ("quantize", engine.quantizations)):
-                if (value := getattr(self, name)) not in (None, *allowed):
-                    raise ConfigError(
-                        f"The {engine.name} engine has no {name} {value!r}. It has: {', '.join(allowed)}."
-                    )
-        known = sorted({option for engine in engines for option in engine.options})
-        if unknown := [option for option in self.engine_options if option not in known]:
-            raise ConfigError(
-                f"There is no engine option {unknown[0]!r}. This engine has: {', '.join(known) or 'none'}."
-            )
+    @property
+    def has_nodes(self) -> bool:
+        return bool(self.peers or self.discover)
+
+    @cached_property
+    def lending(self) -> Lending:
+        return Lending(
+            device=self.device,
+            threads=self.threads or machine.default_threads(),
+            memory=parse_size(self.memory) if isinstance(self.memory, str) else self.memory,
+            engine_options=self.engine_options,
+        )

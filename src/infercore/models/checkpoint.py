@@ -30,12 +30,14 @@ class Checkpoint:
         folder: Where the files are on this machine.
     """
 
-    def __init__(self, model: str, families: Iterable[Family] = BUILT_IN, *, random_weights: bool = False) -> None:
-        self._source = _locate(model, random_weights)
+    def __init__(
+        self, model: str | Source, families: Iterable[Family] = BUILT_IN, *, random_weights: bool = False
+    ) -> None:
+        self._source = _locate(model, random_weights) if isinstance(model, str) else model
         self._is_random = random_weights
         self.folder = self._source.folder
         self._config = Config(read_json(self.folder / CONFIG))
-        self.spec = _read_spec(model, self._config, families)
+        self.spec = _read_spec(model if isinstance(model, str) else "The model", self._config, families)
         self.weights = (RandomWeights if random_weights else DecoderWeights)(self.spec, TensorReader(self._source))
 
     @property
@@ -71,6 +73,11 @@ class Checkpoint:
         if not all(type(token) is int for token in eos):
             raise ModelError(f"eos_token_id in {self.folder} must be an id or a list of ids, not {listed!r}.")
         return HuggingFaceTokenizer(path, config, eos, self.spec.vocab_size)
+
+
+def source_of(checkpoint: Checkpoint) -> Source:
+    """For the core alone, which passes a checkpoint's files between machines."""
+    return checkpoint._source
 
 
 def _locate(model: str, config_only: bool) -> Source:

@@ -8,19 +8,10 @@ from pathlib import Path
 import huggingface_hub
 
 from infercore.contract import ModelError
-from infercore.models.source import CONFIG, WEIGHTS, WEIGHTS_INDEX
+from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX
 
 logger = logging.getLogger(__name__)
 
-# The config comes last: after an interrupted download it is missing, and the next start carries on.
-_SMALL_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    WEIGHTS_INDEX,
-    CONFIG,
-)
 _LISTING_TIMEOUT_S = 20
 
 
@@ -28,7 +19,7 @@ class HubSource:
     """A cached model is used as it is, without asking the network for a newer one."""
 
     def __init__(self, model_id: str, *, config_only: bool = False) -> None:
-        self._repository, _, revision = model_id.partition("@")
+        self.repository, _, revision = model_id.partition("@")
         with _explained(f"{model_id!r} is not a folder, and cannot be fetched from Hugging Face"):
             self.folder = (self._locate_config if config_only else self._locate)(revision or "main")
         self.revision = self.folder.name
@@ -36,12 +27,12 @@ class HubSource:
     def fetch(self, name: str) -> Path:
         if (path := self.folder / name).is_file():
             return path
-        logger.info("Downloading %s of %s.", name, self._repository)
-        with _explained(f"Cannot download {name} of {self._repository}"):
-            return Path(huggingface_hub.hf_hub_download(self._repository, name, revision=self.revision))
+        logger.info("Downloading %s of %s.", name, self.repository)
+        with _explained(f"Cannot download {name} of {self.repository}"):
+            return Path(huggingface_hub.hf_hub_download(self.repository, name, revision=self.revision))
 
     def _locate(self, revision: str) -> Path:
-        config = huggingface_hub.try_to_load_from_cache(self._repository, CONFIG, revision=revision)
+        config = huggingface_hub.try_to_load_from_cache(self.repository, CONFIG, revision=revision)
         if not isinstance(config, str):
             return self._download_small_files(revision)
         folder = Path(config).parent
@@ -57,19 +48,19 @@ class HubSource:
             return folder
 
     def _locate_config(self, revision: str) -> Path:
-        cached = huggingface_hub.try_to_load_from_cache(self._repository, CONFIG, revision=revision)
+        cached = huggingface_hub.try_to_load_from_cache(self.repository, CONFIG, revision=revision)
         if not isinstance(cached, str):
-            cached = huggingface_hub.hf_hub_download(self._repository, CONFIG, revision=revision)
+            cached = huggingface_hub.hf_hub_download(self.repository, CONFIG, revision=revision)
         return Path(cached).parent
 
     def _download_small_files(self, revision: str) -> Path:
-        listing = huggingface_hub.model_info(self._repository, revision=revision, timeout=_LISTING_TIMEOUT_S)
+        listing = huggingface_hub.model_info(self.repository, revision=revision, timeout=_LISTING_TIMEOUT_S)
         names = {file.rfilename for file in listing.siblings or ()}
         if CONFIG not in names or not names & {WEIGHTS, WEIGHTS_INDEX}:
-            raise ModelError(f"{self._repository} is not a checkpoint with a {CONFIG} and safetensors weights.")
-        for name in _SMALL_FILES:
+            raise ModelError(f"{self.repository} is not a checkpoint with a {CONFIG} and safetensors weights.")
+        for name in SMALL_FILES:
             if name in names:
-                path = huggingface_hub.hf_hub_download(self._repository, name, revision=revision)
+                path = huggingface_hub.hf_hub_download(self.repository, name, revision=revision)
         return Path(path).parent
 
 

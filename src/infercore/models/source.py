@@ -13,6 +13,15 @@ from infercore.contract import ModelError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+SMALL_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    WEIGHTS_INDEX,
+    CONFIG,  # last: after an interrupted download it is missing, and the next start carries on
+)
+"""All that is read of a checkpoint but its weights."""
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 

@@ -1,9 +1,10 @@
 """A decoder-only transformer as data. A family makes one, and each backend has one decoder that reads it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from infercore.contract import Shard
 from infercore.models.config import Config
 from infercore.models.rotary import Rotary
 
@@ -81,6 +82,24 @@ class WeightNames:
     final_norm: Stored
     head: Stored
     optional_prefix: str = ""
+
+    def tensors(self, shard: Shard) -> list[str]:
+        """Return the name of every tensor that `shard` reads."""
+        each_layer = (self.attention_norm, *self.qkv, self.attention_out, self.mlp_norm, *self.mlp_in, self.mlp_out)
+        ends = [self.embedding, self.positions] * shard.is_first_layer()
+        ends += [self.final_norm, self.head] * shard.is_last_layer()
+        parts = [(part, 0) for part in ends if part] + [(part, layer) for layer in shard.layers for part in each_layer]
+        names = (
+            f"{part.name.format(layer=layer)}.{kind}"
+            for part, layer in parts
+            for kind in ("weight", "bias")[: 1 + part.bias]
+        )
+        return list(dict.fromkeys(names))
+
+    def as_stored(self, name: str, present: Container[str]) -> str:
+        """Return the name under which a checkpoint with the tensors `present` has this one."""
+        short = name.removeprefix(self.optional_prefix)
+        return short if short in present else name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ class TensorReader:
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._files
 
     def read(self, name: str) -> Array:
@@ -39,14 +39,21 @@ class TensorReader:
 
     @cached_property
     def _files(self) -> Mapping[str, str]:
-        index = self._source.folder / WEIGHTS_INDEX
-        if (self._source.folder / WEIGHTS).is_file() or not index.is_file():
-            with _opened(self._source.fetch(WEIGHTS)) as file:
-                return dict.fromkeys(file.keys(), WEIGHTS)
-        files = read_json(index).get("weight_map")
-        if not isinstance(files, dict) or not all(map(_is_weights_name, files.values())):
-            raise ModelError(f"{index} needs a weight_map that names safetensors files in its own folder.")
-        return files
+        if (files := read_index(self._source.folder)) is not None:
+            return files
+        with _opened(self._source.fetch(WEIGHTS)) as file:
+            return dict.fromkeys(file.keys(), WEIGHTS)
+
+
+def read_index(folder: Path) -> dict[str, str] | None:
+    """Return the file of each tensor, or None if the checkpoint has them all in one."""
+    index = folder / WEIGHTS_INDEX
+    if (folder / WEIGHTS).is_file() or not index.is_file():
+        return None
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(map(_is_weights_name, files.values())):
+        raise ModelError(f"{index} needs a weight_map that names safetensors files in its own folder.")
+    return files
 
 
 def _is_weights_name(name: object) -> bool:

@@ -73,8 +73,7 @@ class DecoderWeights:
         return Affine(_stack(weights, shape), _stack(biases, shape[:1]) if biases else None)
 
     def _tensor(self, name: str) -> Array:
-        short = name.removeprefix(self._spec.names.optional_prefix)
-        return self._reader.read(short if short in self._reader else name)
+        return self._reader.read(self._spec.names.as_stored(name, self._reader))
 
 
 def _stack(tensors: dict[str, Array], shape: tuple[int, ...]) -> Array:

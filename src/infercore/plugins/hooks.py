@@ -8,6 +8,7 @@ import pluggy
 from infercore.contract import InferenceEngine, ModelInfo
 from infercore.engine import EngineConfig
 from infercore.models import Family
+from infercore.partitioning import Strategy
 
 PROJECT = "infercore"
 API_VERSION = 1
@@ -55,4 +56,10 @@ def infercore_engines() -> Iterable[EngineSpec]:
 @_hookspec
 def infercore_model_families() -> Iterable[Family]:
     """Return this plugin's model families. Every engine that reads `DecoderSpec` gains them."""
+    return ()
+
+
+@_hookspec
+def infercore_partitioning_strategies() -> Iterable[Strategy]:
+    """Return this plugin's ways to share a model's layers among machines."""
     return ()

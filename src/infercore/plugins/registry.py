@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from infercore.contract import EngineError
+from infercore.contract import ConfigError, EngineError
 from infercore.models import Family
 from infercore.models.families import BUILT_IN
+from infercore.partitioning import Strategy, strategies
 from infercore.plugins import hooks
 from infercore.plugins.hooks import API_VERSION, PROJECT, EngineSpec
 
@@ -21,7 +22,7 @@ EXTRAS = ("onnx", "torch", "dummy")
 
 
 class Registry:
-    """The engines and model families of some plugins.
+    """The engines, model families and partitioning strategies of some plugins.
 
     Attributes:
         failures: Why each plugin that could not be loaded failed, by its name.
@@ -30,6 +31,7 @@ class Registry:
     def __init__(self) -> None:
         self.engines: dict[str, EngineSpec] = {}
         self.families: list[Family] = list(BUILT_IN)
+        self.strategies: dict[str, Strategy] = {strategy.name: strategy for strategy in strategies.BUILT_IN}
         self.failures: dict[str, str] = {}
 
     @classmethod
@@ -40,7 +42,7 @@ class Registry:
             try:
                 registry.register(entry.load())
             except (Exception, SystemExit) as error:
-                registry.failures[entry.name] = _describe(error)
+                registry.failures[entry.name] = describe(error)
                 logger.warning("The plugin %s failed to load: %s", entry.name, registry.failures[entry.name])
         return registry
 
@@ -58,8 +60,12 @@ class Registry:
         manager.check_pending()
         engines = _collect(manager.hook.infercore_engines(), EngineSpec)
         families = _collect(manager.hook.infercore_model_families(), Family)
-        if taken := [engine.name for engine in engines if engine.name in self.engines]:
-            raise EngineError(f"Another plugin already has the engine {taken[0]!r}.")
+        offered = _collect(manager.hook.infercore_partitioning_strategies(), Strategy)
+        taken = [f"engine {engine.name!r}" for engine in engines if engine.name in self.engines]
+        taken += [f"strategy {strategy.name!r}" for strategy in offered if strategy.name in self.strategies]
+        if taken:
+            raise EngineError(f"Another plugin already has the {taken[0]}.")
+        self.strategies.update((strategy.name, strategy) for strategy in offered)
         self.engines.update((engine.name, engine) for engine in engines)
         self.families += families
 
@@ -74,36 +80,10 @@ class Registry:
         installed = ", ".join(self.engines) or "none"
         raise EngineError(f"No installed plugin has an engine {name!r}. Installed engines: {installed}.")
 
-    def best_engine(
-        self, model: str | None, *, device: str | None = None, dtype: str | None = None, quantize: str | None = None
-    ) -> EngineSpec:
-        """Return the usable engine of the highest priority that can run `model`. None is the default model.
-
-        One that has the device and the precision comes before any that does not.
-        """
-        for name, engine in self.engines.items():
-            if model in engine.models and engine.priority is None:
-                raise EngineError(f"The model {model} belongs to the {name} engine. Pass --engine {name}.")
-        ranked = [engine for engine in self.engines.values() if engine.priority is not None]
-        ranked.sort(key=lambda engine: (model not in engine.models, -_priority(engine, device)))
-        reasons, lacking = [], []
-        for engine in ranked:
-            if engine.reads_checkpoints or model in engine.models:
-                try:
-                    devices = usable_devices(engine)
-                except EngineError as error:
-                    reasons.append(str(error))
-                    continue
-                has_device = device is None or device.partition(":")[0] in devices
-                if has_device and dtype in (None, *engine.dtypes) and quantize in (None, *engine.quantizations):
-                    return engine
-                lacking.append(engine)
-        if lacking:  # the caller's checks then name what it lacks
-            return lacking[0]
-        reasons += [f"To use {name}, pass --engine {name}." for name, e in self.engines.items() if e.priority is None]
-        raise EngineError(
-            " ".join(["No installed engine can be chosen for this model.", *reasons, install_hint(EXTRAS[0])])
-        )
+    def strategy(self, name: str) -> Strategy:
+        if name not in self.strategies:
+            raise ConfigError(f"There is no strategy {name!r}. There are: {', '.join(self.strategies)}.")
+        return self.strategies[name]
 
 
 def usable_devices(engine: EngineSpec) -> list[str]:
@@ -111,22 +91,12 @@ def usable_devices(engine: EngineSpec) -> list[str]:
     try:
         return list(engine.devices())
     except Exception as error:
-        raise EngineError(f"The {engine.name} engine cannot run here: {_describe(error)}") from error
+        raise EngineError(f"The {engine.name} engine cannot run here: {describe(error)}") from error
 
 
 def install_hint(extra: str) -> str:
     # By path: a name on an index might belong to someone else.
     return f'In infercore\'s source folder, run: pip install ".[{extra}]"'
-
-
-def _priority(engine: EngineSpec, device: str | None) -> int:
-    if not callable(engine.priority):
-        return engine.priority or 0
-    try:
-        return engine.priority(device)
-    except Exception as error:
-        logger.warning("The %s engine could not rank itself: %s", engine.name, _describe(error))
-        return 0
 
 
 def _collect(results: list[Any], kind: type[_Item]) -> list[_Item]:
@@ -136,5 +106,5 @@ def _collect(results: list[Any], kind: type[_Item]) -> list[_Item]:
     return items
 
 
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, EngineError) else f"{type(error).__name__}: {error}"

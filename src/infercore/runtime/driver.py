@@ -6,26 +6,36 @@ from typing import Any
 
 from infercore.contract import EngineError, UnavailableError
 from infercore.runtime.pipeline import Pipeline
-from infercore.runtime.scheduler import Plan, Scheduler
+from infercore.runtime.scheduler import Limits, Plan, Scheduler
 from infercore.runtime.sequence import Progress, Sequence
 
 logger = logging.getLogger(__name__)
 
 
 class Driver:
-    """Each plan flies in a task of its own, so the event loop turns between steps even if an engine never waits."""
+    """Each plan flies in a task of its own, so the event loop turns between steps even if an engine never waits.
 
-    def __init__(self, scheduler: Scheduler, pipeline: Pipeline) -> None:
-        self.scheduler = scheduler
+    Attributes:
+        pipeline: The one in use, or while the driver is paused, the last one.
+        refusal: Why requests are being refused, if they are.
+    """
+
+    def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
+        self.scheduler = Scheduler(limits)
         self.pipeline = pipeline
+        self.is_paused = False
+        self.refusal: str | None = None
         self._loop = asyncio.get_running_loop()
         self._flights: set[asyncio.Task[None]] = set()
         self._waking = False
-        self._closed = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.scheduler.running or self.scheduler.waiting)
 
     def submit(self, sequences: list[Sequence]) -> None:
-        if self._closed:
-            raise UnavailableError("The model has been closed.")
+        if self.refusal is not None:
+            raise UnavailableError(self.refusal)
         self.scheduler.add(sequences)
         self._wake()
 
@@ -34,8 +44,28 @@ class Driver:
             self.scheduler.stop(sequence, keep_cache=keep_cache)
             self._wake()
 
+    def pause(self) -> None:
+        """Give up the pipeline, with its steps in flight and its caches. Answers wait, and requests still queue."""
+        self.is_paused = True
+        while self._flights:
+            self._flights.pop().cancel()
+        self.scheduler.restart(self.scheduler.limits)
+
+    def resume(self, pipeline: Pipeline, limits: Limits) -> None:
+        """Carry on, after `pause`, with stages whose caches are empty."""
+        self.pipeline, self.is_paused, self.refusal = pipeline, False, None
+        self.scheduler.restart(limits)
+        self._wake()
+
+    def refuse(self, reason: str) -> None:
+        """Fail whatever is unfinished, and every request until `resume`."""
+        self.refusal = reason
+        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+            self.scheduler.stop(sequence, keep_cache=False)
+            sequence.notify(Progress(error=UnavailableError(reason)))
+
     def status(self) -> dict[str, Any]:
-        scheduler, accounts, stages = self.scheduler, self.scheduler.accounts, self.pipeline.stages
+        scheduler, accounts = self.scheduler, self.scheduler.accounts
         return {
             "stages": [
                 {
@@ -46,12 +76,10 @@ class Driver:
                     "device": stage.capabilities.device,
                     "precision": stage.capabilities.precision,
                 }
-                for stage in stages
+                for stage in (() if self.is_paused else self.pipeline.stages)
             ],
-            "nodes": [{"name": name} for name in dict.fromkeys(stage.node for stage in stages)],
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
-            "recoveries": 0,  # a stage in this process cannot be lost
             "preemptions": scheduler.preemptions,
             "cache": {
                 "capacity_tokens": accounts.max_tokens,
@@ -62,10 +90,8 @@ class Driver:
 
     async def close(self) -> None:
         """Fail whatever is unfinished, and wait for the steps in flight."""
-        self._closed = True
-        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
-            self.scheduler.stop(sequence, keep_cache=False)
-            sequence.notify(Progress(error=UnavailableError("infercore shut down before this answer was finished.")))
+        self.is_paused = True
+        self.refuse("infercore shut down before this answer was finished.")
         if self._flights:
             await asyncio.wait(set(self._flights))
 
@@ -77,7 +103,7 @@ class Driver:
 
     def _launch(self) -> None:
         self._waking = False
-        while not self._closed and len(self._flights) < self.scheduler.limits.depth:
+        while not self.is_paused and len(self._flights) < self.scheduler.limits.depth:
             if (plan := self.scheduler.schedule()) is None:
                 break
             self._flights.add(self._loop.create_task(self._fly(plan)))

@@ -1,81 +1,61 @@
 """Carries a step through the stages, in order."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
-from infercore.contract import Batch, Capabilities, EngineError, InferenceEngine, RowOutput, Shard, StepResult
-from infercore.runtime.scheduler import Plan
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stage:
-    """A loaded engine and the layers that it runs."""
-
-    engine: InferenceEngine
-    engine_name: str
-    shard: Shard
-    capabilities: Capabilities
-    node: str = "local"
-    # asyncio's locks are fair, so batches pass every stage in the order that they entered the first.
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock, repr=False, compare=False)
-
-    def __str__(self) -> str:
-        return f"{self.engine_name} engine (layers {self.shard.start_layer} to {self.shard.end_layer})"
+from infercore.contract import Batch, EngineError, RowOutput, StepResult
+from infercore.runtime.scheduler import Limits, Plan
+from infercore.runtime.stage import Stage, StageInfo
 
 
-class Pipeline:
-    """Several plans may be in `run` at once, each at a different stage."""
+class Pipeline(Protocol):
+    """Several plans may be in `run` at once. They pass every stage in the order that they entered."""
 
-    def __init__(self, stages: Sequence[Stage], vocab_size: int) -> None:
-        self.stages = tuple(stages)
-        self._vocab_size = vocab_size
+    @property
+    def stages(self) -> Sequence[StageInfo]: ...
 
     async def run(self, plan: Plan) -> tuple[RowOutput, ...]:
         """Return one output for each row, or raise an EngineError that names the stage at fault."""
+
+
+class LocalPipeline:
+    """Stages in this process, with no socket and no serialisation."""
+
+    def __init__(self, stages: Sequence[Stage], vocab_size: int) -> None:
+        self.stages = tuple(stages)
+        self._turns = [asyncio.Lock() for _ in stages]  # these are fair, which keeps the order
+        self._vocab_size = vocab_size
+
+    async def run(self, plan: Plan) -> tuple[RowOutput, ...]:
         tokens = np.array(plan.tokens, dtype=np.int64)
         result = StepResult()
         failure: EngineError | None = None
-        for stage in self.stages:
-            async with stage.turn:
-                if failure is None:
-                    batch = Batch(stage.shard, plan.rows, tokens, result.hidden, plan.forks, plan.releases)
-                    try:
-                        result = await stage.engine.step(batch)
-                        self._check(batch, result)
-                    except (KeyboardInterrupt, SystemExit):
-                        raise
-                    except BaseException as error:  # such as a cancelled call inside the engine, or a panic in Rust
-                        failure = EngineError(f"The {stage} failed: {str(error) or type(error).__name__}")
-                        failure.__cause__ = error
-                if failure is not None and plan.releases:
-                    await _release(stage, plan.releases)
+        for stage, turn in zip(self.stages, self._turns, strict=True):
+            async with turn:
+                if failure is not None:
+                    await stage.release(plan.releases)
+                    continue
+                batch = Batch(stage.shard, plan.rows, tokens, result.hidden, plan.forks, plan.releases)
+                try:
+                    result = await stage.step(batch, self._vocab_size)
+                except EngineError as error:
+                    failure = error
         if failure is not None:
             raise failure
         return result.outputs
 
-    def _check(self, batch: Batch, result: StepResult) -> None:
-        if not batch.shard.is_last_layer():
-            if batch.rows and (result.hidden is None or len(result.hidden) != len(batch.tokens)):
-                raise EngineError(f"It did not return one hidden state for each of {len(batch.tokens)} tokens.")
-            return
-        if len(result.outputs) != len(batch.rows):
-            raise EngineError(f"It returned {len(result.outputs)} outputs for {len(batch.rows)} rows.")
-        for row, output in zip(batch.rows, result.outputs, strict=True):
-            if len(output.tokens) != (row.sampler is not None) or len(output.scores) != len(row.targets):
-                raise EngineError("It did not return what a row asked for.")
-            if not all(0 <= token < self._vocab_size for token in output.tokens):
-                raise EngineError(f"It sampled {output.tokens}, outside a vocabulary of {self._vocab_size}.")
 
-
-async def _release(stage: Stage, releases: tuple[str, ...]) -> None:
-    """Deliver a failed batch's releases, since the batches behind it count on that room."""
-    try:
-        await stage.engine.step(Batch(stage.shard, (), np.empty(0, np.int64), releases=releases))
-    except Exception as error:
-        logger.warning("The %s could not free its cache: %s", stage, error)
+def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: int, max_queue: int) -> Limits:
+    """Return what all the stages together allow."""
+    able = [stage.capabilities for stage in stages]
+    return Limits(
+        kv_tokens=min(each.kv_tokens or context_length * max_sequences for each in able),
+        max_sequences=min(max_sequences, *(each.max_sequences or max_sequences for each in able)),
+        max_queue=max_queue,
+        prefill_chunk=min(each.prefill_chunk for each in able),
+        fork=all(each.fork for each in able),
+        depth=len(stages),
+    )

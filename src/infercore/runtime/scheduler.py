@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, replace
 
-from infercore.contract import Fork, OverloadedError, RequestError, Row, RowOutput
+from infercore.contract import Fork, OverloadedError, RequestError, Row, RowOutput, UnavailableError
 from infercore.runtime.accounts import CacheAccounts
 from infercore.runtime.sequence import FinishReason, Progress, Sequence
 from infercore.sampling import NumpySampler
@@ -43,7 +43,7 @@ class Scheduler:
     """Continuous batching, first come first served.
 
     Plans must reach each stage in the order that `schedule` made them, and each must come back
-    through `complete` or `fail`. No sequence may be able to outgrow `limits.kv_tokens` by itself.
+    through `complete` or `fail`, in that order too, unless `restart` comes first.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -77,54 +77,68 @@ class Scheduler:
             sequence.finished = True
             self.waiting.remove(sequence)
 
+    def restart(self, limits: Limits) -> None:
+        """Forget every cache and every plan in flight. The running sequences will be replayed, oldest first."""
+        while self.running:
+            self._requeue(self.running.pop())
+        self.limits = limits
+        self.accounts = CacheAccounts(limits.kv_tokens, limits.max_sequences)
+
     def schedule(self) -> Plan | None:
         """Plan the next step, or return None if nothing can be done until a plan returns or a sequence arrives."""
         preemptions = self.preemptions
         ready = self._make_room()
         # An equal share for each batch in flight keeps every stage busy.
         share = -(-len(self.running) // self.limits.depth)
-        work = [(sequence, 1) for sequence in ready if sequence.uncached == 1][:share]
+        work = [(sequence, sequence.cached, 1) for sequence in ready if sequence.uncached == 1][:share]
         streaming = any(len(sequence.tokens) > sequence.prompt_length for sequence in self.running)
         budget = max(self.limits.prefill_chunk // (_BUSY_CHUNK_DIVISOR if streaming else 1), 1)
         prefilling = deque(sequence for sequence in ready if sequence.uncached > 1)
-        admitted: dict[Sequence, int] = {}
         while budget > 0:
             if prefilling:
                 sequence = prefilling.popleft()
+                start = sequence.cached
             elif self.preemptions == preemptions and (admission := self._admit()):
-                sequence, shared = admission
-                admitted[sequence] = shared
+                sequence, start = admission
             else:
                 break
-            length = min(len(sequence.tokens) - admitted.get(sequence, sequence.cached), budget)
-            work.append((sequence, length))
+            length = min(len(sequence.tokens) - start, budget)
+            work.append((sequence, start, length))
             budget -= length
+        work = work or self._chunk_ahead(budget)
         forks, releases = self.accounts.take_changes()
         if not work and not releases:
             return None
         rows, tokens = [], []
-        for sequence, length in work:
-            start = admitted.get(sequence, sequence.cached)
-            sequence.in_flight = True
+        for sequence, start, length in work:
+            sequence.planned = start + length
             rows.append(_row(sequence, start, length))
             tokens += sequence.tokens[start : start + length]
-        return Plan(tuple(sequence for sequence, _ in work), tuple(rows), tokens, forks, releases)
+        return Plan(tuple(sequence for sequence, _, _ in work), tuple(rows), tokens, forks, releases)
 
     def complete(self, plan: Plan, outputs: tuple[RowOutput, ...]) -> None:
         for sequence, row, output in zip(plan.sequences, plan.rows, outputs, strict=True):
-            sequence.in_flight = False
             if not sequence.finished:
                 self._advance(sequence, row, output)
 
     def fail(self, plan: Plan, error: Exception) -> None:
         """End the sequences of a step that raised. The others go on."""
         for sequence in plan.sequences:
-            sequence.in_flight = False
             if not sequence.finished:
                 self._retire(sequence, keep_cache=False)
                 sequence.notify(Progress(error=error))
             elif sequence in self.accounts:  # stopped in flight, and its cache can no longer be trusted
                 self.accounts.release(sequence)
+
+    def _chunk_ahead(self, budget: int) -> list[tuple[Sequence, int, int]]:
+        """Send a prompt's next chunk before the last has come back, so that one prompt keeps every stage busy.
+
+        It travels alone: if the chunk before it fails, this one must too, and no other sequence should.
+        """
+        for sequence in self.running:
+            if sequence.in_flight and (rest := len(sequence.tokens) - sequence.planned):
+                return [(sequence, sequence.planned, min(rest, budget))]
+        return []
 
     def _make_room(self) -> list[Sequence]:
         """Return the running sequences that can step. The youngest give way, so the oldest always progresses."""
@@ -145,12 +159,19 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.accounts.release(sequence)
-        sequence.cached = 0  # replaying its tokens rebuilds the cache
-        self.waiting.appendleft(sequence)
+        self._requeue(sequence)
         self.preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        sequence.cached = sequence.planned = 0  # replaying its tokens rebuilds the cache
+        self.waiting.appendleft(sequence)
 
     def _admit(self) -> tuple[Sequence, int] | None:
         """Start the first waiting sequence, if it fits. Return it with the number of tokens that a fork supplies."""
+        while self.waiting and len(self.waiting[0].tokens) > self.limits.kv_tokens:  # after a restart with less room
+            self.stop(outgrown := self.waiting[0], keep_cache=False)
+            reason = f"The answer has outgrown the {self.limits.kv_tokens} tokens that the remaining nodes can hold."
+            outgrown.notify(Progress(error=UnavailableError(reason)))
         if not self.waiting:
             return None
         sequence = self.waiting[0]

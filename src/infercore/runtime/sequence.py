@@ -27,9 +27,9 @@ class Sequence:
         max_length: The sequence ends when it has this many tokens.
         notify: Is told of each step's progress. It must not call the scheduler.
         cached: Leading tokens that every stage is known to have cached.
+        planned: Leading tokens that have been sent to the stages.
         scored: Leading positions whose next prompt token has been scored.
         reused: Prompt tokens that came from another sequence's cache at first admission.
-        in_flight: Whether a batch in the pipeline has a row of it. There is never more than one.
     """
 
     id: str
@@ -43,13 +43,18 @@ class Sequence:
 
     prompt_length: int = field(init=False)
     cached: int = field(init=False, default=0)
+    planned: int = field(init=False, default=0)
     scored: int = field(init=False, default=0)
     reused: int | None = field(init=False, default=None)
-    in_flight: bool = field(init=False, default=False)
     finished: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether the pipeline has a row of it. Only the chunks of a prompt can be there together."""
+        return self.planned > self.cached
 
     @property
     def uncached(self) -> int:

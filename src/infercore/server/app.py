@@ -27,12 +27,12 @@ _Body = TypeVar("_Body", bound=GenerationRequest)
 def create_app(
     llm: AsyncLLM, *, served_name: str | None = None, api_key: str | None = None, origins: Sequence[str] = ()
 ) -> Starlette:
-    """`llm` may still be loading. Until it is ready, every route answers 503."""
+    """`llm` may still be loading. While it is not ready, routes answer 503 with the reason."""
     created = int(time.time())
 
     def served(requested: str | None = None) -> str:
-        if not llm.ready:
-            raise UnavailableError("The model is loading, or the server is stopping.")
+        if (reason := llm.waiting_for) is not None:
+            raise UnavailableError(reason)
         name = served_name or llm.model_id
         if requested not in (None, "", name):
             message = f"The model {requested!r:.100} is not served here. This server has: {name}."
@@ -59,10 +59,13 @@ def create_app(
 
     def showing(path: str, content: Callable[[Request], object]) -> Route:
         async def endpoint(request: Request) -> Response:
-            served()
             return json_response(content(request))
 
         return Route(path, endpoint)
+
+    def health(_: Request) -> dict[str, str]:
+        served()
+        return {"status": "ok"}
 
     async def handle(_: Request, error: Exception) -> Response:
         return error_response(error)
@@ -72,7 +75,7 @@ def create_app(
         generating("/v1/completions", CompletionRequest, complete),
         showing("/v1/models", lambda _: {"object": "list", "data": [card(served())]}),
         showing("/v1/models/{name:path}", lambda request: card(served(request.path_params["name"]))),
-        showing("/health", lambda _: {"status": "ok"}),
+        showing("/health", health),
         showing("/cluster", lambda _: llm.status()),
     ]
     # CORS comes first: a browser's preflight carries no key, and a page must be able to read a 401.

@@ -17,6 +17,8 @@ from infercore.server.errors import describe, json_response
 
 logger = logging.getLogger(__name__)
 
+KEEP_ALIVE_S = 2
+
 
 class Reply(Response):
     """Starlette's own responses notice a lost client only when they write, which may be minutes later."""
@@ -58,12 +60,25 @@ async def _send_whole(content: Callable[[], Awaitable[object]], scope: Scope, re
 
 
 async def _send_events(events: AsyncIterator[object], send: Send) -> str:
+    is_quiet = True
+
     async def emit(data: str, *, more: bool = True) -> None:
+        nonlocal is_quiet
+        is_quiet = False
         await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+
+    async def keep_alive() -> None:
+        """Clients and proxies hang up on silence, as in a queue or while a cluster recovers. They skip a comment."""
+        nonlocal is_quiet
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if is_quiet:
+                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            is_quiet = True
 
     headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    outcome = "done"
+    outcome, keeping = "done", asyncio.create_task(keep_alive())
     try:
         async for event in events:
             await emit(json.dumps(event, separators=(",", ":")))
@@ -72,6 +87,8 @@ async def _send_events(events: AsyncIterator[object], send: Send) -> str:
             logger.exception("A stream failed.")
         await emit(json.dumps(describe(error)[1]))
         outcome = "failed"
+    finally:
+        keeping.cancel()
     await emit("[DONE]", more=False)
     return outcome
 

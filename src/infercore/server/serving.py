@@ -19,6 +19,7 @@ from infercore.llm import AsyncLLM
 logger = logging.getLogger(__name__)
 
 _LAST_WRITES_S = 2  # for a client that has stopped reading
+_SLOW_START_S = 2
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -73,10 +74,14 @@ async def serve(llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_t
         signal.signal(number, on_signal)
     serving = asyncio.create_task(server.serve([listener]))
     serving.add_done_callback(lambda _: cut_off.set())
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    # A start may be long, as when nodes are missing. With --port 0, nobody could ask why without this.
+    hint = loop.call_later(_SLOW_START_S, logger.info, "Until the model is ready, see %s/health for why.", url)
     try:
         async with llm:
-            host, port = listener.getsockname()[:2]
-            logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            hint.cancel()
+            logger.info("Serving on %s", url)
             await cut_off.wait()
     finally:
         server.should_exit = True

@@ -19,14 +19,14 @@ def infercore_engines() -> list[EngineSpec]:
             summary="deterministic models for tests",
             priority=None,
             options=stateful.OPTIONS,
-            models={"dummy": counting.MODEL, "dummy-stateful": stateful.MODEL},
+            models={"dummy": counting.MODEL, **stateful.MODELS},
             reads_checkpoints=False,
         )
     ]
 
 
 def _create(config: EngineConfig) -> InferenceEngine:
-    if config.model_id == "dummy-stateful":
+    if config.model_id in stateful.MODELS:
         return StatefulEngine(config)
     if config.options:
         raise ConfigError(f"The model dummy takes no options. {', '.join(config.options)} is for dummy-stateful.")

@@ -5,22 +5,25 @@ A skipped layer, a stale cache or one sequence's state in another's therefore ch
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
 from infercore import Batch, Capabilities, ConfigError, EngineConfig, EngineError, ModelInfo, Row, Shard, TunedEngine
-from infercore.contract import Array
+from infercore.contract import Array, Costs
 
 _Number = TypeVar("_Number", int, float)
 
 END = 256  # the ids below it are bytes
 MODEL = ModelInfo(n_layers=8, context_length=32_768, vocab_size=END + 1, eos_token_ids=frozenset({END}))
+MODELS = {"dummy-stateful": MODEL, "dummy-deep": replace(MODEL, n_layers=32)}
 OPTIONS = ("delay", "kv_tokens", "prefill_chunk", "reply")
 
 _MODULUS = 2**31 - 1
 _LETTERS = np.frombuffer(b" abcdefghijklmnopqrstuvwxyz", np.uint8).astype(np.int64)
 _UNLIKELY = -100.0
+_LAYER_BYTES, _LAYER_SECONDS = 2**20, 1e-5  # what a layer claims to take, so that a cluster can be planned
 
 
 class StatefulEngine(TunedEngine):
@@ -44,6 +47,9 @@ class StatefulEngine(TunedEngine):
 
     async def decode(self, shard: Shard, tokens: Array) -> str:
         return bytes(token for token in np.ravel(tokens).tolist() if token != END).decode(errors="replace")
+
+    def costs(self) -> Costs:
+        return Costs(layer_bytes=_LAYER_BYTES, bandwidth=_LAYER_BYTES / (self._delay or _LAYER_SECONDS))
 
     def prepare(self, shard: Shard) -> Capabilities:
         return Capabilities(kv_tokens=self._kv_tokens, prefill_chunk=self._prefill_chunk, fork=True, rewind=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from infercore import Batch, Capabilities, EngineConfig, ModelError, Shard, TunedEngine
-from infercore.contract import Array
+from infercore.contract import Array, Costs
 from infercore.models import DecoderSpec
 from infercore_onnx.cache import KVCache
 from infercore_onnx.convert import convert
@@ -26,28 +26,38 @@ class OnnxEngine(TunedEngine):
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
+        self._precision = PRECISIONS[config.quantize or "int8"]
         self._tables: dict[str, Table] = {}
 
-    def prepare(self, shard: Shard) -> Capabilities:
+    def costs(self) -> Costs:
         config, spec = self.config, self.checkpoint.spec
         attention = spec.attention
         if attention.head_dim % (multiple := 16 if attention.rotary else 8):
             raise ModelError(f"ONNX Runtime needs a head size that {multiple} divides, not {attention.head_dim}.")
-        precision = PRECISIONS[config.quantize or "int8"]
-        layout = Layout(spec, shard, precision)
-        weight_bytes = sum(part.loaded_bytes for part in layout.graph_parts)
+        layer, head = Layout(spec, Shard(config.model_id, 0, 0, 1), self._precision).graph_parts
+        return Costs(
+            layer_bytes=layer.loaded_bytes,
+            head_bytes=head.loaded_bytes,
+            stage_bytes=_workspace_bytes(spec),
+            cache_bytes=2 * attention.kv_size * 4,
+            device=config.device or "cpu",
+        )
+
+    def prepare(self, shard: Shard) -> Capabilities:
+        config, spec, costs, layers = self.config, self.checkpoint.spec, self.costs(), shard.get_layer_count()
+        attention = spec.attention
+        layout = Layout(spec, shard, self._precision)
         kv_tokens = config.kv_capacity(
-            fixed_bytes=weight_bytes + _workspace_bytes(spec),
-            bytes_per_token=shard.get_layer_count() * 2 * attention.kv_size * 4,
+            fixed_bytes=costs.memory(layers, first=shard.is_first_layer(), last=shard.is_last_layer()),
+            bytes_per_token=layers * costs.cache_bytes,
         )
         store = Store(config.cache_dir, config.model_id, _digest(f"{self.checkpoint.revision} {spec.names}"))
         convert(self.checkpoint.weights, layout, store)
         for name, part in layout.tables.items():
             self._tables[name] = Table(store.folder / part.file_name, spec.hidden_size)
-        device = config.device or "cpu"
-        is_split = shard.get_layer_count() < shard.n_layers
-        session = open_session(_graph_file(spec, layout, store), device, config.threads, shares_cores=is_split)
-        self._cache = KVCache(shard.get_layer_count(), attention.kv_heads, attention.head_dim, config.max_context)
+        graph = _graph_file(spec, layout, store)
+        session = open_session(graph, costs.device, config.threads, shares_cores=layers < shard.n_layers)
+        self._cache = KVCache(layers, attention.kv_heads, attention.head_dim, config.max_context)
         self._decoder = Decoder(session, self._cache, attention.rotary)
         return Capabilities(
             kv_tokens=kv_tokens,
@@ -55,9 +65,9 @@ class OnnxEngine(TunedEngine):
             fork=True,
             rewind=True,
             reads_checkpoint=True,
-            device=device,
-            precision=precision.name,
-            weight_bytes=weight_bytes,
+            device=costs.device,
+            precision=self._precision.name,
+            weight_bytes=sum(part.loaded_bytes for part in layout.graph_parts),
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:

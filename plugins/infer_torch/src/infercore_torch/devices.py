@@ -70,12 +70,18 @@ def measure(device: torch.device, host_free: int) -> DeviceFigures | None:
     peak = torch.cuda.max_memory_reserved(device) if is_cuda else held
     if (free := free_memory(device, host_free)) is None:
         return None
-    bandwidth = copy_bandwidth(device, min(_COPY_BYTES, free // 3))
-    return_unused_memory(device)
+    bandwidth = probe_bandwidth(device, free)
     if is_cuda:
         torch.cuda.reset_peak_memory_stats(device)
     name = torch.cuda.get_device_name(device) if is_cuda else device.type
     return DeviceFigures(name=name, copy_bandwidth=bandwidth, peak_memory=peak)
+
+
+def probe_bandwidth(device: torch.device, free: int) -> float:
+    """`copy_bandwidth` within `free` bytes, which it gives back."""
+    bandwidth = copy_bandwidth(device, min(_COPY_BYTES, free // 3))
+    return_unused_memory(device)
+    return bandwidth
 
 
 def copy_bandwidth(device: torch.device, size: int) -> float:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from infercore import Batch, Capabilities, EngineConfig, EngineError, Shard, TunedEngine
-from infercore.contract import Array, DeviceFigures
+from infercore.contract import Array, Costs, DeviceFigures
 from infercore_torch import devices
 from infercore_torch.arena import Arena
 from infercore_torch.decoder import Decoder
@@ -18,7 +19,7 @@ from infercore_torch.kernels import Kernels
 from infercore_torch.packing import Packed
 from infercore_torch.precision import Precision
 from infercore_torch.products import Product
-from infercore_torch.weights import Loader, weight_bytes
+from infercore_torch.weights import Loader
 
 _Result = TypeVar("_Result")
 
@@ -40,7 +41,7 @@ class TorchEngine(TunedEngine):
 
     @abstractmethod
     def reserved_bytes(self, bytes_per_token: int) -> int:
-        """What this path needs beside the weights, the activations and the cached positions."""
+        """What this path needs beside the weights, the activations and the cached positions. It is linear."""
 
     @abstractmethod
     def start(self, shard: Shard, kv_tokens: int, rotary: Tensor | None) -> None:
@@ -50,17 +51,19 @@ class TorchEngine(TunedEngine):
     def compute(self, batch: Batch, wanted: Array) -> Tensor:
         """What `forward` returns, still on the device."""
 
+    def costs(self) -> Costs:
+        costs = self._sizes()
+        if costs.device_memory is None:
+            return costs
+        return replace(costs, bandwidth=self.guarded(devices.probe_bandwidth, self.device, costs.device_memory))
+
     def prepare(self, shard: Shard) -> Capabilities:
         torch.set_num_threads(self.config.threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        held, read = weight_bytes(self.spec, shard, self.precision)
-        per_token = shard.get_layer_count() * 2 * self.spec.attention.kv_size * self.cache_dtype.itemsize
-        kv_tokens = self.config.kv_capacity(
-            held + self._workspace_bytes(shard) + self.reserved_bytes(per_token),
-            per_token,
-            devices.free_memory(self.device, int(self.config.free_memory / self.config.device_share)),
-        )
+        costs, layers, is_last = self._sizes(), shard.get_layer_count(), shard.is_last_layer()
+        fixed = costs.memory(layers, first=shard.is_first_layer(), last=is_last)
+        kv_tokens = self.config.kv_capacity(fixed, layers * costs.cache_bytes, costs.device_memory)
         self.guarded(self._load, shard, kv_tokens)
         return Capabilities(
             kv_tokens=kv_tokens,
@@ -70,7 +73,7 @@ class TorchEngine(TunedEngine):
             reads_checkpoint=True,
             device=str(self.device),
             precision=self.precision.name,
-            weight_bytes=read,
+            weight_bytes=layers * self._layer_bytes + is_last * costs.head_bytes,
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
@@ -119,9 +122,26 @@ class TorchEngine(TunedEngine):
         devices.return_unused_memory(self.device)
         self.start(shard, kv_tokens, rotary)
 
-    def _workspace_bytes(self, shard: Shard) -> int:
-        """An estimate of the largest step's activations and logits, and the rotary tables."""
+    @property
+    def _layer_bytes(self) -> int:
+        return self.precision.bytes_of(self.spec.layer_parameters, self.precision.bits)
+
+    def _sizes(self) -> Costs:
         spec, config = self.spec, self.config
+        table = self.precision.bytes_of(spec.vocab_size * spec.hidden_size, self.precision.table_bits)
+        cache = 2 * spec.attention.kv_size * self.cache_dtype.itemsize
+        # An estimate of the largest step's activations, and the rotary tables.
         tokens = min(self.prefill_chunk + config.max_sequences, config.max_context * config.max_sequences)
-        width = 2 * (spec.mlp_in_size + spec.qkv_size + spec.hidden_size) + spec.vocab_size * shard.is_last_layer()
-        return 4 * (tokens * width + config.max_context * spec.attention.head_dim)
+        width = 2 * (spec.mlp_in_size + spec.qkv_size + spec.hidden_size)
+        workspace = 4 * (tokens * width + config.max_context * spec.attention.head_dim)
+        return Costs(
+            layer_bytes=self._layer_bytes + self.reserved_bytes(cache) - self.reserved_bytes(0),
+            head_bytes=table,
+            first_bytes=table,
+            last_bytes=4 * tokens * spec.vocab_size,
+            tied_bytes=table * (spec.names.head == spec.names.embedding),
+            stage_bytes=workspace + self.reserved_bytes(0),
+            cache_bytes=cache,
+            device=str(self.device),
+            device_memory=devices.free_memory(self.device, int(config.free_memory / config.device_share)),
+        )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infercore import Shard
-from infercore.models import Checkpoint, DecoderSpec, NormSpec
+from infercore.models import Checkpoint, NormSpec
 from infercore_torch.arena import Arena
 from infercore_torch.bags import Bags
 from infercore_torch.devices import return_unused_memory
@@ -113,15 +113,6 @@ class Loader:
         if isinstance(matrix, Bags):
             return partial(matrix.multiply, bias)
         return unpadded(self.packed_product(matrix), matrix, self.checkpoint.weights.shape(name), bias)
-
-
-def weight_bytes(spec: DecoderSpec, shard: Shard, precision: Precision) -> tuple[int, int]:
-    """Return the bytes of a shard's matrices: all of them, and those that are read to decode a token."""
-    table = precision.bytes_of(spec.vocab_size * spec.hidden_size, precision.table_bits)
-    read = precision.bytes_of(shard.get_layer_count() * spec.layer_parameters, precision.bits)
-    read += table * shard.is_last_layer()
-    is_shared = shard.is_last_layer() and spec.names.head == spec.names.embedding
-    return read + table * (shard.is_first_layer() and not is_shared), read
 
 
 def _look_up(table: _Matrix, width: int, tokens: Tensor) -> Tensor:

@@ -1,13 +1,20 @@
 """What this machine can give a model. A container's limits count, where there are any."""
 
+import ctypes
 import math
 import os
+import platform
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_PROBE_BYTES = 256 * 2**20  # more than most caches, and less than most models
+_PROBE_ROUNDS = 7
 
 
 def default_threads() -> int:
@@ -25,6 +32,24 @@ def free_memory() -> int:
     taken = psutil.Process().memory_info().rss
     limits = [max(limit - taken, 0) for limit in _cgroup_numbers("memory.max")]
     return min([psutil.virtual_memory().available, *limits])
+
+
+def read_bandwidth(threads: int) -> float:
+    """The bytes that this many threads read in a second, in the best round. Decoding is bound by that."""
+    parts = np.ones((threads, max(min(_PROBE_BYTES, free_memory() // 4) // threads, 1)), np.uint8)
+    seconds = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(_PROBE_ROUNDS):
+            started = time.perf_counter()
+            list(pool.map(np.max, parts))
+            seconds.append(time.perf_counter() - started)
+    return parts.nbytes / min(seconds)
+
+
+def return_freed_memory() -> None:
+    """glibc would otherwise keep the holes in its heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_dir() -> Path:

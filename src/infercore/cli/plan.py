@@ -1,0 +1,21 @@
+"""`infercore plan`."""
+
+from typing import Any
+
+from infercore.cli.options import cluster_settings, machine_settings, model_settings, with_options
+from infercore.cli.terminal import printable
+
+
+@with_options(model_settings, machine_settings, cluster_settings)
+def plan(settings: dict[str, Any]) -> None:
+    """Show how 'serve' would split the model, with its memory and speed, and load nothing."""
+    import asyncio
+
+    from infercore.cluster.head.preview import preview
+    from infercore.llm.choosing import place
+    from infercore.llm.heading import setup_of
+    from infercore.llm.options import Options
+
+    model = settings.pop("model", None)
+    options = Options(**settings)
+    print(printable(asyncio.run(preview(setup_of(place(model, options), options)))))

@@ -1,0 +1,148 @@
+"""The head's parts, put together: its own engine, the roster of nodes, and the planner."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+
+from infercore.cluster import tasks
+from infercore.cluster.head.member import Local, Member
+from infercore.cluster.head.planner import Brief, Planner
+from infercore.cluster.head.roster import MAX_PEERS, RETRY_AFTER_FAULT_S, Roster
+from infercore.cluster.net.addresses import Address
+from infercore.cluster.net.dialing import Dialer
+from infercore.cluster.net.trust import Trust, require_token
+from infercore.cluster.survey import Offer, survey
+from infercore.cluster.weights.library import Library
+from infercore.cluster.wire import facts
+from infercore.cluster.wire.jobs import bounds_of, encode_job
+from infercore.cluster.worker import Worker
+from infercore.contract import ConfigError, InfercoreError, ModelInfo
+from infercore.models import Checkpoint
+from infercore.partitioning import Strategy
+from infercore.plugins import EngineSpec
+from infercore.runtime.lending import Lending, Task
+from infercore.runtime.stage import LOCAL
+
+logger = logging.getLogger(__name__)
+
+LEAST_TOKENS = 2048
+"""Unless the user sets the context, a plan must be able to cache this much."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What the user asked for. `engine` is None on a head that has none, and `context_is_set` makes it a must."""
+
+    task: Task
+    model: Checkpoint | ModelInfo
+    engine: EngineSpec | None
+    lending: Lending
+    context_is_set: bool
+    peers: Sequence[str]
+    discover: bool
+    trust: Trust | None
+    strategy: Strategy
+    split: Sequence[int] | None
+
+
+@dataclass
+class Head:
+    """`local` is the head's own member, while it can take a stage. `local_fault` is why it last could not."""
+
+    task: Task
+    vocab_size: int
+    roster: Roster
+    planner: Planner
+    local: Local | None = None
+    local_fault: InfercoreError | None = None
+
+    @property
+    def title(self) -> str:
+        """The model, with the precision of all its stages."""
+        precision = self.task.dtype if self.task.quantize in (None, "none") else self.task.quantize
+        return f"{self.task.model_id} at {precision}" if precision else self.task.model_id
+
+    @property
+    def members(self) -> list[Member]:
+        return [*filter(None, [self.local]), *self.roster.members.values()]
+
+
+async def open_head(setup: Setup, resources: AsyncExitStack, *, looks_only: bool = False) -> Head:
+    """Begin to look for nodes, and return without waiting for any."""
+    addresses = _checked_peers(setup)
+    task, offer = await _settle_precision(setup)
+    library = await asyncio.to_thread(Library, setup.model) if isinstance(setup.model, Checkpoint) else None
+    greeting = facts.greeting(socket.gethostname())
+    model = setup.model if isinstance(setup.model, ModelInfo) else library
+    assert model is not None
+    job = await asyncio.to_thread(encode_job, greeting, task, model)
+    shape = setup.model.spec if isinstance(setup.model, Checkpoint) else setup.model
+    bounds = bounds_of(job, shape)
+    brief = Brief(
+        model_id=task.model_id,
+        n_layers=shape.n_layers,
+        activation_bytes=4 * (bounds.hidden_size or 1),
+        max_context=task.max_context,
+        least_tokens=task.max_context if setup.context_is_set else min(task.max_context, LEAST_TOKENS),
+        strategy=setup.strategy,
+        split=setup.split,
+    )
+    roster = Roster(Dialer(greeting, setup.trust), job, bounds, library, looks_only=looks_only)
+    head: Head = Head(task, shape.vocab_size, roster, Planner(brief, roster, lambda: head.local))
+    if setup.engine is not None and offer is not None:
+        worker = Worker(LOCAL, setup.engine, setup.lending.configure(setup.engine, task), shape.vocab_size)
+        resources.push_async_callback(worker.close)
+        resources.push_async_callback(tasks.stop, [asyncio.create_task(_keep_local(head, worker, offer, library))])
+    resources.push_async_callback(roster.close)
+    roster.open(addresses, discover=setup.discover)
+    await asyncio.sleep(0)  # for the local member to be there
+    return head
+
+
+def _checked_peers(setup: Setup) -> list[Address]:
+    addresses = [Address.parse(text) for text in setup.peers]
+    if len(set(addresses)) < len(addresses) or len(addresses) > MAX_PEERS:
+        raise ConfigError(f"Each peer may be given once, and there may be {MAX_PEERS}.")
+    if setup.discover or not all(address.is_loopback for address in addresses):
+        require_token(setup.trust)
+    if setup.split is not None and not setup.discover and len(setup.split) > 1 + len(addresses):
+        raise ConfigError(
+            f"The split has {len(setup.split)} counts, for this machine and {len(addresses)} peers. "
+            "Give one for this machine, which may be 0, and then one for each peer."
+        )
+    return addresses
+
+
+async def _settle_precision(setup: Setup) -> tuple[Task, Offer | None]:
+    """Every stage gets the precision that the head's own device would have alone. Return it, and the head's offer."""
+    task, engine, lending = setup.task, setup.engine, setup.lending
+
+    async def offer() -> Offer | None:
+        return None if engine is None else await survey(engine, lending.configure(engine, task), lending)
+
+    if task.checkpoint is not None and task.dtype is None:
+        is_cpu = (own := await offer()) is None or own.costs.device == "cpu"
+        has_int8 = engine is None or "int8" in engine.quantizations
+        task = replace(task, quantize=task.quantize or ("int8" if is_cpu and has_int8 else "none"))
+        if task.quantize == "none" and is_cpu and (engine is None or "float32" in engine.dtypes):
+            task = replace(task, dtype="float32")
+    return task, await offer()
+
+
+async def _keep_local(head: Head, worker: Worker, offer: Offer, library: Library | None) -> None:
+    def on_end(member: Member) -> None:
+        head.local, head.local_fault = None, member.fault
+        head.roster.changed.set()
+        ended.set()
+
+    while True:
+        ended = asyncio.Event()
+        head.local = Local(worker, offer, library, on_end)
+        head.roster.changed.set()
+        await ended.wait()
+        await asyncio.sleep(RETRY_AFTER_FAULT_S)
+        logger.warning("This machine could not run its stage, and will try again. %s", head.local_fault)
+        await worker.unload()  # this also waits for an engine that hangs

@@ -1,0 +1,150 @@
+"""A node, from the head's end of the link."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NoReturn
+
+from infercore.cluster import tasks
+from infercore.cluster.errors import LinkError, NodeError, plain
+from infercore.cluster.head.member import Listener, Member
+from infercore.cluster.net.addresses import MAX_ADDRESSES
+from infercore.cluster.net.dialing import CALL_PATIENCE_S, Connection, Dialer
+from infercore.cluster.net.transport import explained, messages, send_all
+from infercore.cluster.step import Step
+from infercore.cluster.weights.library import Library
+from infercore.cluster.wire import facts, steps
+from infercore.cluster.wire import node_pb2 as pb
+from infercore.contract import Capabilities, Shard
+from infercore.partitioning import Link
+from infercore.runtime.stage import LOCAL
+
+logger = logging.getLogger(__name__)
+
+_REPORT_PATIENCE_S = 10
+
+
+class Remote(Member):
+    """`link` is the one between it and the head."""
+
+    def __init__(
+        self, name: str, connection: Connection, link: Link, bounds: steps.Bounds, on_end: Callable[[Member], None]
+    ) -> None:
+        super().__init__(name, on_end)
+        self.id, self.address, self.link = connection.node.id, connection.address, link
+        self._addresses = list(dict.fromkeys([str(self.address), *connection.node.addresses]))[:MAX_ADDRESSES]
+        self._stub, self._bounds = connection.stub, bounds
+        self._key = secrets.token_hex(16)
+        self._metadata = [(facts.SESSION_KEY, self._key)]
+        self._outbox: asyncio.Queue[pb.ToNode] = asyncio.Queue()
+        self._listener: Listener | None = None
+
+    async def describe(self, job: pb.Job) -> None:
+        """Learn its offer, and ask nothing of it."""
+        with explained():
+            self.offer = facts.decode_offer(await self._stub.Describe(job, timeout=CALL_PATIENCE_S))
+
+    async def attach(self, job: pb.Job, library: Library | None, dialer: Dialer, joined: Callable[[], None]) -> None:
+        """Have it take the job, call `joined`, and keep the link until the member ends or this raises why."""
+        with explained():
+            call = self._stub.Attach(metadata=self._metadata)
+            reports = messages(call)
+            self._outbox.put_nowait(pb.ToNode(job=job))
+
+            async def follow() -> None:
+                first = await tasks.first_of(_next(reports), _too_slow())
+                self.offer = facts.decode_offer(first.offer)
+                joined()
+                supply = [] if library is None else [self._supply(library, dialer)]
+                await tasks.first_of(self._listen(reports), *supply)
+
+            await tasks.first_of(self._until_ended(), follow(), send_all(self._outbox, call))
+
+    async def measure(self, other: "Remote") -> tuple[str, Link] | None:
+        """Return the address at which this node best reaches `other`, with that link. None if it cannot."""
+
+        async def ask() -> tuple[str, Link] | None:
+            try:
+                with explained():
+                    path = await self._stub.Measure(pb.Whereabouts(id=other.id, addresses=other._addresses))
+            except LinkError:
+                raise
+            except NodeError as error:
+                logger.debug("%s cannot reach %s. %s", self.name, other.name, error)
+                return None
+            return path.address, facts.decode_link(path)
+
+        return await self._guarded(ask())
+
+    async def connect(self, epoch: int, listener: Listener, onward: "tuple[Remote, str] | None") -> None:
+        """`onward` is the next stage, with the address at which this node reaches it."""
+        self._listener = listener
+        wiring = pb.Wiring(epoch=epoch)
+        if onward is not None:
+            wiring.next_id, wiring.next_session, wiring.next_address = onward[0].id, onward[0]._key, onward[1]
+        await self._guarded(self._call(self._stub.Connect, wiring))
+
+    async def fetch(self, shard: Shard) -> None:
+        await self._guarded(self._call(self._stub.Fetch, _layers(shard)))
+
+    async def finished(self) -> int:
+        reply: pb.Finished = await self._guarded(self._call(self._stub.Report, pb.Nothing(), _REPORT_PATIENCE_S))
+        return reply.step
+
+    def send(self, step: Step) -> None:
+        self._outbox.put_nowait(pb.ToNode(step=steps.encode(step, LOCAL)))
+
+    async def _load(self, shard: Shard) -> Capabilities:
+        return facts.decode_capabilities(await self._call(self._stub.Load, _layers(shard)))
+
+    async def _unload(self) -> None:
+        await self._call(self._stub.Unload, pb.Nothing())
+
+    async def _call(self, method: Callable[..., Awaitable[Any]], request: object, patience: float | None = None) -> Any:
+        with explained():
+            return await method(request, metadata=self._metadata, timeout=patience)
+
+    async def _until_ended(self) -> None:
+        await self._ended.wait()
+
+    async def _listen(self, reports: AsyncIterator[pb.ToHead]) -> None:
+        async for report in reports:
+            match report.WhichOneof("kind"):
+                case "step" if self._listener is not None:
+                    self._listener.deliver(steps.decode(report.step, self._bounds, f"The head, by {self.name},"))
+                case "link_lost" if self._listener is not None:
+                    self._listener.link_lost(self, report.link_lost)
+                case "activity":
+                    self.activity = plain(report.activity)
+                    if self.activity:
+                        logger.info("%s is %s.", self.name, self.activity)
+                case "leaving":
+                    raise LinkError("It has left.")
+        raise LinkError("The connection closed.")
+
+    async def _supply(self, library: Library, dialer: Dialer) -> None:
+        # On a connection of its own, so that a step never queues behind weights.
+        connection = await dialer.connect(self.address, self.id)
+        try:
+            call = connection.stub.Supply(metadata=self._metadata)
+            async for wanted in messages(call):
+                await call.write(await tasks.detached(library.piece, wanted))
+        finally:
+            await connection.close()
+        raise LinkError("The connection closed.")
+
+
+def _layers(shard: Shard) -> pb.Layers:
+    return pb.Layers(start=shard.start_layer, end=shard.end_layer)
+
+
+async def _next(reports: AsyncIterator[pb.ToHead]) -> pb.ToHead:
+    if (report := await anext(reports, None)) is None:
+        raise LinkError("The connection closed.")
+    return report
+
+
+async def _too_slow() -> NoReturn:
+    await asyncio.sleep(CALL_PATIENCE_S)
+    raise LinkError("It does not answer.")

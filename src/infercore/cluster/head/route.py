@@ -1,0 +1,123 @@
+"""The pipeline of one layout: from the head, through each stage in turn, and back."""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from infercore.cluster import tasks
+from infercore.cluster.errors import LinkError, NodeError
+from infercore.cluster.head.links import Links
+from infercore.cluster.head.member import Local, Member
+from infercore.cluster.head.planner import Layout
+from infercore.cluster.head.remote import Remote
+from infercore.cluster.step import Step, Tally
+from infercore.contract import EngineError, RowOutput
+from infercore.runtime.scheduler import Plan
+from infercore.runtime.stage import StageInfo, check_outputs
+
+# Pings show a dead process, but not an engine that hangs in a live one. That shows as a step which is overdue.
+STALL_S = 120
+_STALL_FACTOR = 10  # of the time that the step's tokens would take one by one, if that is longer
+_CHECK_EVERY_S = 1
+
+
+@dataclass(frozen=True)
+class _Flight:
+    number: int
+    tokens: int
+    outcome: "asyncio.Future[Step]"
+
+
+class Route:
+    """It is never mended. Once it is broken, its steps in flight never return, and the head makes another.
+
+    Attributes:
+        tallies: Each stage's, as of the last step that came back.
+    """
+
+    def __init__(self, layout: Layout, links: Links, epoch: int, vocab_size: int) -> None:
+        self.layout = layout
+        self.stages: list[StageInfo] = []
+        self.tallies = (Tally(),) * len(layout.stages)
+        self._members, self._links, self._epoch, self._vocab_size = layout.members, links, epoch, vocab_size
+        self._flights: deque[_Flight] = deque()
+        self._sent = 0
+        self._moved_at = time.monotonic()
+        self._cut: asyncio.Queue[Member] = asyncio.Queue()
+
+    async def open(self) -> None:
+        """Load every stage, and wire them together."""
+        loaded = await tasks.all_of(member.load(shard) for member, shard in self.layout.stages)
+        self.stages = [
+            StageInfo(engine_name=member.offer.engine, shard=shard, capabilities=capabilities, node=member.name)
+            for (member, shard), capabilities in zip(self.layout.stages, loaded, strict=True)
+        ]
+        await tasks.all_of(map(self._connect, self._members, [*self._members[1:], None]))
+
+    async def broken(self) -> NoReturn:
+        """Raise a NodeError as soon as a member or a link fails."""
+        await tasks.first_of(*(member.ended() for member in self._members), self._any_cut(), self._watch())
+
+    async def run(self, plan: Plan) -> tuple[RowOutput, ...]:
+        self._sent += 1
+        if not self._flights:
+            self._moved_at = time.monotonic()
+        self._flights.append(flight := _Flight(self._sent, len(plan.tokens), asyncio.Future()))
+        tokens = np.array(plan.tokens, np.int64)
+        self._members[0].send(Step(self._epoch, flight.number, plan.rows, tokens, None, plan.forks, plan.releases))
+        step = await flight.outcome
+        if step.error is not None:
+            raise EngineError(step.error)
+        try:
+            check_outputs(plan.rows, step.outputs, self._vocab_size)
+        except EngineError as error:
+            raise EngineError(f"On {self._members[-1].name}: {error}") from None
+        return step.outputs
+
+    def deliver(self, step: Step) -> None:
+        if step.epoch != self._epoch:
+            return
+        if not self._flights or self._flights[0].number != step.number:
+            self._members[-1].end(NodeError(f"It returned step {step.number} out of turn."))
+            return
+        self._moved_at = time.monotonic()
+        if len(step.tallies) == len(self.tallies):
+            self.tallies = step.tallies
+        if not (outcome := self._flights.popleft().outcome).done():
+            outcome.set_result(step)
+
+    def link_lost(self, sender: Member, epoch: int) -> None:
+        if epoch == self._epoch:
+            self._cut.put_nowait(sender)
+
+    async def _connect(self, member: Member, following: Member | None) -> None:
+        if isinstance(member, Local):
+            await member.connect(self._epoch, self.deliver if following is None else following.send)
+        elif isinstance(member, Remote):
+            onward = (
+                (following, self._links.address(member, following) or "") if isinstance(following, Remote) else None
+            )
+            await member.connect(self._epoch, self, onward)
+
+    async def _any_cut(self) -> NoReturn:
+        sender = await self._cut.get()
+        self._links.forget(sender)
+        raise LinkError(f"{sender.name} lost its link to the next stage.")
+
+    async def _watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_CHECK_EVERY_S)
+            if self._flights:
+                oldest, waited = self._flights[0], time.monotonic() - self._moved_at
+                if waited > max(STALL_S, _STALL_FACTOR * oldest.tokens * self.layout.token_seconds):
+                    await self._blame(oldest.number, waited)
+
+    async def _blame(self, number: int, waited: float) -> None:
+        finished = await tasks.all_of(member.finished() for member in self._members)
+        if self._flights and self._flights[0].number == number:
+            stuck = (member for member, last in zip(self._members, finished, strict=True) if last < number)
+            next(stuck, self._members[-1]).end(NodeError(f"It has not finished a step in {waited:.0f} s."))

@@ -1,0 +1,36 @@
+"""The machines of a cluster, as `GET /cluster` shows them."""
+
+from collections.abc import Collection
+from typing import Any
+
+from infercore.cluster.head.head import Head
+from infercore.cluster.head.member import Member
+from infercore.cluster.head.remote import Remote
+from infercore.runtime.stage import LOCAL
+
+
+def describe_nodes(head: Head, active: Collection[Member]) -> list[dict[str, Any]]:
+    nodes = [_describe(member, member in active) for member in head.members]
+    if head.local is None:
+        nodes.insert(0, {"name": LOCAL, "state": "absent", "reason": str(head.local_fault or "It has no engine.")})
+    for peer in head.roster.absent:
+        reason = "It is joining." if peer.is_joining or peer.fault is None else str(peer.fault)
+        nodes.append({"name": str(peer), "state": "absent", "address": str(peer.addresses[0]), "reason": reason})
+    return nodes
+
+
+def _describe(member: Member, is_active: bool) -> dict[str, Any]:
+    offer = member.offer
+    node: dict[str, Any] = {
+        "name": member.name,
+        "state": "active" if is_active else "spare",
+        "engine": offer.engine,
+        "device": offer.costs.device,
+        "memory_bytes": offer.memory,
+        "read_bytes_per_second": offer.bandwidth,
+        "activity": member.activity or None,
+    }
+    if isinstance(member, Remote):
+        link = member.link
+        node.update(address=str(member.address), link_seconds=link.latency, link_bytes_per_second=link.bandwidth)
+    return node

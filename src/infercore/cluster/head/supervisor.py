@@ -1,0 +1,158 @@
+"""Keeps a working pipeline under the driver, whatever happens to the nodes."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from infercore.cluster import tasks
+from infercore.cluster.errors import NodeError
+from infercore.cluster.head import links
+from infercore.cluster.head.head import Head
+from infercore.cluster.head.planner import Layout, waiting_for
+from infercore.cluster.head.route import Route
+from infercore.cluster.head.status import describe_nodes
+from infercore.cluster.head.upkeep import await_better
+from infercore.cluster.wire.steps import MAX_PREFILL_CHUNK
+from infercore.contract import UnavailableError
+from infercore.runtime.driver import Driver
+from infercore.runtime.pipeline import limits_of
+
+logger = logging.getLogger(__name__)
+
+_PEER_PATIENCE_S = 10
+_BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.05, 2
+
+
+class Supervisor:
+    """The driver holds every answer's tokens, so a loss costs only a new route and a replay."""
+
+    def __init__(self, head: Head, *, has_split: bool, max_queue: int, recovery_timeout: float) -> None:
+        self._head, self._has_split, self._max_queue, self._timeout = head, has_split, max_queue, recovery_timeout
+        self._driver: Driver | None = None
+        self._route: Route | None = None
+        self._loading: Layout | None = None
+        self._lack = ""
+        self._recoveries = 0
+        self._epochs = count(1)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> Driver:
+        """Wait, for however long it takes, until the model can be served."""
+        if not self._has_split:
+            await self._head.roster.settle(_PEER_PATIENCE_S)
+        self._driver = driver = self._adopt(route := await self._establish(None))
+        self._tasks.append(asyncio.create_task(self._supervise(driver, route)))
+        return driver
+
+    async def close(self) -> None:
+        await tasks.stop(self._tasks)
+        if self._driver is not None:
+            self._driver.pause()  # a step in flight on a frozen node would never come back
+            await self._driver.close()
+
+    @property
+    def waiting_for(self) -> str | None:
+        """Why requests are being refused, if they are."""
+        if self._driver is not None and self._driver.refusal is None:
+            return None
+        if self._loading is not None:
+            busy = (f" {member.name} is {member.activity}." for member in self._loading.members if member.activity)
+            return f"The model is loading.{''.join(busy)}"
+        return self._lack or waiting_for(self._head.roster.absent) or "Looking for nodes."
+
+    def status(self) -> dict[str, Any]:
+        status: dict[str, Any] = self._driver.status() if self._driver else {"stages": [], "running": 0, "waiting": 0}
+        for stage, tally in zip(status["stages"], self._route.tallies if self._route else (), strict=False):
+            stage.update(busy_seconds=tally.busy_seconds, cached_sequences=tally.sequences)
+        layout = self._route.layout if self._route else self._loading
+        return status | {
+            "state": "serving" if self._route else "waiting" if self.waiting_for else "recovering",
+            "waiting_for": self.waiting_for,
+            "nodes": describe_nodes(self._head, layout.members if layout else []),
+            "recoveries": self._recoveries,
+        }
+
+    async def _supervise(self, driver: Driver, route: Route) -> None:
+        try:
+            while True:
+                route = await self._replace(driver, route)
+        except Exception:
+            logger.exception("The cluster has failed.")
+            self._route, self._lack = None, "The cluster has failed unexpectedly. The server's log has the details."
+            driver.pause()
+            driver.refuse(self._lack)
+
+    async def _replace(self, driver: Driver, route: Route) -> Route:
+        """Serve on `route` until it breaks or is bettered, and then put another in its place."""
+        better = None
+        try:
+            better = await tasks.first_of(
+                route.broken(), await_better(self._head, route.layout, lambda: driver.is_idle)
+            )
+        except NodeError as error:
+            logger.warning("The pipeline is broken, and answers are paused. %s", error)
+        if better is not None and not driver.is_idle:  # a request came in the last moment
+            return route
+        self._route, paused_at = None, time.monotonic()
+        driver.pause()
+        too_long = f"The cluster has not recovered within the limit of {self._timeout:g} s."
+        deadline = asyncio.get_running_loop().call_later(self._timeout, driver.refuse, too_long)
+        try:
+            route = await self._establish(better)
+        finally:
+            deadline.cancel()
+        self._adopt(route)
+        if better is None:
+            self._recoveries += 1
+            logger.info("Recovered after %.1f s.", time.monotonic() - paused_at)
+        return route
+
+    async def _establish(self, layout: Layout | None) -> Route:
+        head, failures = self._head, 0
+        while True:
+            head.roster.changed.clear()
+            try:
+                is_first = self._driver is None
+                layout = layout or await head.planner.choose(only_split=is_first, live_tokens=self._live_tokens())
+                self._loading, self._lack = layout, ""
+                route = Route(layout, head.planner.links, next(self._epochs), head.vocab_size)
+                await tasks.first_of(route.broken(), route.open())
+                return route
+            except UnavailableError as error:
+                await self._do_without(str(error))
+            except NodeError:
+                if self._driver is None and head.local_fault is not None:  # as on one machine, that stops a start
+                    raise head.local_fault from None
+                await asyncio.sleep(min(failures * _BACK_OFF_S, _LONGEST_BACK_OFF_S))
+                failures += 1
+            finally:
+                layout = self._loading = None
+
+    async def _do_without(self, lack: str) -> None:
+        if lack != self._lack:
+            logger.warning("%s", lack)
+        self._lack = lack
+        if self._driver is not None:
+            self._driver.refuse(lack)
+        with suppress(asyncio.TimeoutError):  # a link may heal, and a peer's reason may change
+            await asyncio.wait_for(self._head.roster.changed.wait(), links.RETRY_S / 10)
+
+    def _live_tokens(self) -> tuple[int, int]:
+        """What the paused answers may come to need, and what they need now."""
+        live = self._driver.scheduler.waiting if self._driver else ()
+        return max((each.max_length for each in live), default=0), max((len(each.tokens) for each in live), default=0)
+
+    def _adopt(self, route: Route) -> Driver:
+        task = self._head.task
+        limits = limits_of(route.stages, task.max_context, task.max_sequences, self._max_queue)
+        limits = replace(limits, prefill_chunk=min(max(limits.prefill_chunk, 1), MAX_PREFILL_CHUNK))
+        driver = self._driver or Driver(route, limits)
+        driver.resume(route, limits)
+        self._route = route
+        context = min(task.max_context, limits.kv_tokens)
+        logger.info("Layers %s, with a context of %d.", route.layout, context)
+        return driver

@@ -1,0 +1,1 @@
+"""How machines find, trust and reach each other."""

@@ -1,0 +1,1 @@
+"""A machine that lends itself to a head."""

@@ -1,0 +1,98 @@
+"""A node's work for one head, from the moment that it attaches until it goes away."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from infercore.cluster.errors import NodeError
+from infercore.cluster.net.dialing import Dialer
+from infercore.cluster.node.onward import Onward
+from infercore.cluster.node.terms import Terms
+from infercore.cluster.step import Step
+from infercore.cluster.weights.origins import HeadOrigin
+from infercore.cluster.wire import node_pb2 as pb
+from infercore.cluster.wire import steps
+from infercore.cluster.worker import Worker
+from infercore.contract import Capabilities, Shard
+
+logger = logging.getLogger(__name__)
+
+
+class Session:
+    """Closing it frees the engine, and with it every cache.
+
+    Attributes:
+        outbox: What is to be sent to the head.
+    """
+
+    def __init__(self, terms: Terms, dialer: Dialer) -> None:
+        self._terms, self._dialer, self._name = terms, dialer, dialer.greeting.name
+        self.outbox: asyncio.Queue[pb.ToHead] = asyncio.Queue()
+        self.head_origin = HeadOrigin()
+        self.worker = Worker(self._name, terms.spec, terms.config, terms.bounds.vocab_size)
+        self._onward: Onward | None = None
+
+    def receive(self, message: pb.Step) -> None:
+        self.worker.put(steps.decode(message, self._terms.bounds, self._name))
+
+    async def fetch(self, layers: pb.Layers) -> Shard:
+        shard = Shard(self._terms.config.model_id, layers.start, layers.end, self._terms.n_layers)
+        if self._terms.holdings is not None:
+            with self._busy():
+                await self._terms.holdings.fetch(shard, self.head_origin, self._tell)
+        return shard
+
+    async def load(self, layers: pb.Layers) -> Capabilities:
+        await self._disconnect()
+        shard = await self.fetch(layers)
+        with self._busy():
+            self._tell(f"loading layers {shard.start_layer} to {shard.end_layer}")
+            return await self.worker.load(shard)
+
+    async def unload(self) -> None:
+        await self._disconnect()
+        await self.worker.unload()
+
+    async def connect(self, wiring: pb.Wiring) -> None:
+        """If the next stage cannot be reached, the head hears of it as it would of a link that broke later."""
+
+        def on_loss() -> None:
+            self.outbox.put_nowait(pb.ToHead(link_lost=wiring.epoch))
+
+        await self._disconnect()
+        if not wiring.next_id:
+            await self.worker.begin(
+                wiring.epoch, lambda step: self.outbox.put_nowait(pb.ToHead(step=self._encode(step)))
+            )
+            return
+        try:
+            self._onward = onward = await Onward.open(self._dialer, wiring, on_loss)
+        except NodeError as error:
+            logger.warning("The next stage cannot be reached. %s", error)
+            on_loss()
+        else:
+            await self.worker.begin(wiring.epoch, lambda step: onward.outbox.put_nowait(self._encode(step)))
+
+    async def close(self) -> None:
+        await self._disconnect()
+        await self.worker.close()
+
+    async def _disconnect(self) -> None:
+        onward, self._onward = self._onward, None
+        if onward is not None:
+            await onward.close()
+
+    def _encode(self, step: Step) -> pb.Step:
+        return steps.encode(step, self._name)
+
+    def _tell(self, activity: str) -> None:
+        logger.info("Now %s.", activity)
+        self.outbox.put_nowait(pb.ToHead(activity=activity))
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.outbox.put_nowait(pb.ToHead(activity=""))

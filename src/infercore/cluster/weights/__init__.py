@@ -1,0 +1,1 @@
+"""How a node comes by the tensors of its layers."""

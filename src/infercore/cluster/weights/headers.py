@@ -1,0 +1,50 @@
+"""The header of a safetensors file: eight bytes for its length, and then JSON that says where each tensor lies."""
+
+import json
+from dataclasses import dataclass
+
+from infercore.contract import ModelError
+
+PREFIX_BYTES = 8
+
+_MAX_HEADER_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor's `size` bytes begin at `start`, counted from the beginning of the file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+    def header_alone(self, name: str) -> bytes:
+        """The beginning of a file that holds this tensor and no other."""
+        text = json.dumps({name: {"dtype": self.dtype, "shape": self.shape, "data_offsets": [0, self.size]}}).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(PREFIX_BYTES, "little") + text
+
+
+def header_length(file: str, prefix: bytes) -> int:
+    if not 2 <= (length := int.from_bytes(prefix, "little")) <= _MAX_HEADER_BYTES:
+        raise _damaged(file)
+    return length
+
+
+def parse_header(file: str, header: bytes) -> dict[str, Entry]:
+    entries = {}
+    try:
+        for name, fields in json.loads(header).items():
+            if name != "__metadata__":
+                (begin, end), shape = fields["data_offsets"], tuple(fields["shape"])
+                if not all(type(number) is int and 0 <= number < 2**62 for number in (begin, end - begin, *shape)):
+                    raise _damaged(file)
+                entries[name] = Entry(str(fields["dtype"]), shape, PREFIX_BYTES + len(header) + begin, end - begin)
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise _damaged(file) from None
+    return entries
+
+
+def _damaged(file: str) -> ModelError:
+    return ModelError(f"The header of {file} is damaged. Delete that file and fetch it again.")

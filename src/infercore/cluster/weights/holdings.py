@@ -1,0 +1,96 @@
+"""Opens the head's checkpoint on a node, and fetches the tensors of each shard that the node is given."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+
+from infercore.cluster.errors import NodeError
+from infercore.cluster.weights.mirror import Mirror
+from infercore.cluster.weights.origins import HubOrigin, Origin
+from infercore.cluster.wire import node_pb2 as pb
+from infercore.contract import ModelError, Shard
+from infercore.engine import machine
+from infercore.engine.sizes import format_size
+from infercore.models import Checkpoint, Family
+from infercore.models.source import CONFIG, WEIGHTS, FolderSource
+from infercore.models.tensors import read_index
+
+_REVISION = re.compile(r"[0-9a-f]{40}")
+_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_MAX_CONFIG_BYTES = 2**20
+_TELL_EVERY_S = 2
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """A folder that stands for the head's revision of a checkpoint."""
+
+    folder: Path
+    revision: str
+
+    def fetch(self, name: str) -> Path:
+        return FolderSource(self.folder).fetch(name)
+
+
+class Holdings:
+    """Nothing that the head sends is taken as a path: the node reads only within its own two caches.
+
+    Attributes:
+        model_id: What an engine may safely be told: the Hub's id, or the folder of the node's own copy.
+    """
+
+    def __init__(self, label: str, offered: pb.Checkpoint, families: Iterable[Family]) -> None:
+        repository, revision = offered.repository, offered.revision
+        if not _REVISION.fullmatch(revision) or (repository and not _REPOSITORY.fullmatch(repository)):
+            raise NodeError("The head named the model by something that is not a revision or a Hugging Face id.")
+        if len(offered.config) > _MAX_CONFIG_BYTES:
+            raise NodeError(f"The model's {CONFIG} is larger than the limit of {format_size(_MAX_CONFIG_BYTES)}.")
+        self._offered = offered
+        self._mirror = None
+        if (folder := _whole_in_hub_cache(offered)) is None:
+            self._mirror = Mirror(machine.cache_dir(), label, revision, offered.config)
+            folder = self._mirror.folder
+        self.checkpoint = Checkpoint(_Copy(folder, revision), families)
+        self.model_id = repository if repository and not os.path.exists(repository) else str(folder)
+        self._opened: tuple[Origin, Mapping[str, str]] | None = None
+        self._turn = asyncio.Lock()
+
+    async def fetch(self, shard: Shard, head: Origin, tell: Callable[[str], None]) -> None:
+        if (mirror := self._mirror) is None:
+            return
+        offered, names, told = self._offered, self.checkpoint.spec.names, -float(_TELL_EVERY_S)
+
+        def progress(done: int, total: int) -> None:
+            nonlocal told
+            if done == total or time.monotonic() - told >= _TELL_EVERY_S:
+                told = time.monotonic()
+                layers = f"layers {shard.start_layer} to {shard.end_layer}"
+                tell(f"fetching {layers} from {origin.name}: {format_size(done)} of {format_size(total)}")
+
+        async with self._turn:
+            if self._opened is None:
+                origin = HubOrigin(offered.repository, offered.revision, head) if offered.repository else head
+                self._opened = origin, await mirror.open(offered.small_files, head, origin)
+            origin, files = self._opened
+            tensors = [names.as_stored(name, files) for name in names.tensors(shard)]
+            if absent := [tensor for tensor in tensors if tensor not in files]:
+                raise ModelError(f"The weights have no tensor {absent[0]}, which {CONFIG} implies.")
+            await mirror.fetch({tensor: files[tensor] for tensor in tensors}, origin, progress)
+
+
+def _whole_in_hub_cache(offered: pb.Checkpoint) -> Path | None:
+    """A copy that the user already has is used where it lies."""
+    if not offered.repository:
+        return None
+    config = huggingface_hub.try_to_load_from_cache(offered.repository, CONFIG, revision=offered.revision)
+    if not isinstance(config, str):
+        return None
+    index = read_index(folder := Path(config).parent)
+    needed = {*offered.small_files, *(index.values() if index else [WEIGHTS])}
+    return folder if needed <= {path.name for path in folder.iterdir()} else None

@@ -1,0 +1,70 @@
+"""The head's checkpoint, as nodes may see it."""
+
+import hashlib
+from functools import cached_property
+
+from infercore.cluster.weights.headers import PREFIX_BYTES, header_length, parse_header
+from infercore.cluster.weights.origins import PIECE_BYTES
+from infercore.cluster.wire import node_pb2 as pb
+from infercore.contract import ModelError, Shard
+from infercore.models import Checkpoint
+from infercore.models.checkpoint import source_of
+from infercore.models.hub import HubSource
+from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX
+from infercore.models.tensors import read_index
+
+_SAMPLE_BYTES = 1024
+
+
+class Library:
+    """Its methods block. A node can ask only for the checkpoint's own files, whatever else is in the folder."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._names, self._source = checkpoint.spec.names, source_of(checkpoint)
+        folder = self._source.folder
+        self._index = read_index(folder)
+        self._weights = sorted(set(self._index.values())) if self._index else [WEIGHTS]
+        used = [name for name in SMALL_FILES if name != WEIGHTS_INDEX or self._index]
+        self._small = {name: (folder / name).stat().st_size for name in used if (folder / name).is_file()}
+
+    def describe(self) -> pb.Checkpoint:
+        return pb.Checkpoint(
+            revision=self._source.revision,
+            repository=self._source.repository if isinstance(self._source, HubSource) else None,
+            config=(self._source.folder / CONFIG).read_bytes(),
+            small_files=self._small,
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The Hub's commit, or a digest of a folder's config and of part of every tensor, which a copy shares."""
+        if isinstance(self._source, HubSource):
+            return self._source.revision
+        digest = hashlib.sha256((self._source.folder / CONFIG).read_bytes())
+        for name in self._weights:
+            with self._source.fetch(name).open("rb") as file:
+                digest.update(header := file.read(header_length(name, file.read(PREFIX_BYTES))))
+                for entry in parse_header(name, header).values():
+                    file.seek(entry.start + max(entry.size - _SAMPLE_BYTES, 0) // 2)
+                    digest.update(file.read(min(entry.size, _SAMPLE_BYTES)))
+        return digest.hexdigest()[:40]
+
+    def fetch(self, shard: Shard) -> None:
+        """Download the files of a shard that the head itself may have to run."""
+        index = self._index or {}
+        for file in {index.get(self._names.as_stored(name, index), WEIGHTS) for name in self._names.tensors(shard)}:
+            self._source.fetch(file)
+
+    def piece(self, wanted: pb.Range) -> pb.Piece:
+        if wanted.length > PIECE_BYTES or not (wanted.file in self._small or wanted.file in self._weights):
+            return pb.Piece(error="That is not a piece of the model.")
+        try:
+            path = self._source.folder / wanted.file if wanted.file in self._small else self._source.fetch(wanted.file)
+            with path.open("rb") as file:
+                file.seek(wanted.start)
+                data = file.read(wanted.length)
+        except (ModelError, OSError, ValueError) as error:
+            return pb.Piece(error=str(error))
+        if len(data) != wanted.length:
+            return pb.Piece(error="The file is truncated. Delete it on the head, and fetch it again.")
+        return pb.Piece(data=data, sha256=hashlib.sha256(data).digest())

@@ -1,0 +1,1 @@
+"""The messages between machines, and the checks on whatever arrives."""

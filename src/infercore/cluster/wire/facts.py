@@ -1,0 +1,63 @@
+"""What machines say of themselves, as messages."""
+
+import math
+import secrets
+from dataclasses import asdict, replace
+from typing import Any
+
+from google.protobuf.message import Message
+
+import infercore
+from infercore.cluster.errors import NodeError, plain
+from infercore.cluster.survey import Offer
+from infercore.cluster.wire import node_pb2 as pb
+from infercore.contract import Capabilities, Costs
+from infercore.partitioning import Link
+
+PROTOCOL = 1
+"""Machines work together only if they have the same."""
+
+SESSION_KEY = "infercore-session"
+
+
+def greeting(name: str) -> pb.Greeting:
+    """Make this process's greeting. Its id is drawn here, so that copies of one disk are told apart."""
+    return pb.Greeting(protocol=PROTOCOL, version=infercore.__version__, id=secrets.token_hex(8), name=name)
+
+
+def check_protocol(caller: pb.Greeting, node: pb.Greeting) -> None:
+    if caller.protocol != node.protocol:
+        raise NodeError(
+            f"The node speaks protocol {node.protocol} (infercore {plain(node.version)}), and its caller protocol "
+            f"{caller.protocol} (infercore {plain(caller.version)}). Install the same version on both."
+        )
+
+
+def encode_offer(offer: Offer) -> pb.Offer:
+    costs = pb.Costs(**asdict(offer.costs))
+    return pb.Offer(engine=offer.engine, memory=offer.memory, bandwidth=offer.bandwidth, costs=costs)
+
+
+def decode_offer(offer: pb.Offer) -> Offer:
+    if not (1 <= offer.bandwidth < math.inf and offer.costs.layer_bytes > 0):
+        raise NodeError("It made an offer with no speed or no size.")
+    costs = replace(Costs(**_fields(offer.costs)), tied_bytes=min(offer.costs.tied_bytes, offer.costs.first_bytes))
+    return Offer(engine=plain(offer.engine), memory=offer.memory, bandwidth=offer.bandwidth, costs=costs)
+
+
+def encode_capabilities(capabilities: Capabilities) -> pb.Capabilities:
+    return pb.Capabilities(**asdict(capabilities))
+
+
+def decode_capabilities(capabilities: pb.Capabilities) -> Capabilities:
+    return Capabilities(**_fields(capabilities))
+
+
+def decode_link(path: pb.Path) -> Link:
+    if not (0 <= path.latency < math.inf and 1 <= path.bandwidth < math.inf):
+        raise NodeError("It reported a link with no speed.")
+    return Link(path.latency, path.bandwidth)
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    return {field.name: plain(value) if isinstance(value, str) else value for field, value in message.ListFields()}

@@ -1,0 +1,34 @@
+"""The job that a head puts to its nodes."""
+
+from infercore.cluster.weights.library import Library
+from infercore.cluster.wire import node_pb2 as pb
+from infercore.cluster.wire.steps import Bounds
+from infercore.contract import ModelInfo
+from infercore.models import DecoderSpec
+from infercore.runtime.lending import Task
+
+
+def encode_job(head: pb.Greeting, task: Task, model: Library | ModelInfo) -> pb.Job:
+    return pb.Job(
+        head=head,
+        model=task.model_id.encode(errors="replace").decode(),
+        fingerprint=built_in_fingerprint(task.model_id, model) if isinstance(model, ModelInfo) else model.fingerprint,
+        checkpoint=None if isinstance(model, ModelInfo) else model.describe(),
+        dtype=task.dtype,
+        quantize=task.quantize,
+        max_context=task.max_context,
+        max_sequences=task.max_sequences,
+    )
+
+
+def built_in_fingerprint(model_id: str, model: ModelInfo) -> str:
+    return f"{model_id}-{model.n_layers}-{model.vocab_size}"
+
+
+def bounds_of(job: pb.Job, shape: DecoderSpec | ModelInfo) -> Bounds:
+    return Bounds(
+        vocab_size=shape.vocab_size,
+        hidden_size=shape.hidden_size if isinstance(shape, DecoderSpec) else None,
+        max_context=job.max_context,
+        max_sequences=job.max_sequences,
+    )

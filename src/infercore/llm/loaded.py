@@ -1,0 +1,63 @@
+"""A model that is ready for requests, wherever its stages are."""
+
+import asyncio
+from dataclasses import dataclass
+
+from infercore.contract import ModelInfo, SamplingParams, Tokenizer
+from infercore.models import Checkpoint
+from infercore.runtime.driver import Driver
+from infercore.runtime.stage import Stage
+from infercore.sampling.defaults import read_defaults
+from infercore.text.borrowed import EngineTokenizer
+from infercore.text.template import ChatTemplate
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    """Everything that a request needs. In a cluster, the stages under the driver may change."""
+
+    model_id: str
+    model: Checkpoint | ModelInfo
+    max_context: int
+    tokenizer: Tokenizer
+    defaults: SamplingParams
+    driver: Driver
+
+    @property
+    def context_length(self) -> int:
+        return min(self.max_context, self.driver.scheduler.limits.kv_tokens)
+
+    @property
+    def has_logits(self) -> bool:
+        is_real = isinstance(self.model, Checkpoint) or self.model.has_logits
+        return is_real and self.driver.pipeline.stages[-1].capabilities.logits
+
+
+async def read_small_files(model: Checkpoint | ModelInfo) -> SamplingParams:
+    """Return the model's defaults. A fault in its tokenizer shows here too, before any long download."""
+    if isinstance(model, ModelInfo):
+        return SamplingParams()
+    await asyncio.to_thread(lambda: model.tokenizer)
+    return read_defaults(model.generation_config)
+
+
+def tokenizer_of(model: Checkpoint | ModelInfo, first: Stage) -> Tokenizer:
+    if isinstance(model, ModelInfo):
+        return EngineTokenizer(
+            engine=first.engine,
+            shard=first.shard,
+            vocab_size=model.vocab_size,
+            eos_token_ids=frozenset(model.eos_token_ids),
+            template=ChatTemplate(model.chat_template).render,
+        )
+    own = model.tokenizer
+    if first.capabilities.reads_checkpoint:
+        return own
+    return EngineTokenizer(
+        engine=first.engine,
+        shard=first.shard,
+        vocab_size=own.vocab_size,
+        eos_token_ids=own.eos_token_ids,
+        template=own.render_chat,
+        bos_token_id=own.bos_token_id,
+    )
