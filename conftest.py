@@ -7,6 +7,8 @@ from tests.support.checkpoints import write_checkpoint
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for the torch engine's tests")
+    parser.addoption("--faults", type=int, default=16, help="for the cluster's chaos test")
+    parser.addoption("--chaos-seed", type=int, default=0)
 
 
 def pytest_configure(config):

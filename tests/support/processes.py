@@ -42,30 +42,50 @@ def wait_until(condition, timeout=120):
 
 
 @dataclass
-class Server:
+class Running:
     process: subprocess.Popen
+    log: Path
+
+    def logged(self, pattern, timeout=280):
+        """Wait until the log has a match, and return it."""
+
+        def match():
+            has_ended = self.process.poll() is not None
+            found = re.search(pattern, text := self.log.read_text())
+            assert found or not has_ended, text
+            return found
+
+        return wait_until(match, timeout)
+
+
+@dataclass
+class Server(Running):
     url: str
     http: httpx.Client
-    log: Path
 
     def cluster(self):
         return self.http.get("/cluster").json()
 
 
 @contextmanager
-def serving(*arguments):
+def running(*arguments, env=None, host=None):
+    """A `host` is one from tests.support.network."""
+    command = [*(host.prefix if host else ()), *COMMAND, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
-        process = subprocess.Popen([*COMMAND, "serve", "--port", "0", *map(str, arguments)], stderr=output)
-
-        def address():
-            assert process.poll() is None, log.read_text()
-            return re.search(r"Serving on (\S+)\n", log.read_text())
-
+        process = subprocess.Popen(command, stderr=output, env=os.environ | (env or {}))
         try:
-            url = wait_until(address, timeout=280)[1]
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
-                yield Server(process, url, http, log)
+            yield Running(process, log)
             assert "Traceback" not in log.read_text()
         finally:
             process.kill()
             process.wait()
+            print(f"--- {' '.join(map(str, arguments))}\n{log.read_text()[-20_000:]}")  # shown if the test fails
+
+
+@contextmanager
+def serving(*arguments, ready=True, env=None, host=None):
+    with running("serve", "--port", 0, *arguments, env=env, host=host) as server:
+        url = server.logged(r"Serving on (\S+)\n" if ready else r"(http://[\d.:]+)[/\n]")[1]
+        transport = host and host.transport_to(url)
+        with httpx.Client(base_url=url, timeout=120, trust_env=False, transport=transport) as http:
+            yield Server(server.process, server.log, url, http)

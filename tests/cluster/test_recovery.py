@@ -1,0 +1,135 @@
+import signal
+import time
+
+import pytest
+
+from tests.support.cluster import (
+    DUMMY,
+    Stream,
+    complete_all,
+    interrupted,
+    layout,
+    node_status,
+    requests,
+)
+from tests.support.processes import STATEFUL, wait_until
+
+SPLIT = [("local", 0, 1), ("a", 2, 4), ("b", 5, 7)]
+SLOW = ["--engine-option", "delay=0.001"]
+BODIES = requests(8, 200)
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["middle", "last"])
+def test_answers_outlive_a_killed_node_and_the_split_returns_with_it(cluster, alone, victim):
+    head, nodes = cluster.dummies("2,3,3")
+    expected, node = alone(BODIES), nodes[victim]
+    with interrupted(head, BODIES, expected):
+        node.kill()
+    assert node.name not in [name for name, _, _ in layout(head)]
+    assert node_status(head, node.name)["state"] == "absent"
+    node.start()
+    wait_until(lambda: layout(head) == SPLIT)
+    assert complete_all(head, BODIES) == expected
+    assert head.cluster()["recoveries"] == 1
+
+
+def test_streams_are_kept_alive_while_a_frozen_node_is_found_out(cluster, alone):
+    head, (first, _) = cluster.dummies("0,4,4")
+    with interrupted(head, BODIES, alone(BODIES)) as streams:
+        first.freeze()
+    assert all(stream.comments for stream in streams)
+    assert node_status(head, "a")["reason"] == "It does not answer."
+    first.thaw()
+    wait_until(lambda: layout(head) == [("a", 0, 3), ("b", 4, 7)])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_node_that_is_stopped_says_goodbye(cluster, alone, number):
+    head, (node,) = cluster.dummies("4,4")
+    with interrupted(head, BODIES, alone(BODIES)):
+        node.process.send_signal(number)
+    assert node.process.wait() == 0
+    head.logged("a is out of the cluster. It has left.")
+
+
+def test_too_little_memory_is_a_prompt_error_until_the_node_returns(cluster, alone):
+    node = cluster.node("a", *DUMMY, *SLOW, "--memory", "5MiB")
+    head = cluster.head([node], *STATEFUL, *SLOW, "--memory", "5MiB")
+    stream = Stream(head, requests(1, 30_000)[0])
+    wait_until(lambda: stream.pieces)
+    node.kill()
+    stream.thread.join()
+    assert "does not fit, by 3.0 MiB" in stream.error
+    for response in (head.http.get("/health"), head.http.post("/v1/completions", json=BODIES[0])):
+        assert response.status_code == 503
+        assert "does not fit" in response.text
+        assert "Waiting for a" in response.text
+    node.start()
+    wait_until(lambda: head.http.get("/health").is_success)
+    assert complete_all(head, BODIES) == alone(BODIES)
+
+
+def test_a_spare_loads_ahead_of_need_and_takes_over(cluster, alone):
+    nodes = [cluster.node(name, *DUMMY, *SLOW, "--memory", "5MiB") for name in "ab"]
+    head = cluster.head(nodes, *STATEFUL, *SLOW, "--memory", "5MiB", "--split", "4,4")
+    nodes[1].logged("Now loading layers")
+    assert node_status(head, "b")["state"] == "spare"
+    with interrupted(head, BODIES, alone(BODIES)):
+        nodes[0].kill()
+    assert [name for name, _, _ in layout(head)] == ["local", "b"]
+
+
+def test_a_recovery_that_takes_too_long_ends_the_answers_at_the_stated_limit(cluster):
+    head, (first, second) = cluster.dummies("0,4,4", "--memory", 0, "--recovery-timeout", 0.5)
+    stream = Stream(head, requests(1, 30_000)[0])
+    wait_until(lambda: stream.pieces)
+    second.freeze()  # it is asked to take over before it is found out
+    first.kill()
+    stream.thread.join()
+    assert stream.error == "The cluster has not recovered within the limit of 0.5 s."
+    second.thaw()
+    wait_until(lambda: head.http.get("/health").is_success)
+
+
+def test_a_better_node_is_not_used_until_live_answers_have_ended(cluster, alone):
+    fast = cluster.node("fast")
+    assert fast.address
+    fast.kill()
+    head = cluster.head([fast], *STATEFUL, "--engine-option", "delay=0.002")
+    (body,) = requests(1, 30_000)
+    with head.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+        lines = (line for line in response.iter_lines() if line)
+        next(lines)
+        fast.start()
+        fast.logged("Now loading layers 0 to 7")
+        time.sleep(1)  # for a change that must not come
+        assert layout(head) == [("local", 0, 7)]
+    wait_until(lambda: layout(head) == [("fast", 0, 7)])
+    assert complete_all(head, BODIES) == alone(BODIES)
+    assert head.cluster()["recoveries"] == 0
+
+
+def test_nodes_free_their_caches_when_the_head_dies_and_then_serve_another(cluster, alone):
+    first, nodes = cluster.dummies("2,3,3")
+    stream = Stream(first, requests(1, 30_000)[0])
+    wait_until(lambda: stream.pieces)
+    second = cluster.head(nodes, *STATEFUL, "--split", "0,1,7", ready=False)
+    wait_until(lambda: "It is working for another head" in second.http.get("/health").text)
+    first.process.kill()
+    stream.thread.join()
+    assert not stream.is_whole
+    for node in nodes:
+        node.logged("The layers and their caches are freed")
+    second.logged("Serving on")
+    assert complete_all(second, BODIES) == alone(BODIES)
+
+
+def test_a_head_stops_while_a_node_is_frozen(cluster):
+    head, (node,) = cluster.dummies("4,4", "--shutdown-timeout", 0)
+    stream = Stream(head, requests(1, 30_000)[0])
+    wait_until(lambda: stream.pieces)
+    node.freeze()
+    head.process.terminate()
+    assert head.process.wait() == 0
+    stream.thread.join()
+    assert "shut down" in stream.error
