@@ -1,60 +1,18 @@
 """Downloads, through the real client, from a small hub on loopback."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.hub import small_hub
 from tests.support.processes import error_of, infercore
-
-COMMIT = "c" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        name = self.path.rpartition("/")[2]
-        if self.path.startswith("/api/models/org/tiny/revision"):
-            siblings = [{"rfilename": path.name} for path in self.server.folder.iterdir()]
-            self.answer(200, json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode())
-        elif self.path.startswith("/org/tiny/resolve/") and name not in self.server.withheld:
-            self.answer(200, (self.server.folder / name).read_bytes())
-        else:
-            self.answer(403 if name in self.server.withheld else 404, b"")
-
-    do_HEAD = do_GET  # noqa: N815
-
-    def answer(self, status, body):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.requests, server.withheld = write_checkpoint(tmp_path / "tiny", indexed=True), [], set()
-        env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_OFFLINE": "0",
-            "INFERCORE_CACHE_DIR": str(tmp_path / "converted"),
-        }
+    with small_hub(write_checkpoint(tmp_path / "tiny", indexed=True)) as server:
+        server.env = env = server.env_for(tmp_path)
         server.run = lambda model="org/tiny": infercore("run", "hi", "--max-tokens", 8, "--model", model, env=env)
-        server.env = env
-        threading.Thread(target=server.serve_forever).start()
         yield server
-        server.shutdown()
 
 
 def test_a_model_is_downloaded_once_and_then_starts_without_the_network(hub):

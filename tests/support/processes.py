@@ -16,9 +16,14 @@ COMMAND = [sys.executable, "-m", "infercore"]
 STATEFUL = ["--engine", "dummy", "--model", "dummy-stateful"]
 
 
-def infercore(*arguments, stdin=b"", env=None):
+def _command(arguments, host):
+    """A `host` is one from tests.support.network."""
+    return [*(host.prefix if host else ()), *COMMAND, *map(str, arguments)]
+
+
+def infercore(*arguments, stdin=b"", env=None, host=None):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, env=os.environ | (env or {}), check=False
+        _command(arguments, host), input=stdin, capture_output=True, env=os.environ | (env or {}), check=False
     )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done
@@ -69,10 +74,8 @@ class Server(Running):
 
 @contextmanager
 def running(*arguments, env=None, host=None):
-    """A `host` is one from tests.support.network."""
-    command = [*(host.prefix if host else ()), *COMMAND, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
-        process = subprocess.Popen(command, stderr=output, env=os.environ | (env or {}))
+        process = subprocess.Popen(_command(arguments, host), stderr=output, env=os.environ | (env or {}))
         try:
             yield Running(process, log)
             assert "Traceback" not in log.read_text()

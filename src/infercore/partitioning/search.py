@@ -24,10 +24,11 @@ def cheapest(problem: Problem, combine: np.ufunc = np.add, ceiling: float = math
     hops = np.array([[problem.hop_seconds(sender, receiver) for receiver in range(count)] for sender in range(count)])
     entries = np.array([problem.hop_seconds(HEAD, index, activations=False) for index in range(count)])
     exits = np.array([problem.hop_seconds(index, HEAD, activations=False) for index in range(count)])
+    orders = list(_orders(problem, hops))  # the same under any ceiling, so a plan that meets one is found again
     for table in (*stages, hops, entries, exits):
         table[table > ceiling] = math.inf
     least, best = math.inf, None
-    for order in _orders(problem, hops):
+    for order in orders:
         indexes = [HEAD, *order]
         tables = [stages[index] for index in indexes], hops[np.ix_(indexes, indexes)], entries[indexes], exits[indexes]
         cost, stops = _along(*tables, combine)
