@@ -1,4 +1,4 @@
-"""The project's checks. `nox` runs all but `dist`, `gpu`, and `pythons`, which needs every supported Python."""
+"""The project's checks. `nox` runs `lint`, `types`, `tests` and `install`."""
 
 import re
 from pathlib import Path
@@ -16,6 +16,7 @@ DISTRIBUTIONS = [ROOT, *sorted(ROOT.glob("plugins/infer_*"))]
 EXTRAS = ",".join(PROJECT["project"]["optional-dependencies"])
 EDITABLE = [argument for folder in DISTRIBUTIONS for argument in ("--editable", str(folder))]
 PINNED = ("--constraint", str(ROOT / "constraints.txt"))
+PROTO = ROOT / "src/infercore/cluster/wire/node.proto"
 
 
 def group(*names: str) -> tuple[str, ...]:
@@ -24,12 +25,24 @@ def group(*names: str) -> tuple[str, ...]:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Style, and the rules on what may import what."""
-    session.install(*group("lint"))
+    """Style, the rules on what may import what, and that the stubs are fresh."""
+    session.install(*group("lint", "stubs"))
     session.install("--no-deps", *EDITABLE)
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports")
+    with TemporaryDirectory() as scratch:
+        generate_stubs(session, Path(scratch))
+        for fresh in Path(scratch).rglob("*.py*"):
+            if fresh.read_text() != PROTO.with_name(fresh.name).read_text():
+                session.error(f"{fresh.name} does not match {PROTO.name}. Run: nox -s stubs")
+
+
+@nox.session
+def stubs(session: nox.Session) -> None:
+    """Regenerate the gRPC stubs."""
+    session.install(*group("stubs"))
+    generate_stubs(session, ROOT / "src")
 
 
 @nox.session
@@ -95,6 +108,11 @@ def install(session: nox.Session, route: str) -> None:
                 answer = str(session.run(*command, env={"INFERCORE_CACHE_DIR": scratch}, silent=True, stderr=None))
                 if ("dummy" * 9 if "dummy" in model else "Paris") not in answer:
                     session.error(f"{' '.join(command)} said {answer!r}")
+
+
+def generate_stubs(session: nox.Session, target: Path) -> None:
+    outputs = [f"--{kind}_out={target}" for kind in ("python", "pyi", "grpc_python")]
+    session.run("python", "-m", "grpc_tools.protoc", f"-I{ROOT / 'src'}", *outputs, str(PROTO))
 
 
 def build(session: nox.Session, target: Path) -> None:

@@ -4,71 +4,15 @@ Run it from the repository's root, with nothing else running: python -m benchmar
 """
 
 import argparse
-import json
-import socket
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 
 from benchmarks import llama_cpp
 from benchmarks.figures import spread
+from benchmarks.servers import INFERCORE, decode_speed, server
 
 PEER_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
-PROMPT = "Here is a long story about a lighthouse keeper and the storm that changed her life.\n\nChapter {}\n\n"
-START_TIMEOUT_S = 900
-SETTLE_S = 0.5  # both servers' threads spin for a moment after an answer
-
-
-@contextmanager
-def server(*command: object) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with (
-        subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
-    ):
-        try:
-            deadline = time.monotonic() + START_TIMEOUT_S
-            while not is_ready(client):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"This server did not start: {' '.join(arguments)}")
-                time.sleep(0.2)
-            yield client
-        finally:
-            process.terminate()
-
-
-def is_ready(client: httpx.Client) -> bool:
-    with suppress(httpx.TransportError):
-        return client.get("/health").is_success
-    return False
-
-
-def decode_speed(client: httpx.Client, run: int, tokens: int) -> float:
-    """Return tokens a second from the first token to the last, as the client sees them."""
-    body = {
-        "prompt": PROMPT.format(run + 1),
-        "max_tokens": tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    time.sleep(SETTLE_S)
-    with client.stream("POST", "/v1/completions", json=body) as response:
-        response.raise_for_status()
-        lines = [(time.perf_counter(), line) for line in response.iter_lines() if line.startswith("data: {")]
-    chunks = [(arrival, json.loads(line.removeprefix("data: "))) for arrival, line in lines]
-    if (counted := chunks[-1][1]["usage"]["completion_tokens"]) != tokens:
-        raise SystemExit(f"A server generated {counted} tokens, not {tokens}.")
-    arrivals = [arrival for arrival, chunk in chunks if chunk["choices"]]
-    return (tokens - 1) / (arrivals[-1] - arrivals[0])
 
 
 def main() -> None:
@@ -86,7 +30,7 @@ def main() -> None:
     print("| Precision | infercore, tokens/s | llama.cpp, tokens/s | Ratio |\n|---|---|---|---|")
     for precision in options.quantize:
         gguf = llama_cpp.quantized(programs, options.model, PEER_TYPES[precision], options.work)
-        ours = [sys.executable, "-m", "infercore", "serve", "--engine", "onnx", "--quantize", precision]
+        ours = [*INFERCORE, "serve", "--engine", "onnx", "--quantize", precision]
         with (
             server(*ours, "--model", options.model, "--threads", options.threads) as infercore,
             server(programs / "llama-server", "--model", gguf, "--threads", options.threads, "--parallel", 1) as peer,

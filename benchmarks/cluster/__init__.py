@@ -1,0 +1,1 @@
+"""Measurements of a cluster whose nodes are processes on this machine."""

@@ -1,0 +1,62 @@
+"""Compares the peak memory of a node that has half of SmolLM2-1.7B with that of one process that has it all.
+
+Run it on Linux, from the repository's root: python -m benchmarks.cluster.memory
+"""
+
+import argparse
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from benchmarks.servers import INFERCORE, arrivals, node, server
+
+MODEL = ("--model", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "--quantize", "int8", "--max-context", 2048)
+TOKENS = 64
+
+
+def peak(pid: int) -> int:
+    """In MiB, with any mapped files that it has touched."""
+    (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kib) // 1024
+
+
+def whole(engine: tuple[object, ...]) -> int:
+    with server(*INFERCORE, "serve", *MODEL, *engine) as client:
+        arrivals(client, 0, TOKENS)
+        (process,) = psutil.Process().children()
+        return peak(process.pid)
+
+
+def halves(engine: tuple[object, ...]) -> list[int]:
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(node(*engine)) for _ in range(2)]
+        peers = [word for each in nodes for word in ("--peer", each.address)]
+        client = stack.enter_context(server(*INFERCORE, "serve", *MODEL, *engine, *peers, "--split", "0,12,12"))
+        arrivals(client, 0, TOKENS)
+        return [peak(each.process.pid) for each in nodes]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engines", nargs="+", default=["onnx", "torch"])
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="for the converted weights")
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    print("| Engine | Start | Whole, MiB | First half, MiB | Second half, MiB |\n|---|---|---|---|---|")
+    for name in options.engines:
+        engine = ("--engine", name, "--device", "cpu", "--threads", 1)
+        with TemporaryDirectory(dir=options.work) as cache:
+            for start in ("first", "later"):
+                os.environ["INFERCORE_CACHE_DIR"] = f"{cache}/whole"
+                alone = whole(engine)
+                os.environ["INFERCORE_CACHE_DIR"] = f"{cache}/halves"
+                cells = (f"{half} ({half / alone:.0%})" for half in halves(engine))
+                print(f"| {name} | {start} | {alone} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
