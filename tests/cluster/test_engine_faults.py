@@ -2,16 +2,18 @@
 
 import asyncio
 import threading
+import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import pytest
 
 import infercore_dummy
-from infercore import AsyncLLM, EngineError, SamplingParams, hookimpl
-from infercore.cluster.head import route
+from infercore import AsyncLLM, ConfigError, EngineError, SamplingParams, hookimpl
+from infercore.cluster.head import member, route, supervisor
 from infercore.cluster.node.lifetime import lend
 from infercore.cluster.node.terms import Lender
+from infercore.engine import machine
 from infercore.llm.options import Options
 from infercore.partitioning import Share, Strategy
 from infercore_dummy import StatefulEngine
@@ -92,6 +94,64 @@ async def test_a_node_that_cannot_load_its_layers_is_planned_around(lent, expect
     async with Stateful(peers=[await lent("a", Boastful)], delay=0.002) as llm:
         assert (await llm.generate("hello", PARAMS))[0].text == expected
         assert "The memory ran out" in llm.status()["nodes"][1]["reason"]
+
+
+async def test_an_engine_that_fails_every_step_is_replaced(lent, expected):
+    class Broken(StatefulEngine):
+        def forward(self, batch, wanted):
+            return [[0]] * len(batch.tokens)  # not an array
+
+    async with Stateful(peers=[await lent("a", Broken), await lent("b")], split=[2, 3, 3]) as llm:
+        for _ in range(5):
+            with pytest.raises(EngineError, match="On a: "):
+                await llm.generate("hello", PARAMS)
+        assert (await llm.generate("hello", PARAMS))[0].text == expected
+        assert [node["name"] for node in llm.status()["nodes"] if node["state"] == "absent"] == ["a"]
+
+
+async def test_a_load_that_hangs_is_given_up_and_does_not_hold_up_the_next_head(lent, expected, monkeypatch):
+    monkeypatch.setattr(member, "LOAD_STALL_S", -6)  # and a second for each of 8 layers
+    released = threading.Event()
+
+    class Hanging(StatefulEngine):
+        def prepare(self, shard):
+            released.wait()
+
+    peers = [await lent("a", Hanging)]
+    try:
+        for reason in ("no progress with loading", "still finishing work for its last head"):
+            async with Stateful(peers=peers, delay=0.002) as llm:
+                assert (await llm.generate("hello", PARAMS))[0].text == expected
+                assert reason in llm.status()["nodes"][1]["reason"]
+    finally:
+        released.set()
+
+
+async def test_nodes_that_fail_slowly_are_not_chosen_in_turn_for_ever(lent):
+    class Doomed(StatefulEngine):
+        def prepare(self, shard):
+            time.sleep(5.5)  # longer than the first rest
+            raise RuntimeError("a driver error")
+
+    async with Stateful(peers=[await lent("a", Doomed), await lent("b", Doomed)], delay=0.002) as llm:
+        assert [stage["node"] for stage in llm.status()["stages"]] == ["local"]
+
+
+async def test_memory_that_is_freed_while_the_head_waits_is_noticed(lent, monkeypatch):
+    monkeypatch.setattr(supervisor, "RESURVEY_S", 0)
+    monkeypatch.setattr(machine, "free_memory", lambda: 3 * 2**20)
+    llm = Stateful(peers=[await lent("a")])
+    starting = asyncio.create_task(llm.start())
+    await until(lambda: "does not fit, by 2.0 MiB" in llm.waiting_for)
+    monkeypatch.setattr(machine, "free_memory", lambda: 4 * 2**20)
+    await starting
+    assert len(llm.status()["stages"]) == 2
+    await llm.close()
+
+
+async def test_a_context_that_was_asked_for_and_does_not_fit_is_an_error(lent):
+    with pytest.raises(ConfigError, match="max_context is 1000, but the memory holds 100 tokens"):
+        await Stateful(peers=[await lent("a")], split=[4, 4], kv_tokens=100, max_context=1000).start()
 
 
 async def test_a_long_prompt_goes_in_chunks_that_keep_every_stage_busy_and_no_more(lent):

@@ -1,5 +1,6 @@
 import re
 
+from infercore.cluster.net.trust import VARIABLE, new_token
 from tests.support.cluster import DUMMY, layout, peers
 from tests.support.processes import STATEFUL, error_of, infercore
 
@@ -35,6 +36,17 @@ def test_plan_loads_and_fetches_nothing(cluster, tiny_llama, tmp_path):
         == "1-3"
     )
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["config.json"]
+
+
+def test_a_peer_that_is_not_what_it_seems_is_explained(cluster):
+    def fault(*addresses):
+        named = [word for address in addresses for word in ("--peer", address)]
+        return error_of(infercore("plan", *STATEFUL, *named, "--split", "0,4,4" if addresses[1:] else "4,4"))
+
+    node, guarded = cluster.node("a"), cluster.node("b", env={VARIABLE: new_token()})
+    assert "are the same node" in fault(node.address, node.address.replace("127.0.0.1", "localhost"))
+    assert f"set {VARIABLE} here too" in fault(guarded.address)
+    assert "not an infercore node" in fault(cluster.head([], *STATEFUL).url.removeprefix("http://"))
 
 
 def test_plan_says_by_how_much_a_model_does_not_fit(cluster):

@@ -69,6 +69,15 @@ def test_too_little_memory_is_a_prompt_error_until_the_node_returns(cluster, alo
     assert complete_all(head, BODIES) == alone(BODIES)
 
 
+def test_answers_outlive_the_heads_own_sleep_though_every_node_is_needed(cluster, alone):
+    node = cluster.node("a", *DUMMY, *SLOW, "--memory", "5MiB")
+    head = cluster.head([node], *STATEFUL, *SLOW, "--memory", "5MiB")
+    with interrupted(head, BODIES, alone(BODIES)):
+        head.process.send_signal(signal.SIGSTOP)
+        node.logged("No longer working")
+        head.process.send_signal(signal.SIGCONT)
+
+
 def test_a_spare_loads_ahead_of_need_and_takes_over(cluster, alone):
     nodes = [cluster.node(name, *DUMMY, *SLOW, "--memory", "5MiB") for name in "ab"]
     head = cluster.head(nodes, *STATEFUL, *SLOW, "--memory", "5MiB", "--split", "4,4")

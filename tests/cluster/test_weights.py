@@ -108,6 +108,32 @@ def test_a_node_with_its_own_copy_is_refused_unless_it_is_the_same(cluster, tiny
     assert all(Library(Checkpoint(str(copy))).fingerprint in refusal for copy in (tiny_llama, other))
 
 
+def test_weights_that_change_under_a_running_head_are_never_mixed_in(cluster, tmp_path):
+    model = write_checkpoint(tmp_path / "model")
+    nodes = [cluster.node(name, *ONNX, env=own(tmp_path / name)) for name in "ab"]
+    head = cluster.head(nodes, "--model", model, *EXACT, "--split", "1,2,1")
+    write_checkpoint(model, seed=1)
+    nodes[1].kill()
+    for name in ("This machine could not run its stage", "a is out of the cluster"):
+        head.logged(f"{name}.* has changed since the model was opened")
+    assert head.cluster()["recoveries"] == 0
+    assert parts(tmp_path / "a") == {"layers.1", "layers.2"}
+
+
+def test_a_node_that_cannot_fetch_for_a_better_plan_keeps_its_stage(cluster, tiny_llama, expected, tmp_path):
+    nodes = [cluster.node(name, *ONNX, "--memory", "1GiB", env=own(tmp_path / name)) for name in "ab"]
+    assert nodes[1].address
+    nodes[1].kill()
+    head = cluster.head(nodes, "--model", tiny_llama, *EXACT, "--memory", 0, "--strategy", "ring")
+    before = layout(head)
+    (folder,) = tmp_path.glob("a/cache/weights/v1/*")
+    shutil.rmtree(folder)
+    folder.touch()
+    nodes[1].start()
+    head.logged("A better plan cannot be used yet. a: ")
+    assert (complete(head, BODY), layout(head), head.cluster()["recoveries"]) == (expected, before, 0)
+
+
 def test_the_head_gives_out_only_the_checkpoint(tmp_path):
     folder = write_checkpoint(tmp_path / "model")
     for private in (folder / "notes.txt", tmp_path / "config.json"):

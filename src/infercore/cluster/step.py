@@ -1,6 +1,6 @@
 """One batch on its way through a cluster."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Step:
     """Each new wiring of the stages is an `epoch`, and steps are numbered from 1 within it.
 
     A failed step travels on, so that the later stages get its releases and the order of steps holds.
+    `failed_at` counts the stages that it had passed before.
     """
 
     epoch: int
@@ -32,6 +33,8 @@ class Step:
     outputs: tuple[RowOutput, ...] = ()
     error: str | None = None
     tallies: tuple[Tally, ...] = ()
+    failed_at: int = 0
 
     def failed(self, error: str) -> "Step":
-        return Step(self.epoch, self.number, releases=self.releases, error=error, tallies=self.tallies)
+        kept = Step(self.epoch, self.number, releases=self.releases, tallies=self.tallies)
+        return replace(kept, error=error, failed_at=len(self.tallies))

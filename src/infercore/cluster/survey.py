@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from infercore.contract import Costs, EngineError
 from infercore.engine import EngineConfig
 from infercore.plugins import EngineSpec
-from infercore.runtime.lending import Lending
+from infercore.runtime.lending import Lending, Task
 from infercore.runtime.stage import blamed_on
 
 
@@ -20,7 +20,8 @@ class Offer:
     costs: Costs
 
 
-async def survey(spec: EngineSpec, config: EngineConfig, lending: Lending) -> Offer:
+async def survey(spec: EngineSpec, task: Task, lending: Lending) -> Offer:
+    config = lending.configure(spec, task)
     with blamed_on(spec):
         engine = await asyncio.to_thread(spec.create, config)  # this imports its framework
         try:

@@ -44,6 +44,10 @@ class Worker:
         self._queue: asyncio.Queue[Callable[[], Awaitable[None]] | None] = asyncio.Queue()
         self._task = asyncio.create_task(self._work())
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._stage is not None
+
     async def load(self, shard: Shard) -> Capabilities:
         """Load `shard`, unless that is the one that is loaded."""
         self._epoch = None
@@ -79,7 +83,10 @@ class Worker:
 
     async def _work(self) -> None:
         while (job := await self._queue.get()) is not None:
-            await job()
+            try:
+                await job()
+            except Exception:  # the head will find the step overdue, and the worker must outlive that
+                logger.exception("A step was lost.")
         await self._unload()
 
     async def _in_turn(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
@@ -137,8 +144,8 @@ class Worker:
             step = await self._compute(stage, step)
         self._busy_seconds += time.perf_counter() - started
         if step.epoch == self._epoch:
-            self.finished = step.number
             self._sink(replace(step, tallies=(*step.tallies, Tally(self._busy_seconds, len(self._cached)))))
+            self.finished = step.number
 
     async def _compute(self, stage: Stage, step: Step) -> Step:
         batch = Batch(stage.shard, step.rows, step.tokens, step.hidden, step.forks, step.releases)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -44,6 +44,7 @@ class FolderSource:
     """A checkpoint that is already on this machine."""
 
     folder: Path
+    _stamps: dict[str, str] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def revision(self) -> str:
@@ -51,11 +52,10 @@ class FolderSource:
         digest = hashlib.sha256()
         for path in sorted(self.folder.iterdir()):
             if path.is_file() and (path.name in (CONFIG, WEIGHTS_INDEX) or path.suffix == ".safetensors"):
-                status = path.stat()
-                digest.update(os.fsencode(f"{path.name}/{status.st_size}/{status.st_mtime_ns}/"))
+                digest.update(os.fsencode(self._stamps.setdefault(path.name, _stamp(path))))
                 with path.open("rb") as file:
                     for sample in range(_SAMPLES):
-                        file.seek(status.st_size * sample // _SAMPLES)
+                        file.seek(path.stat().st_size * sample // _SAMPLES)
                         digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()[:40]
 
@@ -63,7 +63,15 @@ class FolderSource:
         path = self.folder / name
         if not path.is_file():
             raise ModelError(f"{self.folder} has no {name}. infercore reads weights only from safetensors files.")
+        # A cluster loads layers long after it starts. They must not be another model's, kept under this revision.
+        if name in self._stamps and self._stamps[name] != _stamp(path):
+            raise ModelError(f"{path} has changed since the model was opened. Start again to use the new one.")
         return path
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{path.name}/{status.st_size}/{status.st_mtime_ns}/"
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Solution:
 
 
 def solve(problem: Problem, strategy: Strategy, more_tokens: Sequence[int] = ()) -> Solution | None:
-    """Plan for the first of `more_tokens` that the same machines can cache at the same speed, or else as asked.
+    """Plan for the first of `more_tokens` that as few machines can cache at the same speed, or else as asked.
 
     A strategy alone would fill the fastest machine with layers, and leave it room for one short answer.
     """
@@ -33,8 +33,7 @@ def solve(problem: Problem, strategy: Strategy, more_tokens: Sequence[int] = ())
         return None
     for tokens in more_tokens:
         roomier = _apply(replace(problem, cache_tokens=tokens), strategy) if tokens > problem.cache_tokens else None
-        is_alike = roomier is not None and _machines(roomier) == _machines(least)
-        if roomier and is_alike and (roomier.cost or 0) <= (least.cost or 0) * TOLERANCE:
+        if roomier and _is_as_good(roomier, least):
             return roomier
     return least
 
@@ -64,5 +63,7 @@ def _apply(problem: Problem, strategy: Strategy) -> Solution | None:
     return _apply(problem, strategies.DEFAULT)
 
 
-def _machines(solution: Solution) -> set[int]:
-    return {share.machine for share in solution.shares}
+def _is_as_good(one: Solution, other: Solution) -> bool:
+    if one.cost is None or other.cost is None:
+        return {share.machine for share in one.shares} == {share.machine for share in other.shares}
+    return len(one.shares) <= len(other.shares) and one.cost < other.cost * TOLERANCE

@@ -53,8 +53,10 @@ class Stage(StageInfo):
             result = await self.engine.step(batch)
             if batch.shard.is_last_layer():
                 check_outputs(batch.rows, result.outputs, vocab_size)
-            elif batch.rows and (result.hidden is None or len(result.hidden) != len(batch.tokens)):
-                raise EngineError(f"It did not return one hidden state for each of {len(batch.tokens)} tokens.")
+            elif batch.rows and (not isinstance(result.hidden, np.ndarray) or len(result.hidden) != len(batch.tokens)):
+                raise EngineError(
+                    f"It did not return an array with one hidden state for each of {len(batch.tokens)} tokens."
+                )
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # such as a cancelled call inside the engine, or a panic in Rust

@@ -6,11 +6,14 @@ import socket
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 
 from infercore.cluster import tasks
-from infercore.cluster.head.member import Local, Member
+from infercore.cluster.head.local import Local, Means
+from infercore.cluster.head.member import Member, rest_after
 from infercore.cluster.head.planner import Brief, Planner
-from infercore.cluster.head.roster import MAX_PEERS, RETRY_AFTER_FAULT_S, Roster
+from infercore.cluster.head.roster import MAX_PEERS, Roster
 from infercore.cluster.net.addresses import Address
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.trust import Trust, require_token
@@ -53,6 +56,7 @@ class Head:
     """`local` is the head's own member, while it can take a stage. `local_fault` is why it last could not."""
 
     task: Task
+    context_is_set: bool
     vocab_size: int
     roster: Roster
     planner: Planner
@@ -91,11 +95,12 @@ async def open_head(setup: Setup, resources: AsyncExitStack, *, looks_only: bool
         split=setup.split,
     )
     roster = Roster(Dialer(greeting, setup.trust), job, bounds, library, looks_only=looks_only)
-    head: Head = Head(task, shape.vocab_size, roster, Planner(brief, roster, lambda: head.local))
+    head: Head = Head(task, setup.context_is_set, shape.vocab_size, roster, Planner(brief, roster, lambda: head.local))
     if setup.engine is not None and offer is not None:
         worker = Worker(LOCAL, setup.engine, setup.lending.configure(setup.engine, task), shape.vocab_size)
         resources.push_async_callback(worker.close)
-        resources.push_async_callback(tasks.stop, [asyncio.create_task(_keep_local(head, worker, offer, library))])
+        means = Means(worker, partial(survey, setup.engine, task, setup.lending), library)
+        resources.push_async_callback(tasks.stop, [asyncio.create_task(_keep_local(head, means, offer))])
     resources.push_async_callback(roster.close)
     roster.open(addresses, discover=setup.discover)
     await asyncio.sleep(0)  # for the local member to be there
@@ -111,7 +116,7 @@ def _checked_peers(setup: Setup) -> list[Address]:
     if setup.split is not None and not setup.discover and len(setup.split) > 1 + len(addresses):
         raise ConfigError(
             f"The split has {len(setup.split)} counts, for this machine and {len(addresses)} peers. "
-            "Give one for this machine, which may be 0, and then one for each peer."
+            "Give one for this machine, which may be 0, and then one for each --peer."
         )
     return addresses
 
@@ -121,7 +126,7 @@ async def _settle_precision(setup: Setup) -> tuple[Task, Offer | None]:
     task, engine, lending = setup.task, setup.engine, setup.lending
 
     async def offer() -> Offer | None:
-        return None if engine is None else await survey(engine, lending.configure(engine, task), lending)
+        return None if engine is None else await survey(engine, task, lending)
 
     if task.checkpoint is not None and task.dtype is None:
         is_cpu = (own := await offer()) is None or own.costs.device == "cpu"
@@ -132,17 +137,17 @@ async def _settle_precision(setup: Setup) -> tuple[Task, Offer | None]:
     return task, await offer()
 
 
-async def _keep_local(head: Head, worker: Worker, offer: Offer, library: Library | None) -> None:
+async def _keep_local(head: Head, means: Means, offer: Offer) -> None:
     def on_end(member: Member) -> None:
         head.local, head.local_fault = None, member.fault
         head.roster.changed.set()
         ended.set()
 
-    while True:
+    for faults in count(1):
         ended = asyncio.Event()
-        head.local = Local(worker, offer, library, on_end)
+        head.local = Local(means, offer, on_end)
         head.roster.changed.set()
         await ended.wait()
-        await asyncio.sleep(RETRY_AFTER_FAULT_S)
+        await asyncio.sleep(rest_after(faults))
         logger.warning("This machine could not run its stage, and will try again. %s", head.local_fault)
-        await worker.unload()  # this also waits for an engine that hangs
+        await means.worker.unload()  # this also waits for an engine that hangs

@@ -1,20 +1,31 @@
 """A machine that can take a stage, as the head sees it."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from infercore.cluster import tasks
-from infercore.cluster.errors import NodeError
+from infercore.cluster.errors import LinkError, NodeError
 from infercore.cluster.step import Step
 from infercore.cluster.survey import Offer
-from infercore.cluster.weights.library import Library
-from infercore.cluster.worker import Worker
 from infercore.contract import Capabilities, InfercoreError, Shard
-from infercore.runtime.stage import LOCAL
 
 _Result = TypeVar("_Result")
+
+LOAD_STALL_S = 300
+"""A load that shows no progress for this long, and a second more for each MiB of its weights, has hung."""
+
+_CHECK_EVERY_S = 1
+
+
+def rest_after(faults: int) -> float:
+    """The seconds for which a machine is left out, after its engine has failed so many times.
+
+    They grow, or two machines that fail slowly would be chosen in turn for ever.
+    """
+    return float(min(5 * 4 ** min(faults - 1, 4), 600))
 
 
 class Listener(Protocol):
@@ -25,7 +36,7 @@ class Listener(Protocol):
 
 
 class Member(ABC):
-    """Any failure ends a member for good. Its machine comes back as a new one.
+    """Any failure but a refused fetch ends a member for good. Its machine comes back as a new one.
 
     Attributes:
         activity: What it is busy with, other than steps.
@@ -57,7 +68,7 @@ class Member(ABC):
 
     async def load(self, shard: Shard) -> Capabilities:
         self.loaded = shard
-        capabilities = await self._guarded(self._load(shard))
+        capabilities = await self._guarded(tasks.first_of(self._load(shard), self._stalled(shard)))
         self.warmed.add(shard)
         return capabilities
 
@@ -66,9 +77,19 @@ class Member(ABC):
             await self._guarded(self._unload())
             self.loaded = None
 
-    @abstractmethod
     async def fetch(self, shard: Shard) -> None:
-        """Get a shard's weights on to the disk, and leave any loaded stage running."""
+        """Get a shard's weights on to the disk. Any loaded stage goes on running, even if this is refused."""
+        try:
+            await tasks.first_of(self.ended(), self._fetch(shard))
+        except InfercoreError as error:
+            if isinstance(error, LinkError):
+                self.end(error)
+            raise self._loss() if self.fault else NodeError(f"{self.name}: {error}") from None
+
+    async def resurvey(self) -> None:
+        """Measure its free memory again, unless layers of its own would count against it."""
+        if self.loaded is None:
+            self.offer = await self._guarded(self._survey())
 
     @abstractmethod
     async def finished(self) -> int:
@@ -83,6 +104,21 @@ class Member(ABC):
     @abstractmethod
     async def _unload(self) -> None: ...
 
+    @abstractmethod
+    async def _fetch(self, shard: Shard) -> None: ...
+
+    @abstractmethod
+    async def _survey(self) -> Offer: ...
+
+    async def _stalled(self, shard: Shard) -> NoReturn:
+        patience = LOAD_STALL_S + shard.get_layer_count() * self.offer.costs.layer_bytes / 2**20
+        seen, since = self.activity, time.monotonic()
+        while time.monotonic() - since < patience:
+            await asyncio.sleep(_CHECK_EVERY_S)
+            if self.activity != seen:
+                seen, since = self.activity, time.monotonic()
+        raise NodeError(f"It has made no progress with loading in {patience:.0f} s.")
+
     def _loss(self) -> NodeError:
         return NodeError(f"{self.name}: {self.fault}")
 
@@ -93,34 +129,3 @@ class Member(ABC):
         except InfercoreError as error:
             self.end(error)
             raise self._loss() from None
-
-
-class Local(Member):
-    """The head's own stage, which steps reach with no socket."""
-
-    def __init__(self, worker: Worker, offer: Offer, library: Library | None, on_end: Callable[[Member], None]) -> None:
-        super().__init__(LOCAL, on_end)
-        self.offer, self._worker, self._library = offer, worker, library
-
-    async def connect(self, epoch: int, sink: Callable[[Step], None]) -> None:
-        await self._guarded(self._worker.begin(epoch, sink))
-
-    async def fetch(self, shard: Shard) -> None:
-        if self._library is not None:
-            await self._guarded(tasks.detached(self._library.fetch, shard))
-
-    async def finished(self) -> int:
-        return self._worker.finished
-
-    def send(self, step: Step) -> None:
-        self._worker.put(step)
-
-    async def _load(self, shard: Shard) -> Capabilities:
-        self.activity = f"loading layers {shard.start_layer} to {shard.end_layer}"
-        try:
-            return await self._worker.load(shard)
-        finally:
-            self.activity = ""
-
-    async def _unload(self) -> None:
-        await self._worker.unload()

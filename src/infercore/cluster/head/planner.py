@@ -54,7 +54,10 @@ class Layout:
         if current.is_split or self.stages == current.stages:
             return False
         new, old = self.solution.cost, current.solution.cost
-        return self.is_split or new is None or old is None or new * TOLERANCE < old
+        if self.is_split or new is None or old is None:
+            return True
+        is_roomier = self.solution.problem.cache_tokens > current.solution.problem.cache_tokens
+        return new < old * TOLERANCE if is_roomier else new * TOLERANCE < old
 
     def __str__(self) -> str:
         return ", ".join(f"{shard.start_layer} to {shard.end_layer} on {member.name}" for member, shard in self.stages)
@@ -108,6 +111,8 @@ class Planner:
             fault: str | None = waiting_for(absent)
         elif more := any(split[len(named) :]) and len(split) - len(named):
             fault = f"Waiting to discover {more} more node{'s' * (more > 1)} for the split."
+        elif len({each for each, _ in wanted}) < len(wanted):
+            fault = "Two of the split's peers are the same node. Give each node once."
         elif split[0] and members[0] is None:
             fault = "The split gives layers to this machine, which cannot run them."
         else:

@@ -11,8 +11,9 @@ from infercore.cluster.errors import LinkError, NodeError, plain
 from infercore.cluster.head.member import Listener, Member
 from infercore.cluster.net.addresses import MAX_ADDRESSES
 from infercore.cluster.net.dialing import CALL_PATIENCE_S, Connection, Dialer
-from infercore.cluster.net.transport import explained, messages, send_all
+from infercore.cluster.net.transport import CLOSED, explained, messages, send_all
 from infercore.cluster.step import Step
+from infercore.cluster.survey import Offer
 from infercore.cluster.weights.library import Library
 from infercore.cluster.wire import facts, steps
 from infercore.cluster.wire import node_pb2 as pb
@@ -29,28 +30,33 @@ class Remote(Member):
     """`link` is the one between it and the head."""
 
     def __init__(
-        self, name: str, connection: Connection, link: Link, bounds: steps.Bounds, on_end: Callable[[Member], None]
+        self,
+        name: str,
+        connection: Connection,
+        link: Link,
+        job: pb.Job,
+        bounds: steps.Bounds,
+        on_end: Callable[[Member], None],
     ) -> None:
         super().__init__(name, on_end)
         self.id, self.address, self.link = connection.node.id, connection.address, link
         self._addresses = list(dict.fromkeys([str(self.address), *connection.node.addresses]))[:MAX_ADDRESSES]
-        self._stub, self._bounds = connection.stub, bounds
+        self._stub, self._job, self._bounds = connection.stub, job, bounds
         self._key = secrets.token_hex(16)
         self._metadata = [(facts.SESSION_KEY, self._key)]
         self._outbox: asyncio.Queue[pb.ToNode] = asyncio.Queue()
         self._listener: Listener | None = None
 
-    async def describe(self, job: pb.Job) -> None:
+    async def describe(self) -> None:
         """Learn its offer, and ask nothing of it."""
-        with explained():
-            self.offer = facts.decode_offer(await self._stub.Describe(job, timeout=CALL_PATIENCE_S))
+        self.offer = await self._survey()
 
-    async def attach(self, job: pb.Job, library: Library | None, dialer: Dialer, joined: Callable[[], None]) -> None:
+    async def attach(self, library: Library | None, dialer: Dialer, joined: Callable[[], None]) -> None:
         """Have it take the job, call `joined`, and keep the link until the member ends or this raises why."""
         with explained():
             call = self._stub.Attach(metadata=self._metadata)
             reports = messages(call)
-            self._outbox.put_nowait(pb.ToNode(job=job))
+            self._outbox.put_nowait(pb.ToNode(job=self._job))
 
             async def follow() -> None:
                 first = await tasks.first_of(_next(reports), _too_slow())
@@ -85,9 +91,6 @@ class Remote(Member):
             wiring.next_id, wiring.next_session, wiring.next_address = onward[0].id, onward[0]._key, onward[1]
         await self._guarded(self._call(self._stub.Connect, wiring))
 
-    async def fetch(self, shard: Shard) -> None:
-        await self._guarded(self._call(self._stub.Fetch, _layers(shard)))
-
     async def finished(self) -> int:
         reply: pb.Finished = await self._guarded(self._call(self._stub.Report, pb.Nothing(), _REPORT_PATIENCE_S))
         return reply.step
@@ -100,6 +103,12 @@ class Remote(Member):
 
     async def _unload(self) -> None:
         await self._call(self._stub.Unload, pb.Nothing())
+
+    async def _fetch(self, shard: Shard) -> None:
+        await self._call(self._stub.Fetch, _layers(shard))
+
+    async def _survey(self) -> Offer:
+        return facts.decode_offer(await self._call(self._stub.Describe, self._job, CALL_PATIENCE_S))
 
     async def _call(self, method: Callable[..., Awaitable[Any]], request: object, patience: float | None = None) -> Any:
         with explained():
@@ -121,7 +130,7 @@ class Remote(Member):
                         logger.info("%s is %s.", self.name, self.activity)
                 case "leaving":
                     raise LinkError("It has left.")
-        raise LinkError("The connection closed.")
+        raise LinkError(CLOSED)
 
     async def _supply(self, library: Library, dialer: Dialer) -> None:
         # On a connection of its own, so that a step never queues behind weights.
@@ -132,7 +141,7 @@ class Remote(Member):
                 await call.write(await tasks.detached(library.piece, wanted))
         finally:
             await connection.close()
-        raise LinkError("The connection closed.")
+        raise LinkError(CLOSED)
 
 
 def _layers(shard: Shard) -> pb.Layers:
@@ -141,7 +150,7 @@ def _layers(shard: Shard) -> pb.Layers:
 
 async def _next(reports: AsyncIterator[pb.ToHead]) -> pb.ToHead:
     if (report := await anext(reports, None)) is None:
-        raise LinkError("The connection closed.")
+        raise LinkError(CLOSED)
     return report
 
 

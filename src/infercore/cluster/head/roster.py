@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError, NodeError, plain
-from infercore.cluster.head.member import Member
+from infercore.cluster.head.member import Member, rest_after
 from infercore.cluster.head.remote import Remote
 from infercore.cluster.net.addresses import Address
 from infercore.cluster.net.dialing import Connection, Dialer
@@ -24,9 +24,8 @@ from infercore.runtime.stage import LOCAL
 logger = logging.getLogger(__name__)
 
 MAX_PEERS = MAX_STAGES - 1
-RETRY_AFTER_FAULT_S = 5
 
-_RETRY_AFTER_SILENCE_S = 0.5
+_RETRY_AFTER_REFUSAL_S, _RETRY_AFTER_SILENCE_S = 5, 0.5
 _DISCOVERY_S = 2
 _TICK_S = 0.05
 
@@ -70,6 +69,7 @@ class Roster:
         self._looks_only = looks_only
         self._found: dict[tuple[Address, ...], Peer] = {}
         self._claims: dict[str, Remote] = {}  # members, and those that are joining
+        self._faults: dict[str, tuple[int, float]] = {}  # how often each node's engine has failed, and when it last did
         self._tasks: set[asyncio.Task[None]] = set()
         self._discovers = False
 
@@ -130,19 +130,23 @@ class Roster:
                     level = logging.INFO if isinstance(error, LinkError) else logging.WARNING
                     logger.log(level, "%s is not in the cluster. %s", peer, error)
                 peer.fault = error
-            await asyncio.sleep(_RETRY_AFTER_SILENCE_S if isinstance(peer.fault, LinkError) else RETRY_AFTER_FAULT_S)
+            await asyncio.sleep(_RETRY_AFTER_SILENCE_S if isinstance(peer.fault, LinkError) else _RETRY_AFTER_REFUSAL_S)
         del self._found[peer.addresses]
 
     async def _hold(self, peer: Peer, connection: Connection, link: Link) -> None:
         """Return once the node has been a member and is one no longer. Raise if it never became one."""
-        peer.node_id, peer.is_joining = connection.node.id, True
+        peer.node_id = connection.node.id
+        faults, when = self._faults.get(peer.node_id, (0, 0))  # a node that is started again has a new id
+        if faults and peer.fault and time.monotonic() - when < rest_after(faults):
+            return
+        peer.is_joining = True
         if twin := self._claims.get(peer.node_id):
             with suppress(NodeError):
                 await twin.ended()
             peer.fault = twin.fault
             return
         peer.name = self._unique_name(connection.node)
-        member = self._claims[peer.node_id] = Remote(peer.name, connection, link, self._bounds, self._on_end)
+        member = self._claims[peer.node_id] = Remote(peer.name, connection, link, self._job, self._bounds, self._on_end)
 
         def joined() -> None:
             self.members[member.id], peer.is_joining, peer.fault = member, False, None
@@ -151,10 +155,10 @@ class Roster:
 
         try:
             if self._looks_only:
-                await member.describe(self._job)
+                await member.describe()
                 joined()
                 await asyncio.Future()
-            await member.attach(self._job, self._library, self._dialer, joined)
+            await member.attach(self._library, self._dialer, joined)
         except NodeError as error:
             had_joined = member.id in self.members
             member.end(error)
@@ -166,6 +170,8 @@ class Roster:
         del self._claims[member.id]
         if self.members.pop(member.id, None):
             logger.warning("%s is out of the cluster. %s", member.name, member.fault)
+            if not isinstance(member.fault, LinkError):
+                self._faults[member.id] = self._faults.get(member.id, (0, 0))[0] + 1, time.monotonic()
             for peer in self.absent:
                 if peer.node_id == member.id:
                     peer.fault = member.fault

@@ -11,7 +11,8 @@ import numpy as np
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError, NodeError
 from infercore.cluster.head.links import Links
-from infercore.cluster.head.member import Local, Member
+from infercore.cluster.head.local import Local
+from infercore.cluster.head.member import Member
 from infercore.cluster.head.planner import Layout
 from infercore.cluster.head.remote import Remote
 from infercore.cluster.step import Step, Tally
@@ -23,6 +24,8 @@ from infercore.runtime.stage import StageInfo, check_outputs
 STALL_S = 120
 _STALL_FACTOR = 10  # of the time that the step's tokens would take one by one, if that is longer
 _CHECK_EVERY_S = 1
+# One bad request may fail a step, and again when its client retries. This many in a row show a broken engine.
+_FAILURES_IN_A_ROW = 5
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Route:
         self._members, self._links, self._epoch, self._vocab_size = layout.members, links, epoch, vocab_size
         self._flights: deque[_Flight] = deque()
         self._sent = 0
+        self._failures: set[str] = set()
         self._moved_at = time.monotonic()
         self._cut: asyncio.Queue[Member] = asyncio.Queue()
 
@@ -70,12 +74,19 @@ class Route:
         tokens = np.array(plan.tokens, np.int64)
         self._members[0].send(Step(self._epoch, flight.number, plan.rows, tokens, None, plan.forks, plan.releases))
         step = await flight.outcome
+        if step.error is None:
+            try:
+                check_outputs(plan.rows, step.outputs, self._vocab_size)
+            except EngineError as error:
+                step = step.failed(f"On {self._members[-1].name}: {error}")
         if step.error is not None:
+            self._failures.update(row.sequence_id for row in plan.rows[:1])  # a prompt's chunks count as one
+            if len(self._failures) >= _FAILURES_IN_A_ROW:
+                culprit = self._members[min(step.failed_at, len(self._members) - 1)]
+                culprit.end(NodeError(f"{len(self._failures)} steps in a row have failed. {step.error}"))
             raise EngineError(step.error)
-        try:
-            check_outputs(plan.rows, step.outputs, self._vocab_size)
-        except EngineError as error:
-            raise EngineError(f"On {self._members[-1].name}: {error}") from None
+        if plan.rows:
+            self._failures.clear()
         return step.outputs
 
     def deliver(self, step: Step) -> None:

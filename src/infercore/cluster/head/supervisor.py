@@ -17,13 +17,16 @@ from infercore.cluster.head.route import Route
 from infercore.cluster.head.status import describe_nodes
 from infercore.cluster.head.upkeep import await_better
 from infercore.cluster.wire.steps import MAX_PREFILL_CHUNK
-from infercore.contract import UnavailableError
+from infercore.contract import ConfigError, UnavailableError
 from infercore.runtime.driver import Driver
 from infercore.runtime.pipeline import limits_of
 
 logger = logging.getLogger(__name__)
 
+RESURVEY_S = 10
+
 _PEER_PATIENCE_S = 10
+_GRACE_S = 2  # for nodes to come back, as when it was the head that slept
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.05, 2
 
 
@@ -42,8 +45,7 @@ class Supervisor:
 
     async def start(self) -> Driver:
         """Wait, for however long it takes, until the model can be served."""
-        if not self._has_split:
-            await self._head.roster.settle(_PEER_PATIENCE_S)
+        await self._head.roster.settle(0 if self._has_split else _PEER_PATIENCE_S)
         self._driver = driver = self._adopt(route := await self._establish(None))
         self._tasks.append(asyncio.create_task(self._supervise(driver, route)))
         return driver
@@ -113,6 +115,7 @@ class Supervisor:
 
     async def _establish(self, layout: Layout | None) -> Route:
         head, failures = self._head, 0
+        started = surveyed = time.monotonic()
         while True:
             head.roster.changed.clear()
             try:
@@ -123,7 +126,13 @@ class Supervisor:
                 await tasks.first_of(route.broken(), route.open())
                 return route
             except UnavailableError as error:
-                await self._do_without(str(error))
+                if self._driver is None or time.monotonic() - started > _GRACE_S:
+                    self._refuse(str(error))
+                with suppress(asyncio.TimeoutError):  # a link may heal, and a peer's reason may change
+                    await asyncio.wait_for(head.roster.changed.wait(), links.RETRY_S / 10)
+                if time.monotonic() - surveyed > RESURVEY_S:  # the user may have closed a program to make room
+                    await asyncio.gather(*(member.resurvey() for member in head.members), return_exceptions=True)
+                    surveyed = time.monotonic()
             except NodeError:
                 if self._driver is None and head.local_fault is not None:  # as on one machine, that stops a start
                     raise head.local_fault from None
@@ -132,14 +141,12 @@ class Supervisor:
             finally:
                 layout = self._loading = None
 
-    async def _do_without(self, lack: str) -> None:
+    def _refuse(self, lack: str) -> None:
         if lack != self._lack:
             logger.warning("%s", lack)
         self._lack = lack
         if self._driver is not None:
             self._driver.refuse(lack)
-        with suppress(asyncio.TimeoutError):  # a link may heal, and a peer's reason may change
-            await asyncio.wait_for(self._head.roster.changed.wait(), links.RETRY_S / 10)
 
     def _live_tokens(self) -> tuple[int, int]:
         """What the paused answers may come to need, and what they need now."""
@@ -150,9 +157,14 @@ class Supervisor:
         task = self._head.task
         limits = limits_of(route.stages, task.max_context, task.max_sequences, self._max_queue)
         limits = replace(limits, prefill_chunk=min(max(limits.prefill_chunk, 1), MAX_PREFILL_CHUNK))
+        context = min(task.max_context, limits.kv_tokens)
+        if context < task.max_context:
+            if self._head.context_is_set and self._driver is None:
+                raise ConfigError(f"max_context is {task.max_context}, but the memory holds {context} tokens.")
+            advice = "" if self._head.context_is_set else " Set --max-context to plan for more."
+            logger.warning("The memory holds a context of %d tokens, not %d.%s", context, task.max_context, advice)
         driver = self._driver or Driver(route, limits)
         driver.resume(route, limits)
         self._route = route
-        context = min(task.max_context, limits.kv_tokens)
         logger.info("Layers %s, with a context of %d.", route.layout, context)
         return driver

@@ -1,6 +1,7 @@
 """What the head does while all is well: it readies the spares, and looks for a better layout."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,11 +9,15 @@ from infercore.cluster import tasks
 from infercore.cluster.errors import NodeError
 from infercore.cluster.head import links
 from infercore.cluster.head.head import Head
-from infercore.cluster.head.member import Local, Member
+from infercore.cluster.head.local import Local
+from infercore.cluster.head.member import Member
 from infercore.cluster.head.planner import Layout
 from infercore.contract import Shard, UnavailableError
 
+logger = logging.getLogger(__name__)
+
 _IDLE_CHECK_S = 0.2
+_RETRY_AFTER_REFUSAL_S = 60
 
 
 async def await_better(head: Head, current: Layout, is_idle: Callable[[], bool]) -> Layout:
@@ -23,22 +28,30 @@ async def await_better(head: Head, current: Layout, is_idle: Callable[[], bool])
 
     while True:
         head.roster.changed.clear()
-        with suppress(NodeError):  # a spare has ended, which changes the roster
-            if better := await tasks.first_of(changed(), _review(head, current, is_idle)):
-                return better
+        if better := await tasks.first_of(changed(), _review(head, current, is_idle)):
+            return better
 
 
 async def _review(head: Head, current: Layout, is_idle: Callable[[], bool]) -> Layout | None:
-    with suppress(UnavailableError):
+    """A member that ends changes the roster, which stops this. Any other error is a refusal to fetch."""
+    retry_after = None
+    try:
         if not current.is_split and (candidate := await head.planner.choose()).improves_on(current):
             await tasks.all_of(_ready(member, [shard], current) for member, shard in candidate.stages)
             while not is_idle():  # noqa: ASYNC110
                 await asyncio.sleep(_IDLE_CHECK_S)
             return candidate
+    except UnavailableError:
+        pass
+    except NodeError as error:
+        logger.warning("A better plan cannot be used yet. %s", error)
+        retry_after = _RETRY_AFTER_REFUSAL_S
     if spares := [member for member in head.members if member not in current.members]:
         shards = await head.planner.contingencies(current)
-        await tasks.all_of(_ready(spare, shards.get(spare, []), current) for spare in spares)
-    await (asyncio.sleep(links.RETRY_S) if head.planner.links.any_failed else asyncio.Future())
+        with suppress(NodeError):
+            await tasks.all_of(_ready(spare, shards.get(spare, []), current) for spare in spares)
+    retry_after = retry_after or (links.RETRY_S if head.planner.links.any_failed else None)
+    await (asyncio.sleep(retry_after) if retry_after else asyncio.Future())
     return None
 
 

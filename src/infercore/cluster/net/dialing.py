@@ -10,8 +10,8 @@ import grpc
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError, NodeError
 from infercore.cluster.net.addresses import MAX_ADDRESSES, Address
-from infercore.cluster.net.transport import explained, open_channel
-from infercore.cluster.net.trust import Trust
+from infercore.cluster.net.transport import CLOSED, explained, open_channel
+from infercore.cluster.net.trust import VARIABLE, Trust
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.facts import check_protocol
 from infercore.cluster.wire.node_pb2_grpc import NodeStub
@@ -51,8 +51,10 @@ class Dialer:
             check_protocol(self.greeting, node)
             if node_id not in (None, node.id):
                 raise LinkError("Another node is at its address.")
-        except BaseException:
+        except BaseException as error:
             await channel.close()
+            if self.trust is None and str(error) == CLOSED:
+                raise LinkError(f"It hung up. If it has a token, set {VARIABLE} here too.") from None
             raise
         return Connection(address, channel, stub, node)
 

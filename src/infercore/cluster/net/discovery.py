@@ -43,15 +43,16 @@ async def browse(cluster_id: str, tell: Callable[[str, tuple[Address, ...]], Non
 
     async def resolve(zeroconf: Zeroconf, name: str) -> None:
         info = AsyncServiceInfo(SERVICE, name)
-        if await info.async_request(zeroconf, _RESOLVE_MS) and info.port:
-            tell(name, tuple(sorted(Address(host, info.port) for host in info.parsed_addresses()))[:MAX_ADDRESSES])
+        # A node that died did not withdraw. Its name lingers for an hour, and its addresses for two minutes.
+        hosts = info.parsed_addresses() if await info.async_request(zeroconf, _RESOLVE_MS) else []
+        tell(name, tuple(sorted(Address(host, info.port) for host in hosts if info.port))[:MAX_ADDRESSES])
 
     async def watch(responder: AsyncZeroconf) -> None:
         resolving: dict[str, asyncio.Task[None]] = {}
 
         def on_change(zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange) -> None:
-            if earlier := resolving.pop(name, None):
-                earlier.cancel()
+            for other in [other for other, task in resolving.items() if other == name or task.done()]:
+                resolving.pop(other).cancel()
             if state_change is ServiceStateChange.Removed:
                 tell(name, ())
             elif name.startswith(f"{cluster_id}-") and len(resolving) < _MAX_RESOLVING:

@@ -13,6 +13,7 @@ from infercore.cluster.net.trust import MEMBER_NAME, VARIABLE, Trust
 from infercore.contract import ConfigError
 
 MAX_MESSAGE_BYTES = 512 * 2**20
+CLOSED = "The connection closed."
 
 # gRPC's own threads send and answer the pings. So a machine that holds Python's lock while it loads is not taken
 # for dead, and one that is frozen or cut off is noticed within the sum of these.
@@ -76,17 +77,18 @@ def explained() -> Iterator[None]:
             raise NodeError("It is not an infercore node.") from None
         raise LinkError(_link_fault(details) or f"The call failed: {error.code().name}, {details}") from None
     except (asyncio.InvalidStateError, grpc.aio.UsageError):  # a write to a call that is over, or a closed channel
-        raise LinkError("The connection closed.") from None
+        raise LinkError(CLOSED) from None
 
 
 def _link_fault(details: str) -> str | None:
     signs = (
         (("certificate_verify_failed", "alert_unknown_ca"), f"It has another {VARIABLE}, so it is refused."),
         (("wrong_version_number",), f"It has no {VARIABLE}, or is not an infercore node."),
+        (("failed parsing http/2", "http1.x server"), "It is not an infercore node. Is that the port of 'serve'?"),
         (("connection refused",), "Nothing is listening there."),
         (("no route", "unreachable"), "There is no route to it."),
         (("timeout", "timed out", "deadline", "keepalive"), "It does not answer."),
-        (("socket closed", "connection reset", "end of tcp stream", "cancelling all calls"), "The connection closed."),
+        (("socket closed", "connection reset", "end of tcp", "cancelling all calls", "error from core"), CLOSED),
     )
     return next((fault for words, fault in signs if any(word in details.lower() for word in words)), None)
 

@@ -24,6 +24,8 @@ from infercore.contract import InfercoreError
 
 logger = logging.getLogger(__name__)
 
+_CLOSING_PATIENCE_S = 3
+
 _Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _Reply = TypeVar("_Reply")
 _Method: TypeAlias = "Callable[[Service, Any, _Context], Awaitable[_Reply]]"
@@ -35,6 +37,7 @@ class _Lease:
 
     key: str
     job: pb.Job
+    terms: Terms
     offer: pb.Offer
     session: Session
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -98,7 +101,7 @@ class Service:
             request.head.CopyFrom(self._lease.job.head)
             if request != self._lease.job:  # its free memory now would say nothing of another job
                 raise self._busy(self._lease)
-            return self._lease.offer
+            return self._lease.offer if self._lease.session.worker.is_loaded else await self._offer(self._lease.terms)
 
     @_refusing
     async def Attach(self, _: object, context: _Context) -> None:
@@ -166,26 +169,35 @@ class Service:
             logger.info(
                 "Working for %s on %s, with the %s engine.", plain(job.head.name), plain(job.model), offer.engine
             )
-            self._lease, self._last_refusal = _Lease(key, job, offer, Session(terms, self._dialer)), ""
+            self._lease, self._last_refusal = _Lease(key, job, terms, offer, Session(terms, self._dialer)), ""
             return self._lease
 
     async def _consider(self, job: pb.Job) -> tuple[Terms, pb.Offer]:
-        await self.closed()  # its memory counts again
+        try:
+            await asyncio.wait_for(self.closed(), _CLOSING_PATIENCE_S)  # its memory counts again
+        except asyncio.TimeoutError:
+            raise NodeError("It is still finishing work for its last head.") from None
         try:
             facts.check_protocol(job.head, self._dialer.greeting)
             terms = await asyncio.to_thread(self._lender.consider, job)
-            return terms, facts.encode_offer(await survey(terms.spec, terms.config, self._lender.lending))
+            return terms, await self._offer(terms)
         except InfercoreError as error:
             if str(error) != self._last_refusal:  # the head will keep asking
                 self._last_refusal = str(error)
                 logger.warning("Refused a job from %s. %s", plain(job.head.name), plain(str(error)))
             raise
 
+    async def _offer(self, terms: Terms) -> pb.Offer:
+        return facts.encode_offer(await survey(terms.spec, terms.task, self._lender.lending))
+
     def _end(self, lease: _Lease) -> None:
-        if lease is self._lease:
+        async def close() -> None:
+            await lease.session.close()
             logger.info("No longer working for %s. The layers and their caches are freed.", plain(lease.job.head.name))
+
+        if lease is self._lease:
             lease.ended.set()
-            self._lease, self._closing = None, asyncio.create_task(lease.session.close())
+            self._lease, self._closing = None, asyncio.create_task(close())
 
     def _held(self, context: _Context) -> _Lease:
         if self._lease is None or self._lease.key != _key(context):

@@ -21,6 +21,7 @@ class Terms:
     """A job that this node can do. `holdings` is None where there is nothing to fetch."""
 
     spec: EngineSpec
+    task: Task
     config: EngineConfig
     n_layers: int
     bounds: Bounds
@@ -70,7 +71,7 @@ class Lender:
             max_context=job.max_context,
             max_sequences=job.max_sequences,
         )
-        return Terms(spec, self.lending.configure(spec, task), shape.n_layers, bounds_of(job, shape), holdings)
+        return Terms(spec, task, self.lending.configure(spec, task), shape.n_layers, bounds_of(job, shape), holdings)
 
     def _choose(self, model: str | None, dtype: str | None, quantize: str | None) -> EngineSpec:
         wishes = Wishes(device=self.lending.device, dtype=dtype, quantize=quantize, options=self.lending.engine_options)

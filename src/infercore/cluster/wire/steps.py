@@ -44,8 +44,9 @@ def encode(step: Step, sender: str) -> pb.Step:
             outputs=[_encode_output(output) for output in step.outputs],
             error=step.error and plain(step.error),
             tallies=[pb.Tally(busy_seconds=each.busy_seconds, sequences=each.sequences) for each in step.tallies],
+            failed_at=step.failed_at,
         )
-    except (TypeError, ValueError) as error:
+    except Exception as error:  # an engine may have returned anything
         return encode(step.failed(f"{sender} cannot send its result: {error}"), sender)
 
 
@@ -69,9 +70,11 @@ def decode(message: pb.Step, bounds: Bounds, receiver: str) -> Step:
             tuple(_decode_output(output, bounds) for output in message.outputs),
             plain(message.error) if message.error else None,
             tallies,
+            message.failed_at,
         )
     except NodeError as error:
-        return Step(message.epoch, message.number, releases=tuple(message.releases), error=f"{receiver} {error}")
+        bare = Step(message.epoch, message.number, releases=tuple(message.releases), tallies=(Tally(),) * len(tallies))
+        return bare.failed(f"{receiver} {error}")
 
 
 def _encode_row(row: Row) -> pb.Row:
