@@ -38,7 +38,7 @@ def main() -> None:
             speeds: dict[httpx.Client, list[float]] = {infercore: [], peer: []}
             for run in range(options.runs + 1):
                 for client in (infercore, peer) if run % 2 else (peer, infercore):
-                    speeds[client].append(decode_speed(client, run, options.tokens))
+                    speeds[client].append(decode_speed([client], run, options.tokens))
         mine, theirs = speeds[infercore][1:], speeds[peer][1:]  # the first run warms up
         ratios = [a / b for a, b in zip(mine, theirs, strict=True)]
         cells = f"{precision} against {PEER_TYPES[precision]}", spread(mine, 1), spread(theirs, 1), spread(ratios, 2)

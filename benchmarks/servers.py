@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -81,11 +81,12 @@ def arrivals(client: httpx.Client, number: int, tokens: int) -> list[float]:
     return [arrival for arrival, chunk in chunks if chunk["choices"]]
 
 
-def decode_speed(client: httpx.Client, run: int, tokens: int, streams: int = 1) -> float:
-    """Return the tokens a second of all the streams together, from the first token of any to the last."""
+def decode_speed(clients: Sequence[httpx.Client], run: int, tokens: int) -> float:
+    """Stream an answer from each. Return their tokens a second together, from the first token of any to the last."""
+    streams = len(clients)
     time.sleep(_SETTLE_S)
     with ThreadPoolExecutor(streams) as pool:
-        times = list(pool.map(lambda index: arrivals(client, run * streams + index, tokens), range(streams)))
+        times = list(pool.map(lambda index: arrivals(clients[index], run * streams + index, tokens), range(streams)))
     return streams * (tokens - 1) / (max(each[-1] for each in times) - min(each[0] for each in times))
 
 

@@ -30,7 +30,7 @@ def main() -> None:
             split = ",".join([str(LAYERS // count)] * count)
             serve = (*INFERCORE, "serve", "--model", "dummy-deep", *dummy, *peers, "--split", split)
             client = stack.enter_context(server(*serve))
-            speeds = [decode_speed(client, run, options.tokens, streams=count) for run in range(options.runs)]
+            speeds = [decode_speed([client] * count, run, options.tokens) for run in range(options.runs)]
         step = options.delay * LAYERS / count  # with a stream for each stage, a full pipeline gives a token a step
         full = [100 * speed * step for speed in speeds]
         print(f"| {count} | {1000 * step:g} | {spread(speeds, 1)} | {spread(full, 0)} |", flush=True)

@@ -22,17 +22,20 @@ LAYERS = 32
 CLUSTER = "infercore, two nodes"
 
 
-def start_ours(stack: ExitStack, first: int) -> dict[str, httpx.Client]:
+def start_ours(stack: ExitStack, first: int) -> dict[str, list[httpx.Client]]:
     one_thread = ("--engine", "onnx", "--threads", 1)
     serve = (*INFERCORE, "serve", "--model", MODEL, "--quantize", "int8", *one_thread)
     peer = stack.enter_context(node(*one_thread)).address
+    apart = [stack.enter_context(server(*serve)) for _ in range(2)]
     return {
-        CLUSTER: stack.enter_context(server(*serve, "--peer", peer, "--split", f"{first},{LAYERS - first}")),
-        "infercore, one process": stack.enter_context(server(*serve)),
+        CLUSTER: [stack.enter_context(server(*serve, "--peer", peer, "--split", f"{first},{LAYERS - first}"))],
+        "infercore, one process": apart[:1],
+        # They do the same work as a full pipeline, with no link and no waiting. So they are its limit.
+        "infercore, two processes with half the streams each": apart,
     }
 
 
-def start_theirs(stack: ExitStack, first: int, programs: Path, gguf: Path) -> dict[str, httpx.Client]:
+def start_theirs(stack: ExitStack, first: int, programs: Path, gguf: Path) -> dict[str, list[httpx.Client]]:
     """llama.cpp can keep layers in its server, as our head does, or send them all away. It counts the head as one."""
 
     def worker() -> str:
@@ -46,11 +49,10 @@ def start_theirs(stack: ExitStack, first: int, programs: Path, gguf: Path) -> di
 
     serve = (programs / "llama-server", "--model", gguf, "--threads", 1, "--parallel", 8, "--ctx-size", 4096)
     rest = LAYERS + 1 - first
+    both = ("--rpc", f"{worker()},{worker()}", "-ngl", LAYERS + 1, "--tensor-split", f"{first},{rest}")
     return {
-        "llama.cpp, server and one RPC worker": stack.enter_context(server(*serve, "--rpc", worker(), "-ngl", rest)),
-        "llama.cpp, two RPC workers": stack.enter_context(
-            server(*serve, "--rpc", f"{worker()},{worker()}", "-ngl", LAYERS + 1, "--tensor-split", f"{first},{rest}")
-        ),
+        "llama.cpp, server and one RPC worker": [stack.enter_context(server(*serve, "--rpc", worker(), "-ngl", rest))],
+        "llama.cpp, two RPC workers": [stack.enter_context(server(*serve, *both))],
     }
 
 
@@ -72,10 +74,10 @@ def main() -> None:
             clients |= start_theirs(stack, options.first, programs, gguf)
         print("| Streams | Server | Tokens/s | Two nodes over it |\n|---|---|---|---|")
         for streams in options.streams:
-            speeds: dict[str, list[float]] = {name: [] for name in clients}
+            speeds: dict[str, list[float]] = {name: [] for name in clients if streams % len(clients[name]) == 0}
             for run in range(options.runs + 1):
-                for name in list(clients)[:: 1 if run % 2 else -1]:
-                    speeds[name].append(decode_speed(clients[name], run, options.tokens, streams))
+                for name in list(speeds)[:: 1 if run % 2 else -1]:
+                    speeds[name].append(decode_speed((clients[name] * streams)[:streams], run, options.tokens))
             for name, (_, *measured) in speeds.items():  # the first run warms up
                 ratios = [ours / other for ours, other in zip(speeds[CLUSTER][1:], measured, strict=True)]
                 print(
