@@ -105,7 +105,7 @@ def test_a_node_with_its_own_copy_is_refused_unless_it_is_the_same(cluster, tiny
     assert complete(head, BODY) == expected
     assert stored(tmp_path) == {}
     refusal = head.logged(r"other is not in the cluster\. (.*)")[1]
-    assert all(Library(Checkpoint(str(copy))).fingerprint in refusal for copy in (tiny_llama, other))
+    assert all(Checkpoint(str(copy)).fingerprint in refusal for copy in (tiny_llama, other))
 
 
 def test_weights_that_change_under_a_running_head_are_never_mixed_in(cluster, tmp_path):

@@ -26,3 +26,5 @@ def engines() -> None:
     widths = [max(len(row[column]) for row in rows) for column in range(2)]
     for name, status, details in rows:
         print(printable(f"{name:{widths[0]}}  {status:{widths[1]}}  {details}"))
+    for command in registry.commands.values():
+        print(printable(f"A plugin adds 'infercore {command.name}'. {command.summary}".strip()))

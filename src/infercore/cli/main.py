@@ -18,7 +18,8 @@ from infercore.cli.token import token
 
 # Without rich's formatting, which alone would take most of the time that --help is allowed.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, serve, node, token, plan, engines, bench):
+_BUILT_IN = (run, serve, node, token, plan, engines, bench)
+for command in _BUILT_IN:
     app.command()(command)
 
 
@@ -32,13 +33,28 @@ def _show_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Run an open language model on whatever hardware you have."""
+    """Run an open language model on whatever hardware you have. Plugins add commands, which 'engines' lists."""
+
+
+def _run_plugin_command(name: str = "-", *arguments: str) -> bool:
+    """Plugins are loaded only for a name that is not built in, which keeps --help quick."""
+    if name.startswith("-") or name in (command.__name__ for command in _BUILT_IN):
+        return False
+    from infercore.plugins.registry import EXTRAS, Registry
+
+    registry = Registry.installed()
+    if name in registry.commands:
+        registry.commands[name].run(list(arguments))
+    elif name in EXTRAS:
+        registry.engine(name)  # if it is not installed, this says how to get it
+    return name in registry.commands
 
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
     try:
-        app(prog_name="infercore")
+        if not _run_plugin_command(*sys.argv[1:]):
+            app(prog_name="infercore")
     except Exception as error:
         is_verbose = logging.getLogger("infercore").isEnabledFor(logging.DEBUG)
         if is_verbose or not isinstance(error, infercore.InfercoreError | OSError):

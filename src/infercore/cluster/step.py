@@ -20,7 +20,7 @@ class Step:
     """Each new wiring of the stages is an `epoch`, and steps are numbered from 1 within it.
 
     A failed step travels on, so that the later stages get its releases and the order of steps holds.
-    `failed_at` counts the stages that it had passed before.
+    `failed_at` counts the stages that it had passed before. If it `is_fatal`, that stage has lost its caches.
     """
 
     epoch: int
@@ -34,6 +34,7 @@ class Step:
     error: str | None = None
     tallies: tuple[Tally, ...] = ()
     failed_at: int = 0
+    is_fatal: bool = False
 
     def failed(self, error: str) -> "Step":
         kept = Step(self.epoch, self.number, releases=self.releases, tallies=self.tallies)

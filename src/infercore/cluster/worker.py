@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from infercore.cluster.errors import NodeError
 from infercore.cluster.step import Step, Tally
-from infercore.contract import Batch, Capabilities, EngineError, Shard
+from infercore.contract import Batch, Capabilities, ConfigError, EngineError, Shard, UnavailableError
 from infercore.engine import EngineConfig, machine
 from infercore.plugins import EngineSpec
 from infercore.runtime.stage import Stage, open_stage
@@ -114,6 +114,8 @@ class Worker:
             config = replace(self._config, free_memory=machine.free_memory())
             try:
                 self._stage = await open_stage(self._spec, config, shard, self._resources)
+                if self._stage.capabilities.generates is not None:
+                    raise ConfigError("This model generates by itself, so it cannot be part of a cluster.")
             except Exception:
                 await self._unload()
                 raise
@@ -154,6 +156,8 @@ class Worker:
         except EngineError as error:
             logger.debug("A step failed.", exc_info=True)
             return step.failed(f"On {self._name}: {error}")
+        except UnavailableError as error:
+            return replace(step.failed(str(error)), is_fatal=True)
         if stage.shard.is_last_layer():
             return Step(step.epoch, step.number, outputs=result.outputs, tallies=step.tallies)
         return replace(step, hidden=result.hidden if step.rows else None)

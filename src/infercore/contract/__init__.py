@@ -19,6 +19,7 @@ from infercore.contract.params import SamplingParams
 from infercore.contract.sampler import Sampler, SamplerSettings
 from infercore.contract.shard import Shard
 from infercore.contract.tokenizer import Message, Tokenizer
+from infercore.contract.whole import WholeRequest
 
 __all__ = [
     "Array",
@@ -46,4 +47,5 @@ __all__ = [
     "TokenLogprob",
     "Tokenizer",
     "UnavailableError",
+    "WholeRequest",
 ]

@@ -37,6 +37,8 @@ class Capabilities:
         device: Where it computes, for display.
         precision: How it holds its weights, for display.
         weight_bytes: How many bytes of weights it reads to decode one token. None is unknown.
+        generates: Unless it is None, the engine is the only stage, and `generate` takes the place of `step`. It has
+            the options that the engine honours, of temperature, top_k, top_p, min_p, seed, ignore_eos and logprobs.
     """
 
     kv_tokens: int | None = None
@@ -49,6 +51,7 @@ class Capabilities:
     device: str | None = None
     precision: str | None = None
     weight_bytes: int | None = None
+    generates: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The class that every backend implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,7 @@ from infercore.contract.costs import Costs
 from infercore.contract.errors import EngineError
 from infercore.contract.sampler import Sampler
 from infercore.contract.shard import Shard
+from infercore.contract.whole import WholeRequest
 
 
 class InferenceEngine(ABC):
@@ -19,6 +21,9 @@ class InferenceEngine(ABC):
 
     The runtime calls `load` once, then `step` one batch at a time, then `close`. It does so on its
     event loop, so anything slow belongs on another thread.
+
+    An engine whose server is away raises UnavailableError. The runtime then counts every cache as lost,
+    answers 503, and sends batches with no rows until one succeeds.
     """
 
     @abstractmethod
@@ -58,6 +63,10 @@ class InferenceEngine(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Free the weights and everything else."""
+
+    def generate(self, request: WholeRequest) -> AsyncGenerator[RowOutput, None]:
+        """Yield an answer's new tokens as they come, if `Capabilities.generates` is set. Several may run at once."""
+        raise EngineError(f"{type(self).__name__} must override generate to generate by itself.")
 
     async def step(self, batch: Batch) -> StepResult:
         """Run one batch. This default takes the rows one by one through `infer_tensor` and `sample`."""

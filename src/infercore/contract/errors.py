@@ -31,4 +31,4 @@ class OverloadedError(InfercoreError):
 
 
 class UnavailableError(InfercoreError):
-    """The model is still loading, or has been closed."""
+    """The model is still loading, has been closed, or needs a machine that is away. Later it may be there."""

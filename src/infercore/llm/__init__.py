@@ -2,6 +2,7 @@
 
 from infercore.llm.asynchronous import AsyncLLM
 from infercore.llm.blocking import LLM
+from infercore.llm.factory import EngineFactory
 from infercore.llm.options import Options
 
-__all__ = ["LLM", "AsyncLLM", "Options"]
+__all__ = ["LLM", "AsyncLLM", "EngineFactory", "Options"]

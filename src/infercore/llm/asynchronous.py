@@ -21,6 +21,8 @@ from infercore.runtime.stage import LOCAL
 if TYPE_CHECKING:
     from infercore.cluster.head.supervisor import Supervisor
 
+_NOT_LOADED = "The model is loading, or has been closed."
+
 
 class AsyncLLM:
     """A model for asyncio programs. `async with` loads it and frees it. Use it from one event loop.
@@ -36,6 +38,7 @@ class AsyncLLM:
         self._changing = asyncio.Lock()
         self._model: LoadedModel | None = None
         self._cluster: Supervisor | None = None
+        self._absence = ""
 
     async def __aenter__(self) -> "AsyncLLM":
         await self.start()
@@ -49,8 +52,9 @@ class AsyncLLM:
         async with self._changing:
             try:
                 self._model = self._model or await self._load()
+                self._absence = ""
             except BaseException as error:
-                self._cluster = None
+                self._cluster, self._absence = None, str(error) if isinstance(error, UnavailableError) else ""
                 if isinstance(error, Exception) or self._options.has_nodes:  # else `close` waits for the loading thread
                     await self._resources.aclose()
                 raise
@@ -70,7 +74,7 @@ class AsyncLLM:
     def waiting_for(self) -> str | None:
         """Why requests are refused, if they are."""
         reason = self._cluster and self._cluster.waiting_for
-        return reason or (None if self._model else "The model is loading, or has been closed.")
+        return reason or (self._model.driver.refusal if self._model else self._absence or _NOT_LOADED)
 
     @property
     def model_id(self) -> str:
@@ -90,8 +94,8 @@ class AsyncLLM:
         if self._cluster is not None:
             return {"model": self._model.model_id if self._model else self._requested, **self._cluster.status()}
         alone = {
-            "state": "serving",
-            "waiting_for": None,
+            "state": "serving" if self.ready else "waiting",
+            "waiting_for": self.waiting_for,
             "nodes": [{"name": LOCAL, "state": "active"}],
             "recoveries": 0,
         }
@@ -154,8 +158,7 @@ class AsyncLLM:
 
     async def _encode(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[EncodedPrompt]:
         model = self._loaded
-        if not model.has_logits and (params.logprobs, params.prompt_logprobs) != (None, None):
-            raise RequestError(f"{model.model_id} has no log-probabilities.", "logprobs")
+        model.check(params)
         generates = params.max_tokens != 0
         return [
             await encode_prompt(prompt, model.tokenizer, model.context_length, generates=generates)

@@ -3,11 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 
-from infercore.contract import ModelInfo, SamplingParams, Tokenizer
+from infercore.contract import ModelInfo, RequestError, SamplingParams, Tokenizer
 from infercore.models import Checkpoint
+from infercore.runtime.delegation import check_honoured
 from infercore.runtime.driver import Driver
 from infercore.runtime.stage import Stage
-from infercore.sampling.defaults import read_defaults
+from infercore.sampling.defaults import read_defaults, resolve
 from infercore.text.borrowed import EngineTokenizer
 from infercore.text.template import ChatTemplate
 
@@ -27,10 +28,14 @@ class LoadedModel:
     def context_length(self) -> int:
         return min(self.max_context, self.driver.scheduler.limits.kv_tokens)
 
-    @property
-    def has_logits(self) -> bool:
-        is_real = isinstance(self.model, Checkpoint) or self.model.has_logits
-        return is_real and self.driver.pipeline.stages[-1].capabilities.logits
+    def check(self, params: SamplingParams) -> None:
+        """Refuse what the last stage cannot do."""
+        able = self.driver.pipeline.stages[-1].capabilities
+        has_logits = able.logits and (isinstance(self.model, Checkpoint) or self.model.has_logits)
+        if able.generates is not None:
+            check_honoured(able.generates, params, resolve(params, self.defaults, 0, self.tokenizer.vocab_size)[0])
+        elif not has_logits and (params.logprobs, params.prompt_logprobs) != (None, None):
+            raise RequestError(f"{self.model_id} has no log-probabilities.", "logprobs")
 
 
 async def read_small_files(model: Checkpoint | ModelInfo) -> SamplingParams:

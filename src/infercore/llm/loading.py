@@ -11,6 +11,7 @@ from infercore.engine import EngineConfig, machine
 from infercore.llm.choosing import Placement
 from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
+from infercore.runtime.delegation import Delegate
 from infercore.runtime.driver import Driver
 from infercore.runtime.pipeline import LocalPipeline, limits_of
 from infercore.runtime.stage import open_stage
@@ -39,7 +40,9 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
         details = filter(None, (stage.capabilities.device, stage.capabilities.precision, f"context {context_length}"))
         logger.info("%s on the %s: %s", task.model_id, stage, ", ".join(details))
     tokenizer = tokenizer_of(placement.model, stages[0])
-    driver = Driver(LocalPipeline(stages, tokenizer.vocab_size), limits)
+    driver = (Driver if stages[0].capabilities.generates is None else Delegate)(
+        LocalPipeline(stages, tokenizer.vocab_size), limits
+    )
     resources.push_async_callback(driver.close)
     return LoadedModel(
         model_id=task.model_id,

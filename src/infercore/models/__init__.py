@@ -2,6 +2,7 @@
 
 from infercore.models.checkpoint import Checkpoint
 from infercore.models.config import Config
+from infercore.models.packed import PackedMatrix
 from infercore.models.quantization import QuantizedMatrix, quantize
 from infercore.models.rotary import Rotary
 from infercore.models.spec import AttentionSpec, DecoderSpec, Family, MlpSpec, NormSpec, Stored, WeightNames
@@ -17,6 +18,7 @@ __all__ = [
     "Family",
     "MlpSpec",
     "NormSpec",
+    "PackedMatrix",
     "QuantizedMatrix",
     "Rotary",
     "Stored",

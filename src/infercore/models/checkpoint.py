@@ -10,6 +10,7 @@ from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families import BUILT_IN
 from infercore.models.hub import HubSource
+from infercore.models.packed import read_packed_bits
 from infercore.models.random_weights import RandomWeights
 from infercore.models.source import CONFIG, FolderSource, Source, read_json
 from infercore.models.spec import DecoderSpec, Family
@@ -28,6 +29,7 @@ class Checkpoint:
         spec: The architecture.
         weights: Reads tensors in the spec's layout.
         folder: Where the files are on this machine.
+        packed_bits: The bits of most of its matrices, if it is stored quantised in MLX's format.
     """
 
     def __init__(
@@ -37,13 +39,20 @@ class Checkpoint:
         self._is_random = random_weights
         self.folder = self._source.folder
         self._config = Config(read_json(self.folder / CONFIG))
-        self.spec = _read_spec(model if isinstance(model, str) else "The model", self._config, families)
+        label = model if isinstance(model, str) else "The model"
+        self.spec = _read_spec(label, self._config, families)
+        self.packed_bits = read_packed_bits(label, self._config)
         self.weights = (RandomWeights if random_weights else DecoderWeights)(self.spec, TensorReader(self._source))
 
     @property
     def revision(self) -> str:
-        """The Hub's commit, or a fingerprint of a folder's files. It is a key for anything made from the weights."""
+        """The Hub's commit, or a digest of a folder's files. It is a key for anything made from the weights."""
         return "random" if self._is_random else self._source.revision
+
+    @property
+    def fingerprint(self) -> str:
+        """The Hub's commit, or a digest of a folder's contents. Two machines with the same model have the same."""
+        return "random" if self._is_random else self._source.fingerprint
 
     @property
     def dtype(self) -> str:
@@ -98,6 +107,4 @@ def _read_spec(model: str, config: Config, families: Iterable[Family]) -> Decode
     model_type = str(config.get("model_type"))
     if model_type not in readers:
         raise ModelError(f"{model} is of the family {model_type!r}. infercore supports: {', '.join(sorted(readers))}.")
-    if config.get("quantization_config"):
-        raise ModelError(f"{model} is already quantised (quantization_config). Use the original with --quantize.")
     return readers[model_type](config)

@@ -22,7 +22,7 @@ class HubSource:
         self.repository, _, revision = model_id.partition("@")
         with _explained(f"{model_id!r} is not a folder, and cannot be fetched from Hugging Face"):
             self.folder = (self._locate_config if config_only else self._locate)(revision or "main")
-        self.revision = self.folder.name
+        self.revision = self.fingerprint = self.folder.name
 
     def fetch(self, name: str) -> Path:
         if (path := self.folder / name).is_file():

@@ -21,6 +21,9 @@ class RandomWeights(DecoderWeights):
     def _pool(self) -> Array:
         return np.random.default_rng(0).normal(0, _DEVIATION, _POOL_SIZE).astype(np.float16)
 
+    def read_packed(self, name: str, layer: int | None = None) -> None:
+        return None
+
     def _read(self, parts: tuple[Stored, ...], shape: tuple[int, ...], layer: int | None) -> Affine:
         pool = np.roll(self._pool, zlib.crc32(parts[0].name.format(layer=layer).encode()) % _POOL_SIZE)
         weight = np.resize(pool[: math.prod(shape)], shape) if len(shape) > 1 else np.ones(shape, np.float16)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from infercore.contract import ModelError
+from infercore.models.headers import PREFIX_BYTES, header_length, parse_header
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -35,6 +36,10 @@ class Source(Protocol):
     def revision(self) -> str:
         """Changes whenever the weights or the config do. It is safe in a file name."""
 
+    @property
+    def fingerprint(self) -> str:
+        """Is the same for a copy on another machine."""
+
     def fetch(self, name: str) -> Path:
         """Return the local path of a weights file, downloading it if need be."""
 
@@ -57,6 +62,17 @@ class FolderSource:
                     for sample in range(_SAMPLES):
                         file.seek(path.stat().st_size * sample // _SAMPLES)
                         digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()[:40]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256((self.folder / CONFIG).read_bytes())
+        for path in sorted(self.folder.glob("[!.]*.safetensors")):
+            with path.open("rb") as file:
+                digest.update(header := file.read(header_length(path.name, file.read(PREFIX_BYTES))))
+                for entry in parse_header(path.name, header).values():  # a part of every tensor
+                    file.seek(entry.start + max(entry.size - _SAMPLE_BYTES, 0) // 2)
+                    digest.update(file.read(min(entry.size, _SAMPLE_BYTES)))
         return digest.hexdigest()[:40]
 
     def fetch(self, name: str) -> Path:

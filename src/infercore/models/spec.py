@@ -83,17 +83,19 @@ class WeightNames:
     head: Stored
     optional_prefix: str = ""
 
-    def tensors(self, shard: Shard) -> list[str]:
-        """Return the name of every tensor that `shard` reads."""
+    def tensors(self, shard: Shard, present: Container[str]) -> list[str]:
+        """Return the name of every tensor that `shard` reads, of a checkpoint with the tensors `present`."""
         each_layer = (self.attention_norm, *self.qkv, self.attention_out, self.mlp_norm, *self.mlp_in, self.mlp_out)
         ends = [self.embedding, self.positions] * shard.is_first_layer()
         ends += [self.final_norm, self.head] * shard.is_last_layer()
         parts = [(part, 0) for part in ends if part] + [(part, layer) for layer in shard.layers for part in each_layer]
-        names = (
-            f"{part.name.format(layer=layer)}.{kind}"
-            for part, layer in parts
-            for kind in ("weight", "bias")[: 1 + part.bias]
-        )
+        names = []
+        for part, layer in parts:
+            weight, bias, *of_packed = (
+                self.as_stored(f"{part.name.format(layer=layer)}.{kind}", present)
+                for kind in ("weight", "bias", "scales", "biases")
+            )
+            names += [weight, *[bias] * part.bias, *(name for name in of_packed if name in present)]
         return list(dict.fromkeys(names))
 
     def as_stored(self, name: str, present: Container[str]) -> str:

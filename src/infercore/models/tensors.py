@@ -24,13 +24,13 @@ class TensorReader:
     def __contains__(self, name: object) -> bool:
         return name in self._files
 
-    def read(self, name: str) -> Array:
+    def read(self, name: str, *, packed: bool = False) -> Array:
         """Return a copy of the tensor, in the dtype that it was stored in."""
         if name not in self:
             raise ModelError(f"The weights in {self._source.folder} have no tensor {name}, which config.json implies.")
         with _opened(self._source.fetch(self._files[name])) as file:
             dtype = file.get_slice(name).get_dtype()
-            if dtype not in _FLOATS:
+            if dtype not in _FLOATS and not (packed and dtype == "U32"):
                 raise ModelError(f"The tensor {name} is {dtype}. infercore reads {', '.join(_FLOATS)}.")
             if dtype == "BF16":
                 importlib.import_module("ml_dtypes")  # teaches numpy bfloat16; too slow to import at every start

@@ -33,6 +33,7 @@ class EngineSpec:
         options: The same for the names in `--engine-option`.
         models: Models that it runs without a checkpoint, by id. The first is its default model.
         reads_checkpoints: False if it runs nothing but `models`.
+        reads_weights: False if the weights are elsewhere, as on a server, so that a node fetches none for it.
     """
 
     name: str
@@ -45,6 +46,16 @@ class EngineSpec:
     options: Sequence[str] = field(default=(), kw_only=True)
     models: Mapping[str, ModelInfo] = field(default_factory=dict, kw_only=True)
     reads_checkpoints: bool = field(default=True, kw_only=True)
+    reads_weights: bool = field(default=True, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Command:
+    """`infercore NAME ...` calls `run` with the arguments after the name. An InfercoreError shows as one line."""
+
+    name: str
+    run: Callable[[list[str]], None]
+    summary: str = field(default="", kw_only=True)
 
 
 @_hookspec
@@ -62,4 +73,10 @@ def infercore_model_families() -> Iterable[Family]:
 @_hookspec
 def infercore_partitioning_strategies() -> Iterable[Strategy]:
     """Return this plugin's ways to share a model's layers among machines."""
+    return ()
+
+
+@_hookspec
+def infercore_commands() -> Iterable[Command]:
+    """Return this plugin's commands. One with the name of a built-in command is never run."""
     return ()

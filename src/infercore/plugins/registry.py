@@ -11,28 +11,31 @@ from infercore.models import Family
 from infercore.models.families import BUILT_IN
 from infercore.partitioning import Strategy, strategies
 from infercore.plugins import hooks
-from infercore.plugins.hooks import API_VERSION, PROJECT, EngineSpec
+from infercore.plugins.hooks import API_VERSION, PROJECT, Command, EngineSpec
 
 logger = logging.getLogger(__name__)
 
 _Item = TypeVar("_Item")
 
-EXTRAS = ("onnx", "torch", "dummy")
+EXTRAS = ("onnx", "torch", "mlx", "triton", "dummy")
 """The engines that an extra of this distribution installs."""
 
 
 class Registry:
-    """The engines, model families and partitioning strategies of some plugins.
+    """The engines, model families, partitioning strategies and commands of some plugins.
 
     Attributes:
         failures: Why each plugin that could not be loaded failed, by its name.
+        origins: The plugin that each engine came from, by the engine's name.
     """
 
     def __init__(self) -> None:
         self.engines: dict[str, EngineSpec] = {}
         self.families: list[Family] = list(BUILT_IN)
         self.strategies: dict[str, Strategy] = {strategy.name: strategy for strategy in strategies.BUILT_IN}
+        self.commands: dict[str, Command] = {}
         self.failures: dict[str, str] = {}
+        self.origins: dict[str, object] = {}
 
     @classmethod
     def installed(cls) -> "Registry":
@@ -61,12 +64,16 @@ class Registry:
         engines = _collect(manager.hook.infercore_engines(), EngineSpec)
         families = _collect(manager.hook.infercore_model_families(), Family)
         offered = _collect(manager.hook.infercore_partitioning_strategies(), Strategy)
+        commands = _collect(manager.hook.infercore_commands(), Command)
         taken = [f"engine {engine.name!r}" for engine in engines if engine.name in self.engines]
         taken += [f"strategy {strategy.name!r}" for strategy in offered if strategy.name in self.strategies]
+        taken += [f"command {command.name!r}" for command in commands if command.name in self.commands]
         if taken:
             raise EngineError(f"Another plugin already has the {taken[0]}.")
         self.strategies.update((strategy.name, strategy) for strategy in offered)
         self.engines.update((engine.name, engine) for engine in engines)
+        self.origins.update((engine.name, plugin) for engine in engines)
+        self.commands.update((command.name, command) for command in commands)
         self.families += families
 
     def engine(self, name: str) -> EngineSpec:

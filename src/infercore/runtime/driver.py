@@ -11,6 +11,8 @@ from infercore.runtime.sequence import Progress, Sequence
 
 logger = logging.getLogger(__name__)
 
+RETRY_S = 1
+
 
 class Driver:
     """Each plan flies in a task of its own, so the event loop turns between steps even if an engine never waits.
@@ -28,6 +30,7 @@ class Driver:
         self._loop = asyncio.get_running_loop()
         self._flights: set[asyncio.Task[None]] = set()
         self._waking = False
+        self._probe: asyncio.Task[None] | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -92,8 +95,30 @@ class Driver:
         """Fail whatever is unfinished, and wait for the steps in flight."""
         self.is_paused = True
         self.refuse("infercore shut down before this answer was finished.")
-        if self._flights:
-            await asyncio.wait(set(self._flights))
+        if self._probe is not None:
+            self._probe.cancel()
+        if pending := {*self._flights, *filter(None, [self._probe])}:
+            await asyncio.wait(pending)
+
+    def _sit_out(self, error: UnavailableError) -> None:
+        """A stage's server is away, and its caches with it. Refuse requests until an empty step succeeds."""
+        if not self.is_paused and self._probe is None:
+            logger.warning("%s", error)
+            self.refuse(str(error))
+            for idle in list(self.scheduler.accounts):
+                self.scheduler.accounts.release(idle)
+            self._probe = self._loop.create_task(self._await_return())
+
+    async def _await_return(self) -> None:
+        while True:
+            try:
+                await self.pipeline.run(Plan((), (), [], (), self.scheduler.accounts.take_changes()[1]))
+                break
+            except (EngineError, UnavailableError) as error:
+                self.refusal = str(error)
+                await asyncio.sleep(RETRY_S)
+        logger.info("The engine is back.")
+        self.refusal = self._probe = None
 
     def _wake(self) -> None:
         # Not at once: requests that arrive in the same turn of the loop then share a step.
@@ -114,6 +139,8 @@ class Driver:
         except EngineError as error:
             logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))
             self.scheduler.fail(plan, error)
+        except UnavailableError as error:
+            self._sit_out(error)
         finally:
             self._flights.discard(asyncio.current_task())
         # Readers were woken first, so one that finds a stop string can end its sequence before another step.

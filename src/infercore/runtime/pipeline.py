@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from infercore.contract import Batch, EngineError, RowOutput, StepResult
+from infercore.contract import Batch, EngineError, RowOutput, StepResult, UnavailableError
 from infercore.runtime.scheduler import Limits, Plan
 from infercore.runtime.stage import Stage, StageInfo
 
@@ -18,7 +18,7 @@ class Pipeline(Protocol):
     def stages(self) -> Sequence[StageInfo]: ...
 
     async def run(self, plan: Plan) -> tuple[RowOutput, ...]:
-        """Return one output for each row, or raise an EngineError that names the stage at fault."""
+        """Return one output for each row, or raise an UnavailableError, or an EngineError that names the stage."""
 
 
 class LocalPipeline:
@@ -32,7 +32,7 @@ class LocalPipeline:
     async def run(self, plan: Plan) -> tuple[RowOutput, ...]:
         tokens = np.array(plan.tokens, dtype=np.int64)
         result = StepResult()
-        failure: EngineError | None = None
+        failure: Exception | None = None
         for stage, turn in zip(self.stages, self._turns, strict=True):
             async with turn:
                 if failure is not None:
@@ -41,7 +41,7 @@ class LocalPipeline:
                 batch = Batch(stage.shard, plan.rows, tokens, result.hidden, plan.forks, plan.releases)
                 try:
                     result = await stage.step(batch, self._vocab_size)
-                except EngineError as error:
+                except (EngineError, UnavailableError) as error:
                     failure = error
         if failure is not None:
             raise failure

@@ -18,6 +18,7 @@ from infercore.contract import (
     RowOutput,
     Shard,
     StepResult,
+    UnavailableError,
 )
 from infercore.engine import EngineConfig
 from infercore.plugins import EngineSpec
@@ -48,7 +49,7 @@ class Stage(StageInfo):
     engine: InferenceEngine
 
     async def step(self, batch: Batch, vocab_size: int) -> StepResult:
-        """Run a batch, or raise an EngineError. Its releases happen even then."""
+        """Run a batch, or raise an EngineError, after which its releases still happen, or an UnavailableError."""
         try:
             result = await self.engine.step(batch)
             if batch.shard.is_last_layer():
@@ -57,7 +58,7 @@ class Stage(StageInfo):
                 raise EngineError(
                     f"It did not return an array with one hidden state for each of {len(batch.tokens)} tokens."
                 )
-        except (KeyboardInterrupt, SystemExit):
+        except (KeyboardInterrupt, SystemExit, UnavailableError):
             raise
         except BaseException as error:  # such as a cancelled call inside the engine, or a panic in Rust
             await self.release(batch.releases)
@@ -69,6 +70,8 @@ class Stage(StageInfo):
         try:
             if releases:
                 await self.engine.step(Batch(self.shard, (), np.empty(0, np.int64), releases=releases))
+        except UnavailableError:
+            pass  # its caches are lost anyway
         except Exception as error:
             logger.warning("The %s could not free its cache: %s", self, error)
 
@@ -81,6 +84,8 @@ async def open_stage(spec: EngineSpec, config: EngineConfig, shard: Shard, resou
         capabilities = await engine.load(shard)
     if not isinstance(capabilities, Capabilities):
         raise EngineError(f"The {spec.name} engine's load must return Capabilities, not {capabilities!r}.")
+    if capabilities.generates is not None and shard.get_layer_count() < shard.n_layers:
+        raise ConfigError(f"This model of the {spec.name} engine generates by itself, so it cannot be split.")
     return Stage(engine=engine, engine_name=spec.name, shard=shard, capabilities=capabilities)
 
 

@@ -13,13 +13,14 @@ from contextlib import contextmanager, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
-from infercore.contract import ConfigError
+from infercore.contract import ConfigError, UnavailableError
 from infercore.llm import AsyncLLM
 
 logger = logging.getLogger(__name__)
 
 _LAST_WRITES_S = 2  # for a client that has stopped reading
 _SLOW_START_S = 2
+_RETRY_S = 1
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -79,6 +80,7 @@ async def serve(llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_t
     # A start may be long, as when nodes are missing. With --port 0, nobody could ask why without this.
     hint = loop.call_later(_SLOW_START_S, logger.info, "Until the model is ready, see %s/health for why.", url)
     try:
+        await _start(llm)
         async with llm:
             hint.cancel()
             logger.info("Serving on %s", url)
@@ -86,6 +88,18 @@ async def serve(llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_t
     finally:
         server.should_exit = True
         await serving
+
+
+async def _start(llm: AsyncLLM) -> None:
+    """A server that an engine needs may start after this one."""
+    said = ""
+    while True:
+        try:
+            return await llm.start()
+        except UnavailableError as error:
+            if said != (said := str(error)):
+                logger.warning("%s", said)
+            await asyncio.sleep(_RETRY_S)
 
 
 class _Server(uvicorn.Server):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 
 from infercore.cluster import tasks
+from infercore.cluster.errors import LinkError
 from infercore.cluster.head.local import Local, Means
 from infercore.cluster.head.member import Member, rest_after
 from infercore.cluster.head.planner import Brief, Planner
@@ -22,7 +22,7 @@ from infercore.cluster.weights.library import Library
 from infercore.cluster.wire import facts
 from infercore.cluster.wire.jobs import bounds_of, encode_job
 from infercore.cluster.worker import Worker
-from infercore.contract import ConfigError, InfercoreError, ModelInfo
+from infercore.contract import ConfigError, InfercoreError, ModelInfo, UnavailableError
 from infercore.models import Checkpoint
 from infercore.partitioning import Strategy
 from infercore.plugins import EngineSpec
@@ -143,11 +143,13 @@ async def _keep_local(head: Head, means: Means, offer: Offer) -> None:
         head.roster.changed.set()
         ended.set()
 
-    for faults in count(1):
+    faults = 0
+    while True:
         ended = asyncio.Event()
         head.local = Local(means, offer, on_end)
         head.roster.changed.set()
         await ended.wait()
-        await asyncio.sleep(rest_after(faults))
+        is_away = isinstance(head.local_fault, LinkError | UnavailableError)  # its server, which is no fault
+        await asyncio.sleep(rest_after(1 if is_away else (faults := faults + 1)))
         logger.warning("This machine could not run its stage, and will try again. %s", head.local_fault)
         await means.worker.unload()  # this also waits for an engine that hangs

@@ -82,18 +82,20 @@ class Route:
         if step.error is not None:
             self._failures.update(row.sequence_id for row in plan.rows[:1])  # a prompt's chunks count as one
             if len(self._failures) >= _FAILURES_IN_A_ROW:
-                culprit = self._members[min(step.failed_at, len(self._members) - 1)]
-                culprit.end(NodeError(f"{len(self._failures)} steps in a row have failed. {step.error}"))
+                self._culprit(step).end(NodeError(f"{len(self._failures)} steps in a row have failed. {step.error}"))
             raise EngineError(step.error)
         if plan.rows:
             self._failures.clear()
         return step.outputs
 
     def deliver(self, step: Step) -> None:
-        if step.epoch != self._epoch:
+        if step.epoch != self._epoch or any(member.fault for member in self._members):
             return
         if not self._flights or self._flights[0].number != step.number:
             self._members[-1].end(NodeError(f"It returned step {step.number} out of turn."))
+            return
+        if step.is_fatal:  # as if its machine had gone, so the answers are replayed and not failed
+            self._culprit(step).end(LinkError(step.error))
             return
         self._moved_at = time.monotonic()
         if len(step.tallies) == len(self.tallies):
@@ -104,6 +106,9 @@ class Route:
     def link_lost(self, sender: Member, epoch: int) -> None:
         if epoch == self._epoch:
             self._cut.put_nowait(sender)
+
+    def _culprit(self, step: Step) -> Member:
+        return self._members[min(step.failed_at, len(self._members) - 1)]
 
     async def _connect(self, member: Member, following: Member | None) -> None:
         if isinstance(member, Local):

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from infercore.cluster.errors import NodeError, plain
 from infercore.cluster.weights.holdings import Holdings
-from infercore.cluster.weights.library import Library
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.jobs import bounds_of, built_in_fingerprint
 from infercore.cluster.wire.steps import Bounds
@@ -36,7 +35,7 @@ class Lender:
         self._registry, self._engines, self._model = registry, [engine] if engine else [], model
         spec = self._choose(model, None, None)  # so that a mistake shows before any head comes
         self._own = None if model is None or model in spec.models else Checkpoint(model, registry.families)
-        self._own_fingerprint = self._own and Library(self._own).fingerprint
+        self._own_fingerprint = self._own and self._own.fingerprint
 
     def consider(self, job: pb.Job) -> Terms:
         """Raise an error that says why, unless this node can do the job."""
@@ -53,13 +52,15 @@ class Lender:
             model = spec.models[model_id]
             fingerprint = built_in_fingerprint(model_id, model)
         else:
-            holdings = Holdings(label, job.checkpoint, self._registry.families)
+            holdings = Holdings(label, job.checkpoint, job.fingerprint, self._registry.families)
             model, model_id, fingerprint = holdings.checkpoint, holdings.model_id, job.fingerprint
         if fingerprint != job.fingerprint:
             raise NodeError(
                 f"The node has {model_id} at revision {fingerprint}, and the head has {label} at revision "
                 f"{plain(job.fingerprint)}. Give both the same model, or start the node without --model."
             )
+        if not spec.reads_weights:
+            holdings = None
         shape = model.spec if isinstance(model, Checkpoint) else model
         if not (2 <= job.max_context <= shape.context_length and 1 <= job.max_sequences <= MAX_SEQUENCES):
             raise NodeError(f"{label} cannot have {job.max_sequences} sequences of {job.max_context} tokens.")

@@ -33,6 +33,7 @@ class _Copy:
 
     folder: Path
     revision: str
+    fingerprint: str
 
     def fetch(self, name: str) -> Path:
         return FolderSource(self.folder).fetch(name)
@@ -45,7 +46,7 @@ class Holdings:
         model_id: What an engine may safely be told: the Hub's id, or the folder of the node's own copy.
     """
 
-    def __init__(self, label: str, offered: pb.Checkpoint, families: Iterable[Family]) -> None:
+    def __init__(self, label: str, offered: pb.Checkpoint, fingerprint: str, families: Iterable[Family]) -> None:
         repository, revision = offered.repository, offered.revision
         if not _REVISION.fullmatch(revision) or (repository and not _REPOSITORY.fullmatch(repository)):
             raise NodeError("The head named the model by something that is not a revision or a Hugging Face id.")
@@ -56,7 +57,7 @@ class Holdings:
         if (folder := _whole_in_hub_cache(offered)) is None:
             self._mirror = Mirror(machine.cache_dir(), label, revision, offered.config)
             folder = self._mirror.folder
-        self.checkpoint = Checkpoint(_Copy(folder, revision), families)
+        self.checkpoint = Checkpoint(_Copy(folder, revision, fingerprint), families)
         self.model_id = repository if repository and not os.path.exists(repository) else str(folder)
         self._opened: tuple[Origin, Mapping[str, str]] | None = None
         self._turn = asyncio.Lock()
@@ -78,7 +79,7 @@ class Holdings:
                 origin = HubOrigin(offered.repository, offered.revision, head) if offered.repository else head
                 self._opened = origin, await mirror.open(offered.small_files, head, origin)
             origin, files = self._opened
-            tensors = [names.as_stored(name, files) for name in names.tensors(shard)]
+            tensors = names.tensors(shard, files)
             if absent := [tensor for tensor in tensors if tensor not in files]:
                 raise ModelError(f"The weights have no tensor {absent[0]}, which {CONFIG} implies.")
             await mirror.fetch({tensor: files[tensor] for tensor in tensors}, origin, progress)

@@ -1,9 +1,7 @@
 """The head's checkpoint, as nodes may see it."""
 
 import hashlib
-from functools import cached_property
 
-from infercore.cluster.weights.headers import PREFIX_BYTES, header_length, parse_header
 from infercore.cluster.weights.origins import PIECE_BYTES
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import ModelError, Shard
@@ -12,8 +10,6 @@ from infercore.models.checkpoint import source_of
 from infercore.models.hub import HubSource
 from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX
 from infercore.models.tensors import read_index
-
-_SAMPLE_BYTES = 1024
 
 
 class Library:
@@ -27,6 +23,10 @@ class Library:
         used = [name for name in SMALL_FILES if name != WEIGHTS_INDEX or self._index]
         self._small = {name: (folder / name).stat().st_size for name in used if (folder / name).is_file()}
 
+    @property
+    def fingerprint(self) -> str:
+        return self._source.fingerprint
+
     def describe(self) -> pb.Checkpoint:
         return pb.Checkpoint(
             revision=self._source.revision,
@@ -35,24 +35,10 @@ class Library:
             small_files=self._small,
         )
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """The Hub's commit, or a digest of a folder's config and of part of every tensor, which a copy shares."""
-        if isinstance(self._source, HubSource):
-            return self._source.revision
-        digest = hashlib.sha256((self._source.folder / CONFIG).read_bytes())
-        for name in self._weights:
-            with self._source.fetch(name).open("rb") as file:
-                digest.update(header := file.read(header_length(name, file.read(PREFIX_BYTES))))
-                for entry in parse_header(name, header).values():
-                    file.seek(entry.start + max(entry.size - _SAMPLE_BYTES, 0) // 2)
-                    digest.update(file.read(min(entry.size, _SAMPLE_BYTES)))
-        return digest.hexdigest()[:40]
-
     def fetch(self, shard: Shard) -> None:
         """Download the files of a shard that the head itself may have to run."""
         index = self._index or {}
-        for file in {index.get(self._names.as_stored(name, index), WEIGHTS) for name in self._names.tensors(shard)}:
+        for file in {index.get(name, WEIGHTS) for name in self._names.tensors(shard, index)}:
             self._source.fetch(file)
 
     def piece(self, wanted: pb.Range) -> pb.Piece:

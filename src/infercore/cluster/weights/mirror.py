@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from infercore.cluster.errors import NodeError
-from infercore.cluster.weights.headers import PREFIX_BYTES, Entry, header_length, parse_header
 from infercore.cluster.weights.origins import Origin
 from infercore.contract import ConfigError, ModelError
 from infercore.engine.sizes import format_size
+from infercore.models.headers import PREFIX_BYTES, Entry, header_length, parse_header
 from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX
 from infercore.models.tensors import read_index
 

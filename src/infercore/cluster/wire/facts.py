@@ -46,7 +46,7 @@ def decode_offer(offer: pb.Offer) -> Offer:
 
 
 def encode_capabilities(capabilities: Capabilities) -> pb.Capabilities:
-    return pb.Capabilities(**asdict(capabilities))
+    return pb.Capabilities(**{name: value for name, value in vars(capabilities).items() if name != "generates"})
 
 
 def decode_capabilities(capabilities: pb.Capabilities) -> Capabilities:

@@ -216,7 +216,7 @@ class Finished(_message.Message):
     def __init__(self, step: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "rows", "tokens", "hidden", "forks", "releases", "outputs", "error", "tallies", "failed_at")
+    __slots__ = ("epoch", "number", "rows", "tokens", "hidden", "forks", "releases", "outputs", "error", "tallies", "failed_at", "is_fatal")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -228,6 +228,7 @@ class Step(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TALLIES_FIELD_NUMBER: _ClassVar[int]
     FAILED_AT_FIELD_NUMBER: _ClassVar[int]
+    IS_FATAL_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     rows: _containers.RepeatedCompositeFieldContainer[Row]
@@ -239,7 +240,8 @@ class Step(_message.Message):
     error: str
     tallies: _containers.RepeatedCompositeFieldContainer[Tally]
     failed_at: int
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., tokens: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., releases: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error: _Optional[str] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., failed_at: _Optional[int] = ...) -> None: ...
+    is_fatal: bool
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., tokens: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., releases: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error: _Optional[str] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., failed_at: _Optional[int] = ..., is_fatal: _Optional[bool] = ...) -> None: ...
 
 class Row(_message.Message):
     __slots__ = ("sequence_id", "start", "length", "sampler", "targets", "logprobs", "target_logprobs")

@@ -45,6 +45,7 @@ def encode(step: Step, sender: str) -> pb.Step:
             error=step.error and plain(step.error),
             tallies=[pb.Tally(busy_seconds=each.busy_seconds, sequences=each.sequences) for each in step.tallies],
             failed_at=step.failed_at,
+            is_fatal=step.is_fatal,
         )
     except Exception as error:  # an engine may have returned anything
         return encode(step.failed(f"{sender} cannot send its result: {error}"), sender)
@@ -71,6 +72,7 @@ def decode(message: pb.Step, bounds: Bounds, receiver: str) -> Step:
             plain(message.error) if message.error else None,
             tallies,
             message.failed_at,
+            message.is_fatal,
         )
     except NodeError as error:
         bare = Step(message.epoch, message.number, releases=tuple(message.releases), tallies=(Tally(),) * len(tallies))

@@ -1,0 +1,42 @@
+"""The MLX engine, for Apple silicon. Importing this package does not import MLX."""
+
+import sys
+
+from infercore import EngineConfig, EngineSpec, InferenceEngine, hookimpl
+
+__all__: list[str] = []
+
+INFERCORE_API_VERSION = 1
+
+_ON_METAL, _ELSEWHERE = 80, 10  # on a CPU, every other engine is many times faster
+
+
+@hookimpl
+def infercore_engines() -> list[EngineSpec]:
+    return [
+        EngineSpec(
+            "mlx",
+            _create,
+            summary="MLX, for Apple silicon",
+            devices=_devices,
+            priority=_priority,
+            dtypes=("float32", "float16", "bfloat16"),
+            quantizations=("none", "int8", "int4"),
+        )
+    ]
+
+
+def _create(config: EngineConfig) -> InferenceEngine:
+    from infercore_mlx.engine import MlxEngine
+
+    return MlxEngine(config)
+
+
+def _devices() -> list[str]:
+    from infercore_mlx.devices import available
+
+    return list(available())
+
+
+def _priority(device: str | None) -> int:
+    return _ON_METAL if sys.platform == "darwin" and device != "cpu" and "metal" in _devices() else _ELSEWHERE

@@ -1,0 +1,66 @@
+"""Draws on the device the token that the core's sampler would. infercore.sampling.noise defines the hash."""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from infercore import Sampler, SamplerSettings
+from infercore.sampling import noise_key
+
+BROKEN = -1
+"""What is drawn from logits that have a NaN or no finite maximum."""
+
+
+def sample(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
+    """Take `[N, V]`, and return int32 `[N]`."""
+    settings = [sampler.settings for sampler in samplers]
+    ids = mx.arange(logits.shape[1], dtype=mx.uint32)
+    scores = logits.astype(mx.float32)
+    if min(sizes := [each.vocab_size or ids.size for each in settings]) < ids.size:
+        scores = mx.where(ids < _column(sizes), scores, -math.inf)
+    top = scores.max(axis=1, keepdims=True)
+    is_sound = mx.isfinite(top[:, 0]) & ~mx.isnan(scores).any(axis=1)
+    if not all(each.is_greedy for each in settings):
+        scaled = (scores - top) / _column([1.0 if each.is_greedy else float(each.temperature) for each in settings])
+        keys = [noise_key(each.settings.seed, each.settings.choice, each.position) for each in samplers]
+        noisy = scaled + _gumbel(mx.array(keys, mx.uint32)[:, None], ids)
+        noisy = mx.where(scaled >= _floor(scaled, settings), noisy, -math.inf)
+        scores = mx.where(_column([each.is_greedy for each in settings]), scores, noisy)
+    return mx.where(is_sound, scores.argmax(axis=1).astype(mx.int32), BROKEN)
+
+
+def _floor(scaled: mx.array, settings: Sequence[SamplerSettings]) -> mx.array:
+    """The least logit that top-k, top-p and min-p leave, as `[N, 1]`."""
+    floor, size = _column([math.log(each.min_p) if each.min_p else -math.inf for each in settings]), scaled.shape[1]
+    counts = [each.top_k if 0 < each.top_k < size else size for each in settings]
+    if min(counts) == size and all(each.top_p == 1 for each in settings):
+        return floor
+    ranked = -mx.sort(-scaled, axis=1)
+    last = _column(counts) - 1
+    mass = mx.where(ranked >= mx.take_along_axis(ranked, last, axis=1), mx.exp(ranked), 0).cumsum(axis=1)
+    top_p = _column([float(each.top_p) for each in settings])
+    reached = (mass < top_p * mass[:, -1:]).sum(axis=1, keepdims=True)
+    last = mx.where(top_p < 1, mx.minimum(reached, last), last)
+    return mx.maximum(floor, mx.take_along_axis(ranked, last, axis=1))
+
+
+def _gumbel(keys: mx.array, ids: mx.array) -> mx.array:
+    h = _rotate(_rotate(ids * _word(0xCC9E2D51), 15) * _word(0x1B873593) ^ keys, 13) * 5 + _word(0xE6546B64)
+    h = h ^ 20  # the key's length in bytes
+    h = (h ^ (h >> 16)) * _word(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * _word(0xC2B2AE35)
+    uniform = (((h ^ (h >> 16)) >> 9).astype(mx.float32) + 0.5) * 2.0**-23
+    return -mx.log(-mx.log(uniform))
+
+
+def _rotate(words: mx.array, bits: int) -> mx.array:
+    return (words << bits) | (words >> (32 - bits))
+
+
+def _word(value: int) -> mx.array:
+    return mx.array(value, mx.uint32)
+
+
+def _column(values: Sequence[float]) -> mx.array:
+    return mx.array(list(values))[:, None]

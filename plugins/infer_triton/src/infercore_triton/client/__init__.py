@@ -1,0 +1,1 @@
+"""The engine, which calls a model on a Triton server."""

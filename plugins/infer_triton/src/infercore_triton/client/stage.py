@@ -1,0 +1,92 @@
+"""Holds a stage that is hosted in Triton."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from typing import Any
+
+from infercore import (
+    Batch,
+    Capabilities,
+    EngineConfig,
+    EngineError,
+    InfercoreError,
+    Shard,
+    StepResult,
+    UnavailableError,
+)
+from infercore.contract import Array, Costs
+from infercore_triton.client.server import Server
+from infercore_triton.messages import ERRORS, REPLY, REQUEST, Message, batch_fields, read_outputs
+
+_RENEWALS_A_LEASE = 5
+_FAREWELL_S = 2
+
+
+class RemoteStage:
+    """The host keeps the layers and their caches for as long as this renews its lease."""
+
+    def __init__(self, server: Server, config: EngineConfig, fingerprint: str) -> None:
+        self._server, self._holder = server, secrets.token_hex(16)
+        options = {name: getattr(config, name) for name in ("dtype", "quantize", "max_context", "max_sequences")}
+        self._job = {"fingerprint": fingerprint, "options": options}
+        self._loss: str | None = None
+        self._renewing: asyncio.Task[None] | None = None
+
+    async def estimate(self) -> Costs:
+        return Costs(**(await self._ask("estimate", **self._job)).fields)
+
+    async def open(self, shard: Shard) -> Capabilities:
+        """Load the shard, with every cache empty."""
+        reply = (await self._ask("open", **self._job, layers=[shard.start_layer, shard.end_layer])).fields
+        self._loss = None
+        self._renewing = self._renewing or asyncio.create_task(self._renew(reply["lease_seconds"] / _RENEWALS_A_LEASE))
+        able = reply["capabilities"]
+        return Capabilities(
+            **able | {"device": f"{able['device'] or 'a device'} of {self._server}", "reads_checkpoint": True}
+        )
+
+    async def step(self, batch: Batch) -> StepResult:
+        if self._loss is not None:
+            if batch.rows:  # they count on caches, and the runtime must first hear that those are gone
+                raise UnavailableError(self._loss)
+            await self.open(batch.shard)
+        reply = await self._ask("step", batch.hidden, **batch_fields(batch))
+        return StepResult(reply.array, read_outputs(reply.fields["outputs"]))
+
+    async def infer_tensor(self, request_id: str, input_data: Array) -> Array:
+        result = (await self._ask("infer_tensor", input_data, request_id=request_id)).array
+        assert result is not None
+        return result
+
+    async def release(self, request_id: str) -> None:
+        await self._ask("release", request_id=request_id)
+
+    async def close(self) -> None:
+        if self._renewing is not None:
+            self._renewing.cancel()
+            await asyncio.wait([self._renewing])
+            with suppress(InfercoreError, asyncio.TimeoutError):  # then the lease will run out
+                await asyncio.wait_for(self._ask("close"), _FAREWELL_S)
+
+    async def _renew(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            with suppress(InfercoreError):  # the next step will find out whether the lease is lost
+                await self._exchange(Message({"call": "renew", "holder": self._holder}))
+
+    async def _ask(self, call: str, array: Array | None = None, **fields: Any) -> Message:
+        try:
+            return await self._exchange(Message({"call": call, "holder": self._holder, **fields}, array))
+        except UnavailableError as error:
+            self._loss = str(error)
+            raise
+
+    async def _exchange(self, message: Message) -> Message:
+        tensor = (await self._server.infer({REQUEST: message.pack()})).as_numpy(REPLY)
+        if tensor is None or not tensor.size:
+            raise EngineError(f"{self._server} sent an empty reply. Triton's Python may need numpy below 2.")
+        reply = Message.unpack(tensor)
+        if "error" in reply.fields:
+            raise ERRORS.get(reply.fields["error"], EngineError)(f"{self._server}: {reply.fields['message']}")
+        return reply

@@ -1,0 +1,103 @@
+"""Writes whole completions for FauxPilot's proxy. The host samples, so every engine honours every tensor."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from infercore import Batch, Capabilities, InferenceEngine, RequestError, Row, Shard, Tokenizer, TokenLogprob
+from infercore.contract import Array
+from infercore.llm import EngineFactory
+from infercore.models import Checkpoint
+from infercore.sampling import NumpySampler
+from infercore_triton.hosted.orders import Order, read_orders
+from infercore_triton.parameters import read_machine
+
+_SEQUENCE = "completion"  # there is one at a time
+
+
+@dataclass(frozen=True)
+class Completer:
+    engine: InferenceEngine
+    shard: Shard
+    capabilities: Capabilities
+    tokenizer: Tokenizer
+    context: int
+
+    @classmethod
+    async def load(cls, parameters: Mapping[str, str]) -> "Completer":
+        def is_on(name: str) -> bool:
+            return parameters.get(name, "").lower() in ("1", "true")
+
+        factory = EngineFactory(
+            "/".join(filter(None, (parameters.get("org_name", "Salesforce"), parameters["model_name"]))),
+            dtype="float16" if is_on("use_half") else None,
+            quantize="int8" if is_on("use_int8") else "none",
+            max_sequences=1,
+            **{"device": None if is_on("use_auto_device_map") else "cpu"} | read_machine(parameters),
+        )
+        assert isinstance(factory.model, Checkpoint)
+        capabilities = await (engine := factory.create()).load(factory.whole)
+        context = min(filter(None, (factory.config.max_context, capabilities.kv_tokens)))
+        return cls(engine, factory.whole, capabilities, factory.model.tokenizer, context)
+
+    async def answer(self, inputs: Mapping[str, Array], is_cancelled: Callable[[], bool]) -> dict[str, Array]:
+        """Each row is its own prompt without padding, its answer without the end id, and then that id as padding."""
+        orders = read_orders(inputs, self.tokenizer, self.context)
+        answers = [await self._complete(order, is_cancelled) for order in orders]
+        texts = [[*order.prompt, *(each.token for each in own)] for order, own in zip(orders, answers, strict=True)]
+        ids = np.empty((len(orders), 1, max(map(len, texts))), np.int32)
+        logprobs = np.zeros((len(orders), 1, max(map(len, answers))), np.float32)
+        for index, (order, text, own) in enumerate(zip(orders, texts, answers, strict=True)):
+            ids[index] = min(order.end_ids, default=0)
+            ids[index, 0, : len(text)] = text
+            logprobs[index, 0, : len(own)] = [each.logprob for each in own]
+        return {
+            "output_ids": ids,
+            "sequence_length": np.array([[len(text)] for text in texts], np.int32),
+            "output_log_probs": logprobs,
+            "cum_log_probs": logprobs.sum(axis=-1),
+        }
+
+    async def close(self) -> None:
+        await self.engine.close()
+
+    async def _complete(self, order: Order, is_cancelled: Callable[[], bool]) -> list[TokenLogprob]:
+        text, answer = list(order.prompt), list[TokenLogprob]()
+        try:
+            await self._prefill(order.prompt[:-1])
+            while len(answer) < order.max_tokens and not is_cancelled():
+                logits = (await self.engine.infer_tensor(_SEQUENCE, self.shard, np.array([text[-1:]])))[0, -1]
+                token = NumpySampler(order.settings, len(text)).sample(_steered(logits, text, order)).item()
+                if token in order.end_ids:
+                    break
+                text.append(token)
+                answer.append(TokenLogprob.from_logits(logits, token))
+                if any(len(word) <= len(answer) and _ends_with(text, word) for word in order.stop_words):
+                    break
+        finally:
+            await self.engine.step(Batch(self.shard, (), np.empty(0, np.int64), releases=(_SEQUENCE,)))
+            await self.engine.release(_SEQUENCE)
+        return answer
+
+    async def _prefill(self, tokens: tuple[int, ...]) -> None:
+        """By `step`, which computes no logits for these."""
+        for start in range(0, len(tokens), size := self.capabilities.prefill_chunk):
+            chunk = np.array(tokens[start : start + size], np.int64)
+            await self.engine.step(Batch(self.shard, (Row(_SEQUENCE, start, len(chunk)),), chunk))
+
+
+def _steered(logits: Array, text: list[int], order: Order) -> Array:
+    steered = logits[: order.settings.vocab_size].astype(np.float32)
+    if (penalty := order.repetition_penalty) != 1:
+        seen = steered[text]
+        steered[text] = np.where(seen > 0, seen / penalty, seen * penalty)
+    banned = {word[-1] for word in order.bad_words if 0 <= word[-1] < len(steered) and _ends_with(text, word[:-1])}
+    if len(banned) == len(steered):
+        raise RequestError("bad_words_list bans every token.")
+    steered[list(banned)] = -np.inf
+    return steered
+
+
+def _ends_with(text: list[int], word: tuple[int, ...]) -> bool:
+    return not word or tuple(text[-len(word) :]) == word

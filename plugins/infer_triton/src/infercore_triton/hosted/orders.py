@@ -1,0 +1,83 @@
+"""Reads FauxPilot's input tensors, as one order for each row of the batch."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from infercore import RequestError, SamplerSettings, Tokenizer
+from infercore.contract import Array
+
+Words: TypeAlias = tuple[tuple[int, ...], ...]
+
+_MAX_WORD_TOKENS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    prompt: tuple[int, ...]
+    max_tokens: int
+    settings: SamplerSettings
+    repetition_penalty: float
+    end_ids: frozenset[int]
+    stop_words: Words
+    bad_words: Words
+
+
+def read_orders(inputs: Mapping[str, Array], tokenizer: Tokenizer, context: int) -> list[Order]:
+    """Raise a RequestError that names the tensor at fault, before any work is done."""
+    rows = range(len(inputs["input_ids"]))
+    return [_read({name: tensor[row] for name, tensor in inputs.items()}, tokenizer, context) for row in rows]
+
+
+def _read(row: Mapping[str, Array], tokenizer: Tokenizer, context: int) -> Order:
+    def number(name: str, default: Any, low: float, high: float = math.inf) -> Any:
+        if name not in row:
+            return default
+        if row[name].size != 1 or not (low <= (value := row[name].item()) <= high and math.isfinite(value)):
+            bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise RequestError(f"{name} must be one number {bounds} for each prompt, not {row[name].tolist()!r:.40}.")
+        return value
+
+    if (beams := number("beam_width", 1, 0)) > 1:
+        raise RequestError(f"beam_width is {beams}, but this model has no beam search. Send 1.")
+    prompt = tuple(row["input_ids"][: number("input_lengths", None, 1, len(row["input_ids"]))].tolist())
+    if not 0 <= min(prompt) <= max(prompt) < tokenizer.vocab_size:
+        raise RequestError(f"input_ids must be from 0 to {tokenizer.vocab_size - 1}.")
+    if len(prompt) + (max_tokens := number("request_output_len", None, 0)) > context:
+        raise RequestError(
+            f"The prompt has {len(prompt)} tokens and asks for {max_tokens}, but the context is {context}."
+        )
+    top_k, top_p = number("runtime_top_k", None, 0), number("runtime_top_p", None, 0, 1)
+    is_greedy = top_k == 1 or (not top_k and top_p == 0)  # as in FasterTransformer
+    temperature = number("temperature", float(bool(top_k or top_p)), 0, 100)
+    settings = SamplerSettings(
+        temperature=0 if is_greedy else temperature,
+        top_k=top_k or 0,
+        top_p=top_p or 1,
+        seed=number("random_seed", secrets.randbits(64), -math.inf) % 2**64,
+        prompt_length=len(prompt),
+        vocab_size=tokenizer.vocab_size,
+    )
+    return Order(
+        prompt=prompt,
+        max_tokens=max_tokens,
+        settings=settings,
+        repetition_penalty=number("repetition_penalty", 1, 0) or 1,  # the proxy sends OpenAI's frequency_penalty
+        end_ids=frozenset([row["end_id"].item()]) if "end_id" in row else tokenizer.eos_token_ids,
+        stop_words=_words("stop_words_list", row),
+        bad_words=_words("bad_words_list", row),
+    )
+
+
+def _words(name: str, row: Mapping[str, Array]) -> Words:
+    """The first line has the words' ids, joined. The second has where each word ends, and then -1."""
+    if name not in row:
+        return ()
+    ids, ends = row[name].tolist()
+    bounds = list(pairwise([0, *(end for end in ends if end >= 0)]))
+    if len(ids) > _MAX_WORD_TOKENS or not all(start <= end <= len(ids) for start, end in bounds):
+        raise RequestError(f"{name} needs at most {_MAX_WORD_TOKENS} ids, and below them rising offsets into those.")
+    return tuple(tuple(ids[start:end]) for start, end in bounds if start < end)

@@ -1,0 +1,40 @@
+"""Engines with no scheduler in front of them."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from infercore.cluster.survey import survey
+from infercore.contract import ConfigError, Costs, InferenceEngine, Shard
+from infercore.llm.choosing import place
+from infercore.llm.options import Options
+
+
+class EngineFactory:
+    """For a program that drives a stage itself. It takes the arguments of `LLM`, and checks them as that does.
+
+    Attributes:
+        spec: The engine that was chosen.
+        config: What each engine is given.
+        model: The checkpoint, or the description of a model that the engine has built in.
+        whole: The shard that has every layer.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        checked = Options(**options)
+        if checked.has_nodes or checked.split is not None or not isinstance(checked.engine, str | None):
+            raise ConfigError("An EngineFactory makes engines of one kind, and takes no split and no nodes.")
+        placement = place(None if model is None else os.fspath(model), checked)
+        (self.spec,), self._task, self._lending = placement.engines, placement.task, checked.lending
+        self.config = checked.lending.configure(self.spec, placement.task)
+        self.model = placement.model
+        self.whole = Shard(self.config.model_id, 0, placement.n_layers - 1, placement.n_layers)
+
+    def create(self) -> InferenceEngine:
+        """Return a new engine. The caller loads it, and closes it."""
+        return self.spec.create(self.config)
+
+    async def estimate(self) -> Costs:
+        """Return what a stage would take, with the memory and the speed that this machine has for it."""
+        offer = await survey(self.spec, self._task, self._lending)
+        return replace(offer.costs, device_memory=offer.memory, bandwidth=offer.bandwidth)

@@ -1,0 +1,218 @@
+"""The checks. Each skips by what an engine says that it can do, and never by its name."""
+
+import gc
+import random
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import psutil
+import pytest
+
+from infercore.contract import EngineError, Fork, SamplerSettings, SamplingParams, TokenLogprob
+from infercore.engine import machine
+from infercore.llm import LLM, EngineFactory
+from infercore.plugins import Registry
+from infercore.sampling import NumpySampler
+from infercore.testing.checkpoint import write_checkpoint
+from infercore.testing.reference import reference_logits
+from infercore.testing.rig import Answer, Piece, Rig, rigged
+
+_TOLERANCE = 1e-3  # of a log-probability in float32
+_CONTEXT, _SEQUENCES = 320, 32
+_LEAK_ROUNDS, _MEMORY_NOISE = 5, 12 * 2**20
+_LIST_NEW_MODULES = """
+import importlib, sys, infercore.llm, infercore.plugins
+sys.path[:] = sys.argv[2:]
+before = set(sys.modules)
+infercore.plugins.Registry().register(importlib.import_module(sys.argv[1]))
+print(*set(sys.modules) - before)
+"""
+
+
+class EngineConformance:
+    """Subclass this under a name that begins with `Test`, and override the fixture `options`."""
+
+    @pytest.fixture
+    def options(self) -> Mapping[str, Any]:
+        """The keyword arguments with which `LLM` runs your engine in float32, such as `{"engine": "mine"}`.
+
+        `model` is `checkpoint`, unless you name one that the engine has built in.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a fixture named options.")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def checkpoint(cls, tmp_path_factory: pytest.TempPathFactory) -> Path:
+        """A tiny random Llama with grouped heads, biases and a head of its own."""
+        return write_checkpoint(tmp_path_factory.mktemp("llama"), attention_bias=True, tie_word_embeddings=False)
+
+    @pytest.fixture
+    def _settings(
+        self, options: Mapping[str, Any], checkpoint: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    ) -> dict[str, Any]:
+        monkeypatch.setenv("INFERCORE_CACHE_DIR", str(tmp_path))
+        sizes = {"max_context": _CONTEXT, "max_sequences": _SEQUENCES, "threads": 1}
+        return {"model": checkpoint, "dtype": "float32", **sizes, **options}
+
+    @pytest.fixture
+    def _factory(self, _settings: dict[str, Any]) -> EngineFactory:
+        return EngineFactory(**_settings)
+
+    @pytest.fixture
+    def _rig(self, _factory: EngineFactory) -> Iterator[Rig]:
+        with rigged(_factory, _factory.whole) as rig:
+            _require(rig.stage.capabilities.generates is None, "It generates by itself.")
+            yield rig
+
+    def test_it_matches_the_reference(self, _rig: Rig, _factory: EngineFactory, checkpoint: Path) -> None:
+        _require(_factory.config.model_id == str(checkpoint), "It runs a model of its own.")
+        text = _text(_rig, 200)
+        logits = reference_logits(checkpoint, text)
+        whole = [*text, int(logits[-1].argmax())]
+        scores = (TokenLogprob.from_logits(row, token).logprob for row, token in zip(logits, whole[1:], strict=True))
+        _same(_rig.answers(Piece("a", text, scores=True)), [Answer(whole[-1], tuple(scores) * _rig.has_logits)])
+
+    def test_split_equals_whole(self, _factory: EngineFactory) -> None:
+        layers = _factory.whole.n_layers
+        _require(layers > 1, "The model has one layer.")
+        with rigged(_factory, _factory.whole) as rig:
+            _require(rig.stage.capabilities.generates is None, "It generates by itself.")
+            a, b = _text(rig, 22), _text(rig, 9)
+            steps = [[Piece("a", a[:20], scores=True)], [Piece("a", a[:21], 20), Piece("b", b)], [Piece("a", a, 21)]]
+            expected = [rig.answers(*pieces) for pieces in steps]
+        *earlier, last = pairwise(sorted({0, 1, layers - 1, layers}))
+        states: list[Any] = [None] * len(steps)
+        for start, end in earlier:
+            with rigged(_factory, replace(_factory.whole, start_layer=start, end_layer=end - 1)) as rig:
+                states = [np.copy(rig.step(*step, hidden=x).hidden) for step, x in zip(steps, states, strict=True)]  # type: ignore[arg-type]
+        with rigged(_factory, replace(_factory.whole, start_layer=last[0])) as rig:
+            for pieces, hidden, answers in zip(steps, states, expected, strict=True):
+                _same(rig.answers(*pieces, hidden=hidden), answers)
+
+    def test_incremental_equals_prefill(self, _rig: Rig) -> None:
+        text = _text(_rig, 270)
+        for start, end in pairwise([0, 1, 2, 7, 63, 64, 65, 66, 255, 256, 257, 270]):  # across likely page sizes
+            settings = None if end == 7 else SamplerSettings()  # as for an unfinished prompt
+            answers = _rig.answers(Piece("a", text[:end], start, settings))
+            _same(answers, [_rig.cold(text[:end]) if settings else Answer(None, ())])
+
+    def test_step_equals_the_four_methods(self, _rig: Rig) -> None:
+        engine, shard = _rig.stage.engine, _rig.stage.shard
+        text = new = _rig.wait(engine.encode(shard, "Hello, world")).tolist()
+        for _ in range(4):
+            result = _rig.infer("a", new)
+            new = np.ravel(_rig.wait(engine.sample(result[None]))).tolist()
+            scores = (TokenLogprob.from_logits(result[-1], new[0]).logprob,) if _rig.has_logits else ()
+            _same([Answer(new[0], scores)], [_rig.cold(text)])
+            text = text + new
+        assert isinstance(_rig.wait(engine.decode(shard, np.array(text))), str)
+
+    def test_interleaved_requests_stay_apart(self, _rig: Rig) -> None:
+        chance, texts = random.Random(0), {name: _text(_rig, 100 + index) for index, name in enumerate("abcd")}
+        cached, asked = dict.fromkeys(texts, 0), []
+        for _ in range(12):
+            names = chance.sample(list(texts), chance.randint(1, min(4, _rig.stage.capabilities.max_sequences or 4)))
+            pieces = [Piece(n, texts[n][: cached[n] + chance.choice([1, 1, 1, 8])], cached[n]) for n in names]
+            cached |= {piece.sequence_id: len(piece.text) for piece in pieces}
+            asked.append((pieces, _rig.answers(*pieces)))
+        for pieces, answers in asked:
+            _same(answers, [_rig.cold(piece.text) for piece in pieces])
+
+    def test_a_fork_equals_a_cold_run(self, _rig: Rig) -> None:
+        _require(_rig.stage.capabilities.fork, "It cannot fork.")
+        a = _text(_rig, 41)
+        b, c = a[:17] + _text(_rig, 5), a[:33] + _text(_rig, 1)
+        _rig.step(Piece("a", a[:40]))
+        answers = _rig.answers(Piece("b", b, 17), forks=[Fork("a", "b", 17)])
+        answers += _rig.answers(Piece("a", a, 40))  # the source is untouched
+        answers += _rig.answers(Piece("c", c, 33), forks=[Fork("a", "c", 33)], releases=["a"])
+        answers += _rig.answers(Piece("b", [*b, 1], len(b)))  # and its end does not touch its forks
+        _same(answers, [_rig.cold(text) for text in (b, a, c, [*b, 1])])
+
+    def test_a_rewind_equals_a_cold_run(self, _rig: Rig) -> None:
+        _require(_rig.stage.capabilities.rewind, "It cannot rewind.")
+        text = _text(_rig, 80)
+        _rig.step(Piece("a", text))
+        for kept, added in ((79, 1), (30, 4), (33, 1), (0, 2)):
+            text = text[:kept] + _text(_rig, added)
+            _same(_rig.answers(Piece("a", text, kept)), [_rig.cold(text)])
+
+    def test_a_released_sequence_is_forgotten(self, _rig: Rig) -> None:
+        first, second = _text(_rig, 12), _text(_rig, 5)
+        expected = _rig.infer("fresh", second)
+        _rig.infer("a", first)
+        for request_id in ("a", "a", "unknown"):
+            _rig.wait(_rig.stage.engine.release(request_id))
+        np.testing.assert_allclose(_rig.infer("a", second), expected, atol=_TOLERANCE)
+        _rig.step(Piece("b", first[:11]))
+        _rig.step(releases=["b", "unknown"])
+        with pytest.raises(EngineError):  # a stage that has lost a cache must not make one up
+            _rig.step(Piece("b", first, 11))
+
+    def test_release_frees_memory(self, _rig: Rig) -> None:
+        """Fills the cache and empties it, again and again. It sees only this process, or a cache that runs out."""
+        able, text = _rig.stage.capabilities, _text(_rig, 256)
+        count = min(_SEQUENCES, able.max_sequences or _SEQUENCES, (able.kv_tokens or sys.maxsize) // len(text))
+        used = []
+        for turn in range(_LEAK_ROUNDS):
+            names = [f"{turn}-{index}" for index in range(count)]
+            for name in names:
+                _rig.step(Piece(name, text))
+            _rig.step(releases=names)
+            gc.collect()
+            machine.return_freed_memory()
+            used.append(psutil.Process().memory_info().rss)
+        assert used[-1] - used[0] < _MEMORY_NOISE
+
+    def test_seeds_repeat_and_draw_what_every_engine_draws(self, _rig: Rig) -> None:
+        _require(_rig.has_logits, "It has no logits.")
+        text, drawn = _text(_rig, 6), set()
+        logits = _rig.infer("a", text)
+        controls: list[dict[str, Any]] = [{}, {"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.3}, {"vocab_size": 110}]
+        for index, control in enumerate(controls * 6):
+            settings = SamplerSettings(temperature=1.5, seed=index * 2**59 + 7, choice=index % 3, **control)
+            (token,) = NumpySampler(settings, len(text)).sample(logits)
+            assert [_rig.cold(text, settings).token for _ in range(2)] == [token, token], settings
+            drawn.add(token)
+        assert len(drawn) > 1
+
+    def test_a_batch_through_the_scheduler_equals_each_prompt_alone(self, _settings: dict[str, Any]) -> None:
+        prompts, params = ["One", "Two words", "Two more words " * 8], SamplingParams(max_tokens=12, temperature=0)
+        with LLM(**_settings | {"max_sequences": 1}) as llm:
+            alone = [result.tokens for result in llm.generate(prompts, params)]
+        with LLM(**_settings) as llm:
+            assert [result.tokens for result in llm.generate(prompts * 2, params)] == alone * 2
+        assert any(alone)
+
+    def test_importing_the_plugin_imports_no_framework(
+        self, _settings: dict[str, Any], _factory: EngineFactory
+    ) -> None:
+        plugin = (_settings.get("registry") or Registry.installed()).origins[_factory.spec.name]
+        if not isinstance(plugin, ModuleType):
+            pytest.skip("The plugin is an object, not a module.")
+        command = [sys.executable, "-c", _LIST_NEW_MODULES, plugin.__name__, *sys.path]
+        packages = {name.partition(".")[0] for name in subprocess.check_output(command, text=True).split()}
+        assert packages - sys.stdlib_module_names - {plugin.__name__.partition(".")[0], "infercore", "numpy"} == set()
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        pytest.skip(otherwise)
+
+
+def _text(rig: Rig, length: int) -> list[int]:
+    """The same for the same length."""
+    return random.Random(length).choices(range(rig.vocab_size), k=length)
+
+
+def _same(actual: list[Answer], expected: list[Answer]) -> None:
+    assert [answer.token for answer in actual] == [answer.token for answer in expected]
+    for one, other in zip(actual, expected, strict=True):
+        assert one.logprobs == pytest.approx(other.logprobs, abs=_TOLERANCE)

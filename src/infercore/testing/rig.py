@@ -1,0 +1,89 @@
+"""Drives one engine as the runtime would, but from plain functions."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from infercore.contract import Array, Batch, Fork, Row, SamplerSettings, Shard, StepResult
+from infercore.llm import EngineFactory
+from infercore.runtime.stage import Stage, open_stage
+from infercore.sampling import NumpySampler
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The positions of a sequence from `start` to the end of `text`. With no settings, it asks for no token."""
+
+    sequence_id: str
+    text: Sequence[int]
+    start: int = 0
+    settings: SamplerSettings | None = SamplerSettings()  # noqa: RUF009
+    scores: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The token that came next, its log-probability, and those of the piece's own tokens after the first."""
+
+    token: int | None
+    logprobs: tuple[float, ...]
+
+
+@dataclass
+class Rig:
+    loop: asyncio.AbstractEventLoop
+    stage: Stage
+    vocab_size: int
+    has_logits: bool
+
+    def wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        return self.loop.run_until_complete(work)
+
+    def step(
+        self, *pieces: Piece, hidden: Array | None = None, forks: Sequence[Fork] = (), releases: Sequence[str] = ()
+    ) -> StepResult:
+        tokens = np.array([token for piece in pieces for token in piece.text[piece.start :]], np.int64)
+        batch = Batch(self.stage.shard, tuple(map(self._row, pieces)), tokens, hidden, tuple(forks), tuple(releases))
+        return self.wait(self.stage.step(batch, self.vocab_size))
+
+    def answers(self, *pieces: Piece, **changes: Any) -> list[Answer]:
+        return [
+            Answer(next(iter(output.tokens), None), tuple(each.logprob for each in output.scores + output.logprobs))
+            for output in self.step(*pieces, **changes).outputs
+        ]
+
+    def cold(self, text: Sequence[int], settings: SamplerSettings = SamplerSettings()) -> Answer:  # noqa: B008
+        """The answer to `text` in one row, with nothing else in the batch."""
+        (answer,) = self.answers(Piece("cold", text, settings=settings))
+        self.step(releases=["cold"])
+        return answer
+
+    def infer(self, request_id: str, data: Any) -> Array:
+        """`infer_tensor`, with the first dimension added and taken away."""
+        inputs = np.asarray(data)[None]
+        return np.array(self.wait(self.stage.engine.infer_tensor(request_id, self.stage.shard, inputs))[0])
+
+    def _row(self, piece: Piece) -> Row:
+        length = len(piece.text) - piece.start
+        sampler = None if piece.settings is None else NumpySampler(piece.settings, len(piece.text))
+        targets = tuple(piece.text[piece.start + 1 :]) if piece.scores and self.has_logits else ()
+        return Row(piece.sequence_id, piece.start, length, sampler, targets, 0 if self.has_logits else None)
+
+
+@contextmanager
+def rigged(factory: EngineFactory, shard: Shard) -> Iterator[Rig]:
+    model, resources = factory.config.checkpoint, AsyncExitStack()
+    vocab_size = model.spec.vocab_size if model else factory.model.vocab_size  # type: ignore[union-attr]
+    with closing(asyncio.new_event_loop()) as loop:
+        try:
+            stage = loop.run_until_complete(open_stage(factory.spec, factory.config, shard, resources))
+            yield Rig(loop, stage, vocab_size, stage.capabilities.logits and getattr(factory.model, "has_logits", True))
+        finally:
+            loop.run_until_complete(resources.aclose())
+            loop.run_until_complete(loop.shutdown_default_executor())
