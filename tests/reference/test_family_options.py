@@ -1,6 +1,8 @@
 """Each option of each family, on a tiny checkpoint that `transformers` saves."""
 
 import itertools
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from infercore import LLM, SamplingParams
 from tests.support.checkpoints import BOS, EOS, LLAMA, VOCABULARY, write_tokenizer
+from tests.support.engines import registry_of
 from tests.support.paged import paged_registry
 from tests.support.reference import assert_matches, assert_scores_match, greedy
 
@@ -25,7 +28,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-def test_every_engine_matches_transformers_whole_and_split(tmp_path, config):
+def test_every_engine_matches_transformers_whole_and_split(tmp_path, config, monkeypatch):
     torch.manual_seed(0)
     network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, bos_token_id=BOS))
     for name, parameter in network.named_parameters():  # large enough that a missing bias or gain shows
@@ -36,7 +39,10 @@ def test_every_engine_matches_transformers_whole_and_split(tmp_path, config):
     expected = greedy(tmp_path, prompts, 12)
     params = SamplingParams(max_tokens=12, temperature=0, logprobs=0, prompt_logprobs=0, ignore_eos=True)
     paged = {"engine": "torch", "registry": paged_registry(), "max_context": 128, "max_sequences": 2}
-    for engine, split in itertools.product([{"engine": "onnx"}, {"engine": "torch"}, paged], [[4], [1, 2, 1]]):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/numpy_engine/src")
+    example = {"engine": "numpy", "registry": registry_of(*import_module("infercore_numpy").infercore_engines())}
+    engines = [{"engine": "onnx"}, {"engine": "torch"}, {"engine": "mlx"}, paged, example]
+    for engine, split in itertools.product(engines, [[4], [1, 2, 1]]):
         with LLM(tmp_path, dtype="float32", device="cpu", split=split, **engine) as llm:
             for result, own in zip(llm.generate(prompts, params), expected, strict=True):
                 assert_matches(result, own)

@@ -54,7 +54,7 @@ class EngineConformance:
         return write_checkpoint(tmp_path_factory.mktemp("llama"), attention_bias=True, tie_word_embeddings=False)
 
     @pytest.fixture
-    def _settings(
+    def llm_options(
         self, options: Mapping[str, Any], checkpoint: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
     ) -> dict[str, Any]:
         monkeypatch.setenv("INFERCORE_CACHE_DIR", str(tmp_path))
@@ -62,27 +62,27 @@ class EngineConformance:
         return {"model": checkpoint, "dtype": "float32", **sizes, **options}
 
     @pytest.fixture
-    def _factory(self, _settings: dict[str, Any]) -> EngineFactory:
-        return EngineFactory(**_settings)
+    def factory(self, llm_options: dict[str, Any]) -> EngineFactory:
+        return EngineFactory(**llm_options)
 
     @pytest.fixture
-    def _rig(self, _factory: EngineFactory) -> Iterator[Rig]:
-        with rigged(_factory, _factory.whole) as rig:
+    def loaded(self, factory: EngineFactory) -> Iterator[Rig]:
+        with rigged(factory, factory.whole) as rig:
             _require(rig.stage.capabilities.generates is None, "It generates by itself.")
             yield rig
 
-    def test_it_matches_the_reference(self, _rig: Rig, _factory: EngineFactory, checkpoint: Path) -> None:
-        _require(_factory.config.model_id == str(checkpoint), "It runs a model of its own.")
-        text = _text(_rig, 200)
+    def test_it_matches_the_reference(self, loaded: Rig, factory: EngineFactory, checkpoint: Path) -> None:
+        _require(factory.config.model_id == str(checkpoint), "It runs a model of its own.")
+        text = _text(loaded, 200)
         logits = reference_logits(checkpoint, text)
         whole = [*text, int(logits[-1].argmax())]
         scores = (TokenLogprob.from_logits(row, token).logprob for row, token in zip(logits, whole[1:], strict=True))
-        _same(_rig.answers(Piece("a", text, scores=True)), [Answer(whole[-1], tuple(scores) * _rig.has_logits)])
+        _same(loaded.answers(Piece("a", text, scores=True)), [Answer(whole[-1], tuple(scores) * loaded.has_logits)])
 
-    def test_split_equals_whole(self, _factory: EngineFactory) -> None:
-        layers = _factory.whole.n_layers
+    def test_split_equals_whole(self, factory: EngineFactory) -> None:
+        layers = factory.whole.n_layers
         _require(layers > 1, "The model has one layer.")
-        with rigged(_factory, _factory.whole) as rig:
+        with rigged(factory, factory.whole) as rig:
             _require(rig.stage.capabilities.generates is None, "It generates by itself.")
             a, b = _text(rig, 22), _text(rig, 9)
             steps = [[Piece("a", a[:20], scores=True)], [Piece("a", a[:21], 20), Piece("b", b)], [Piece("a", a, 21)]]
@@ -90,111 +90,111 @@ class EngineConformance:
         *earlier, last = pairwise(sorted({0, 1, layers - 1, layers}))
         states: list[Any] = [None] * len(steps)
         for start, end in earlier:
-            with rigged(_factory, replace(_factory.whole, start_layer=start, end_layer=end - 1)) as rig:
+            with rigged(factory, replace(factory.whole, start_layer=start, end_layer=end - 1)) as rig:
                 states = [np.copy(rig.step(*step, hidden=x).hidden) for step, x in zip(steps, states, strict=True)]  # type: ignore[arg-type]
-        with rigged(_factory, replace(_factory.whole, start_layer=last[0])) as rig:
+        with rigged(factory, replace(factory.whole, start_layer=last[0])) as rig:
             for pieces, hidden, answers in zip(steps, states, expected, strict=True):
                 _same(rig.answers(*pieces, hidden=hidden), answers)
 
-    def test_incremental_equals_prefill(self, _rig: Rig) -> None:
-        text = _text(_rig, 270)
+    def test_incremental_equals_prefill(self, loaded: Rig) -> None:
+        text = _text(loaded, 270)
         for start, end in pairwise([0, 1, 2, 7, 63, 64, 65, 66, 255, 256, 257, 270]):  # across likely page sizes
             settings = None if end == 7 else SamplerSettings()  # as for an unfinished prompt
-            answers = _rig.answers(Piece("a", text[:end], start, settings))
-            _same(answers, [_rig.cold(text[:end]) if settings else Answer(None, ())])
+            answers = loaded.answers(Piece("a", text[:end], start, settings))
+            _same(answers, [loaded.cold(text[:end]) if settings else Answer(None, ())])
 
-    def test_step_equals_the_four_methods(self, _rig: Rig) -> None:
-        engine, shard = _rig.stage.engine, _rig.stage.shard
-        text = new = _rig.wait(engine.encode(shard, "Hello, world")).tolist()
+    def test_step_equals_the_four_methods(self, loaded: Rig) -> None:
+        engine, shard = loaded.stage.engine, loaded.stage.shard
+        text = new = loaded.wait(engine.encode(shard, "Hello, world")).tolist()
         for _ in range(4):
-            result = _rig.infer("a", new)
-            new = np.ravel(_rig.wait(engine.sample(result[None]))).tolist()
-            scores = (TokenLogprob.from_logits(result[-1], new[0]).logprob,) if _rig.has_logits else ()
-            _same([Answer(new[0], scores)], [_rig.cold(text)])
+            result = loaded.infer("a", new)
+            new = np.ravel(loaded.wait(engine.sample(result[None]))).tolist()
+            scores = (TokenLogprob.from_logits(result[-1], new[0]).logprob,) if loaded.has_logits else ()
+            _same([Answer(new[0], scores)], [loaded.cold(text)])
             text = text + new
-        assert isinstance(_rig.wait(engine.decode(shard, np.array(text))), str)
+        assert isinstance(loaded.wait(engine.decode(shard, np.array(text))), str)
 
-    def test_interleaved_requests_stay_apart(self, _rig: Rig) -> None:
-        chance, texts = random.Random(0), {name: _text(_rig, 100 + index) for index, name in enumerate("abcd")}
+    def test_interleaved_requests_stay_apart(self, loaded: Rig) -> None:
+        chance, texts = random.Random(0), {name: _text(loaded, 100 + index) for index, name in enumerate("abcd")}
         cached, asked = dict.fromkeys(texts, 0), []
         for _ in range(12):
-            names = chance.sample(list(texts), chance.randint(1, min(4, _rig.stage.capabilities.max_sequences or 4)))
+            names = chance.sample(list(texts), chance.randint(1, min(4, loaded.stage.capabilities.max_sequences or 4)))
             pieces = [Piece(n, texts[n][: cached[n] + chance.choice([1, 1, 1, 8])], cached[n]) for n in names]
             cached |= {piece.sequence_id: len(piece.text) for piece in pieces}
-            asked.append((pieces, _rig.answers(*pieces)))
+            asked.append((pieces, loaded.answers(*pieces)))
         for pieces, answers in asked:
-            _same(answers, [_rig.cold(piece.text) for piece in pieces])
+            _same(answers, [loaded.cold(piece.text) for piece in pieces])
 
-    def test_a_fork_equals_a_cold_run(self, _rig: Rig) -> None:
-        _require(_rig.stage.capabilities.fork, "It cannot fork.")
-        a = _text(_rig, 41)
-        b, c = a[:17] + _text(_rig, 5), a[:33] + _text(_rig, 1)
-        _rig.step(Piece("a", a[:40]))
-        answers = _rig.answers(Piece("b", b, 17), forks=[Fork("a", "b", 17)])
-        answers += _rig.answers(Piece("a", a, 40))  # the source is untouched
-        answers += _rig.answers(Piece("c", c, 33), forks=[Fork("a", "c", 33)], releases=["a"])
-        answers += _rig.answers(Piece("b", [*b, 1], len(b)))  # and its end does not touch its forks
-        _same(answers, [_rig.cold(text) for text in (b, a, c, [*b, 1])])
+    def test_a_fork_equals_a_cold_run(self, loaded: Rig) -> None:
+        _require(loaded.stage.capabilities.fork, "It cannot fork.")
+        a = _text(loaded, 41)
+        b, c = a[:17] + _text(loaded, 5), a[:33] + _text(loaded, 1)
+        loaded.step(Piece("a", a[:40]))
+        answers = loaded.answers(Piece("b", b, 17), forks=[Fork("a", "b", 17)])
+        answers += loaded.answers(Piece("a", a, 40))  # the source is untouched
+        answers += loaded.answers(Piece("c", c, 33), forks=[Fork("a", "c", 33)], releases=["a"])
+        answers += loaded.answers(Piece("b", [*b, 1], len(b)))  # and its end does not touch its forks
+        _same(answers, [loaded.cold(text) for text in (b, a, c, [*b, 1])])
 
-    def test_a_rewind_equals_a_cold_run(self, _rig: Rig) -> None:
-        _require(_rig.stage.capabilities.rewind, "It cannot rewind.")
-        text = _text(_rig, 80)
-        _rig.step(Piece("a", text))
+    def test_a_rewind_equals_a_cold_run(self, loaded: Rig) -> None:
+        _require(loaded.stage.capabilities.rewind, "It cannot rewind.")
+        text = _text(loaded, 80)
+        loaded.step(Piece("a", text))
         for kept, added in ((79, 1), (30, 4), (33, 1), (0, 2)):
-            text = text[:kept] + _text(_rig, added)
-            _same(_rig.answers(Piece("a", text, kept)), [_rig.cold(text)])
+            text = text[:kept] + _text(loaded, added)
+            _same(loaded.answers(Piece("a", text, kept)), [loaded.cold(text)])
 
-    def test_a_released_sequence_is_forgotten(self, _rig: Rig) -> None:
-        first, second = _text(_rig, 12), _text(_rig, 5)
-        expected = _rig.infer("fresh", second)
-        _rig.infer("a", first)
+    def test_a_released_sequence_is_forgotten(self, loaded: Rig) -> None:
+        first, second = _text(loaded, 12), _text(loaded, 5)
+        expected = loaded.infer("fresh", second)
+        loaded.infer("a", first)
         for request_id in ("a", "a", "unknown"):
-            _rig.wait(_rig.stage.engine.release(request_id))
-        np.testing.assert_allclose(_rig.infer("a", second), expected, atol=_TOLERANCE)
-        _rig.step(Piece("b", first[:11]))
-        _rig.step(releases=["b", "unknown"])
+            loaded.wait(loaded.stage.engine.release(request_id))
+        np.testing.assert_allclose(loaded.infer("a", second), expected, atol=_TOLERANCE)
+        loaded.step(Piece("b", first[:11]))
+        loaded.step(releases=["b", "unknown"])
         with pytest.raises(EngineError):  # a stage that has lost a cache must not make one up
-            _rig.step(Piece("b", first, 11))
+            loaded.step(Piece("b", first, 11))
 
-    def test_release_frees_memory(self, _rig: Rig) -> None:
+    def test_release_frees_memory(self, loaded: Rig) -> None:
         """Fills the cache and empties it, again and again. It sees only this process, or a cache that runs out."""
-        able, text = _rig.stage.capabilities, _text(_rig, 256)
+        able, text = loaded.stage.capabilities, _text(loaded, 256)
         count = min(_SEQUENCES, able.max_sequences or _SEQUENCES, (able.kv_tokens or sys.maxsize) // len(text))
         used = []
         for turn in range(_LEAK_ROUNDS):
             names = [f"{turn}-{index}" for index in range(count)]
             for name in names:
-                _rig.step(Piece(name, text))
-            _rig.step(releases=names)
+                loaded.step(Piece(name, text))
+            loaded.step(releases=names)
             gc.collect()
             machine.return_freed_memory()
             used.append(psutil.Process().memory_info().rss)
         assert used[-1] - used[0] < _MEMORY_NOISE
 
-    def test_seeds_repeat_and_draw_what_every_engine_draws(self, _rig: Rig) -> None:
-        _require(_rig.has_logits, "It has no logits.")
-        text, drawn = _text(_rig, 6), set()
-        logits = _rig.infer("a", text)
+    def test_seeds_repeat_and_draw_what_every_engine_draws(self, loaded: Rig) -> None:
+        _require(loaded.has_logits, "It has no logits.")
+        text, drawn = _text(loaded, 6), set()
+        logits = loaded.infer("a", text)
         controls: list[dict[str, Any]] = [{}, {"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.3}, {"vocab_size": 110}]
         for index, control in enumerate(controls * 6):
             settings = SamplerSettings(temperature=1.5, seed=index * 2**59 + 7, choice=index % 3, **control)
             (token,) = NumpySampler(settings, len(text)).sample(logits)
-            assert [_rig.cold(text, settings).token for _ in range(2)] == [token, token], settings
+            assert [loaded.cold(text, settings).token for _ in range(2)] == [token, token], settings
             drawn.add(token)
         assert len(drawn) > 1
 
-    def test_a_batch_through_the_scheduler_equals_each_prompt_alone(self, _settings: dict[str, Any]) -> None:
+    def test_a_batch_through_the_scheduler_equals_each_prompt_alone(self, llm_options: dict[str, Any]) -> None:
         prompts, params = ["One", "Two words", "Two more words " * 8], SamplingParams(max_tokens=12, temperature=0)
-        with LLM(**_settings | {"max_sequences": 1}) as llm:
+        with LLM(**llm_options | {"max_sequences": 1}) as llm:
             alone = [result.tokens for result in llm.generate(prompts, params)]
-        with LLM(**_settings) as llm:
+        with LLM(**llm_options) as llm:
             assert [result.tokens for result in llm.generate(prompts * 2, params)] == alone * 2
         assert any(alone)
 
     def test_importing_the_plugin_imports_no_framework(
-        self, _settings: dict[str, Any], _factory: EngineFactory
+        self, llm_options: dict[str, Any], factory: EngineFactory
     ) -> None:
-        plugin = (_settings.get("registry") or Registry.installed()).origins[_factory.spec.name]
+        plugin = (llm_options.get("registry") or Registry.installed()).origins[factory.spec.name]
         if not isinstance(plugin, ModuleType):
             pytest.skip("The plugin is an object, not a module.")
         command = [sys.executable, "-c", _LIST_NEW_MODULES, plugin.__name__, *sys.path]

@@ -9,7 +9,7 @@ GROWTH = 256
 
 
 class KVCache:
-    """Each array is `[1, kv_heads, capacity, head_dim]`. It does not track lengths: a row's start says what is valid."""
+    """Each array is `[1, kv_heads, capacity, head_dim]`. A row's start says how much of it is valid."""
 
     def __init__(self, spec: AttentionSpec, layers: int, dtype: mx.Dtype) -> None:
         self._empty, self._count = mx.zeros((1, spec.kv_heads, 0, spec.head_dim), dtype), 2 * layers

@@ -1,0 +1,12 @@
+import pytest
+
+from infercore.testing import EngineConformance
+from tests.support.triton import Triton, export
+
+
+class TestTriton(EngineConformance):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def options(cls, checkpoint, tmp_path_factory):
+        with Triton(export(tmp_path_factory.mktemp("models"), "--model", checkpoint)) as server:
+            yield {"engine": "triton", "engine_options": {"url": server.url}}

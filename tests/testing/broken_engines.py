@@ -1,0 +1,116 @@
+"""Run by test_conformance.py, in a pytest of its own, where most of these must fail."""
+
+from dataclasses import replace
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+from infercore import EngineSpec, InferenceEngine, RowOutput
+from infercore.plugins import Registry
+from infercore.testing import EngineConformance
+from infercore_numpy.engine import NumpyEngine
+from tests.support.engines import registry_of
+
+
+class FourMethods(InferenceEngine):
+    """Sound, with the default `step`."""
+
+    def __init__(self, config):
+        self.inner = NumpyEngine(config)
+
+    async def encode(self, shard, prompt):
+        return await self.inner.encode(shard, prompt)
+
+    async def infer_tensor(self, request_id, shard, input_data):
+        return await self.inner.infer_tensor(request_id, shard, input_data)
+
+    async def sample(self, x, sampler=None):
+        return await self.inner.sample(x, sampler)
+
+    async def decode(self, shard, tokens):
+        return await self.inner.decode(shard, tokens)
+
+    async def release(self, request_id):
+        await self.inner.release(request_id)
+
+
+class WrongNorm(NumpyEngine):
+    def norm(self, x, gain):
+        return super().norm(x - x.mean(-1, keepdims=True), gain)
+
+
+class NormsBetweenStages(NumpyEngine):
+    def forward(self, batch, wanted):
+        result = super().forward(batch, wanted)
+        return result if batch.shard.is_last_layer() else result / result.std(-1, keepdims=True)
+
+
+class TurnsFromZero(NumpyEngine):
+    def attend(self, layer, row, qkv):
+        tables = self.rotary
+        self.rotary = [np.roll(table, row.start, axis=0) for table in tables]
+        attended, self.rotary = super().attend(layer, row, qkv), tables
+        return attended
+
+
+class WrongOwnSample(NumpyEngine):
+    async def sample(self, x, sampler=None):
+        return x[:, 0].argmax(-1)
+
+
+class SortsRows(NumpyEngine):
+    def answer(self, batch, wanted):
+        answers = dict(zip((row.sequence_id for row in batch.rows), super().answer(batch, wanted), strict=True))
+        return tuple(answers[name] for name in sorted(answers))
+
+
+class ForkSharesItsSource(NumpyEngine):
+    def copy_cache(self, source, target, length):
+        self.caches[target] = self.caches[source]
+
+
+class NeverRewinds(NumpyEngine):
+    def attend(self, layer, row, qkv):
+        cached = len(self.caches.get(row.sequence_id, {}).get(layer, ()))
+        return super().attend(layer, replace(row, start=cached), qkv)
+
+
+class IgnoresRelease(FourMethods):
+    async def release(self, request_id):
+        pass
+
+
+class Leaks(NumpyEngine):
+    def drop_cache(self, sequence_id):
+        pass
+
+
+class OwnDice(FourMethods):
+    async def sample(self, x, sampler=None):
+        return (x[:, -1] + np.random.default_rng().gumbel(size=x.shape[-1])).argmax(-1)
+
+
+class AlwaysGreedy(NumpyEngine):
+    def answer(self, batch, wanted):
+        logits = self.forward(batch, wanted)
+        return tuple(RowOutput.from_logits(row, logits, int(logits[-1].argmax())) for row in batch.rows)
+
+
+def suite(plugin):
+    """`plugin` is an engine's class, or a module's name."""
+
+    class Suite(EngineConformance):
+        @pytest.fixture
+        def options(self):
+            if not isinstance(plugin, str):
+                return {"engine": "numpy", "registry": registry_of(EngineSpec("numpy", plugin))}
+            (registry := Registry()).register(import_module(plugin))
+            return {"engine": "numpy", "registry": registry}
+
+    return Suite
+
+
+TestSound, TestEager = suite("infercore_numpy"), suite("eager_plugin")
+for engine in [FourMethods, *FourMethods.__subclasses__(), *NumpyEngine.__subclasses__()]:
+    globals()[f"Test{engine.__name__}"] = suite(engine)

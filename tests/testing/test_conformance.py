@@ -1,0 +1,57 @@
+"""The suite passes sound engines, and catches broken ones. Each of those is the example engine with one fault."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+CAUGHT_BY = {
+    "WrongNorm": "it_matches_the_reference",
+    "NormsBetweenStages": "split_equals_whole",
+    "TurnsFromZero": "incremental_equals_prefill",
+    "WrongOwnSample": "step_equals_the_four_methods",
+    "SortsRows": "interleaved_requests_stay_apart",
+    "ForkSharesItsSource": "a_fork_equals_a_cold_run",
+    "NeverRewinds": "a_rewind_equals_a_cold_run",
+    "IgnoresRelease": "a_released_sequence_is_forgotten",
+    "Leaks": "release_frees_memory",
+    "OwnDice": "seeds_repeat_and_draw_what_every_engine_draws",
+    "AlwaysGreedy": "seeds_repeat_and_draw_what_every_engine_draws",
+    "Eager": "importing_the_plugin_imports_no_framework",
+}
+
+
+@pytest.fixture(scope="module")
+def verdicts():
+    """Each broken engine takes only the check that is meant to catch it."""
+    cases = [f"Test{name}::test_{check}" for name, check in CAUGHT_BY.items()] + ["TestSound", "TestFourMethods"]
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=no", "-p", "no:cacheprovider"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parents[1] / "examples/numpy_engine/src")])}
+    done = subprocess.run(
+        command + [f"{HERE / 'broken_engines.py'}::{case}" for case in cases],
+        env=env,
+        text=True,
+        capture_output=True,
+        check=False,
+    )
+    print(done.stdout, done.stderr)
+    return {(name, check): word for name, check, word in re.findall(r"::Test(\w+)::test_(\w+) ([A-Z]+)", done.stdout)}
+
+
+def test_each_fault_is_caught_by_its_check_and_sound_engines_pass(verdicts):
+    assert {name: verdicts.pop((name, check)) for name, check in CAUGHT_BY.items()} == dict.fromkeys(
+        CAUGHT_BY, "FAILED"
+    )
+    assert len(verdicts) == 2 * 12
+    assert {case: word for case, word in verdicts.items() if word != "PASSED"} == {
+        ("FourMethods", check): "SKIPPED"
+        for check in (
+            "a_fork_equals_a_cold_run",
+            "a_rewind_equals_a_cold_run",
+            "importing_the_plugin_imports_no_framework",
+        )
+    }
