@@ -105,13 +105,12 @@ class EngineConformance:
 
     def test_step_equals_the_four_methods(self, loaded: Rig) -> None:
         engine, shard = loaded.stage.engine, loaded.stage.shard
-        text = new = loaded.wait(engine.encode(shard, "Hello, world")).tolist()
-        for _ in range(4):
-            result = loaded.infer("a", new)
-            new = np.ravel(loaded.wait(engine.sample(result[None]))).tolist()
-            scores = (TokenLogprob.from_logits(result[-1], new[0]).logprob,) if loaded.has_logits else ()
-            _same([Answer(new[0], scores)], [loaded.cold(text)])
-            text = text + new
+        text: list[int] = []
+        for new in (loaded.wait(engine.encode(shard, "Hello")).tolist(), *(_text(loaded, n) for n in (1, 7, 1, 4, 9))):
+            result, text = loaded.infer("a", new), text + new
+            (token,) = np.ravel(loaded.wait(engine.sample(result[None]))).tolist()
+            scores = (TokenLogprob.from_logits(result[-1], token).logprob,) if loaded.has_logits else ()
+            _same([Answer(token, scores)], [loaded.cold(text)])
         assert isinstance(loaded.wait(engine.decode(shard, np.array(text))), str)
 
     def test_interleaved_requests_stay_apart(self, loaded: Rig) -> None:

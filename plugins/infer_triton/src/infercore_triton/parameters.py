@@ -20,7 +20,6 @@ def write_machine(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def read_machine(parameters: Mapping[str, str]) -> dict[str, Any]:
-    """A config with no version is FauxPilot's own."""
     if (version := parameters.get(_VERSION, "1")) != str(FORMAT_VERSION):
         raise ConfigError(f"This model was exported in format {version}. Upgrade infercore-triton, or export it again.")
     options = {name.removeprefix(_OPTION): value for name, value in parameters.items() if name.startswith(_OPTION)}
