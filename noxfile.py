@@ -1,29 +1,34 @@
-"""The project's checks. `nox` runs `lint`, `types`, `tests` and `install`."""
+"""The project's checks. `nox` runs those that a change must pass, and `nox -t matrix` runs every environment."""
 
 import re
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import ZipFile
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "install"]
 nox.options.error_on_missing_interpreters = True
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 DISTRIBUTIONS = [ROOT, *sorted(ROOT.glob("plugins/infer_*"))]
-EXTRAS = ",".join(PROJECT["project"]["optional-dependencies"])
+PLUGINS = list(PROJECT["project"]["optional-dependencies"])
+EXTRAS = ",".join(PLUGINS)
 EDITABLE = [argument for folder in DISTRIBUTIONS for argument in ("--editable", str(folder))]
 PINNED = ("--constraint", str(ROOT / "constraints.txt"))
 PROTO = ROOT / "src/infercore/cluster/wire/node.proto"
+EXAMPLE = "examples/numpy_engine"
+# Most of the cluster's tests only wait, so there are more workers than cores.
+PYTEST = ("pytest", "--numprocesses=4", "--dist=loadfile")
+NO_SERVER = "NVIDIA builds the Triton server only for Linux."
 
 
 def group(*names: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, *names)
 
 
-@nox.session
+@nox.session(tags=["matrix"])
 def lint(session: nox.Session) -> None:
     """Style, the rules on what may import what, and that the stubs are fresh."""
     session.install(*group("lint", "stubs"))
@@ -38,59 +43,57 @@ def lint(session: nox.Session) -> None:
                 session.error(f"{fresh.name} does not match {PROTO.name}. Run: nox -s stubs")
 
 
-@nox.session
-def stubs(session: nox.Session) -> None:
-    """Regenerate the gRPC stubs."""
-    session.install(*group("stubs"))
-    generate_stubs(session, ROOT / "src")
-
-
-@nox.session
-def types(session: nox.Session) -> None:
-    """Strict mypy on everything but the tests."""
-    session.install(*PINNED, *group("types"), *EDITABLE)
+@nox.session(tags=["matrix"])
+def together(session: nox.Session) -> None:
+    """Strict mypy and every test, with all the plugins installed as the README says. It downloads two small models."""
+    session.install(*PINNED, *group("test", "reference", "types"), f".[{EXTRAS}]")
+    session.run("pip", "check")
     session.run("mypy")
+    if sys.platform == "linux":
+        install_triton_server(session)
+        session.run(*PYTEST, *session.posargs)
+    else:
+        session.warn(f"{NO_SERVER} The tests that need it are left out.")
+        session.run(*PYTEST, "--ignore=plugins/infer_triton", "-k", "not and_triton", *session.posargs)
 
 
-@nox.session
-def tests(session: nox.Session) -> None:
-    """Every test, on the project installed as the README says. It downloads two small models."""
-    session.install(*PINNED, *group("test", "reference"), f".[{EXTRAS}]")
-    session.run("pytest", *session.posargs)
+@nox.session(tags=["matrix"])
+def example(session: nox.Session) -> None:
+    """The tutorial's engine, as a distribution of its own: the conformance suite, and a stage of a cluster."""
+    session.install(*group("test"), ".[onnx]")
+    session.install(f"./{EXAMPLE}")  # afterwards, so that pip does not look for infercore on an index
+    session.run("pytest", EXAMPLE, *session.posargs)
 
 
-@nox.session(python=nox.project.python_versions(PROJECT))
-def pythons(session: nox.Session) -> None:
-    """The tests that need neither torch nor a download. The oldest Python also gets the oldest numpy."""
-    numpy = "numpy<2" if session.python == "3.10" else "numpy"
-    session.install(*group("test"), numpy, ".[onnx,dummy]")
-    session.run(
-        "pytest", "--ignore=tests/reference", "--ignore=plugins/infer_torch", "-k", "not torch", *session.posargs
-    )
+@nox.session(python=nox.project.python_versions(PROJECT), default=False, tags=["matrix"])
+def core(session: nox.Session) -> None:
+    """The core's tests that need no download, on the ONNX and dummy engines. Python 3.10 gets the oldest numpy."""
+    session.install(*group("test"), "numpy<2" if session.python == "3.10" else "numpy", ".[onnx,dummy]")
+    session.run(*PYTEST, "tests", "--ignore=tests/reference", "-k", "not torch", *session.posargs)
 
 
-@nox.session
-def gpu(session: nox.Session) -> None:
-    """Check and time the torch engine on this machine's GPU, with the newest torch."""
-    session.install(*group("test"), f".[{EXTRAS}]")
-    session.run("python", "-m", "benchmarks.gpu", *session.posargs)
+@nox.session(default=False, tags=["matrix"])
+@nox.parametrize("name", PLUGINS, ids=PLUGINS)
+def plugin(session: nox.Session, name: str) -> None:
+    """One plugin, alone in its environment, against the conformance suite."""
+    if name == "triton":
+        if sys.platform != "linux":
+            session.skip(NO_SERVER)
+        install_triton_server(session)
+    session.install(*PINNED, *group("test"), f".[{name}]")
+    session.run("pip", "check")
+    session.run("pytest", f"plugins/infer_{name}/tests/test_{name}_conformance.py", *session.posargs)
 
 
-@nox.session
-def dist(session: nox.Session) -> None:
-    """Build the files to publish, in dist/."""
-    build(session, ROOT / "dist")
-
-
-@nox.session
+@nox.session(default=False, tags=["matrix"])
 @nox.parametrize("route", ["wheels", "git"])
 def install(session: nox.Session, route: str) -> None:
     """Install as a user would, from built wheels or from the last commit, and run outside the checkout."""
     with TemporaryDirectory() as scratch:
         if route == "wheels":
             build(session, Path(scratch))
-            (core,) = Path(scratch).glob("infercore-*.whl")
-            source = ["--find-links", scratch, f"infercore[{EXTRAS}]=={core.name.split('-')[1]}"]
+            (wheel,) = Path(scratch).glob("infercore-*.whl")
+            source = ["--find-links", scratch, f"infercore[{EXTRAS}]=={wheel.name.split('-')[1]}"]
         else:
             commit = str(session.run("git", "rev-parse", "HEAD", external=True, silent=True)).strip()
             url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # pip before 24.1 needs a host
@@ -98,8 +101,9 @@ def install(session: nox.Session, route: str) -> None:
         with session.chdir(scratch):
             session.install(*PINNED, *source)
             if route == "git":  # again, since the second time pip takes the wheel that it cached
-                names = ["infercore", *(f"infercore-{extra}" for extra in EXTRAS.split(","))]
-                session.run("pip", "uninstall", "--yes", *names, silent=True)
+                session.run(
+                    "pip", "uninstall", "--yes", "infercore", *(f"infercore-{name}" for name in PLUGINS), silent=True
+                )
                 session.install(*PINNED, *source)
             session.run("pip", "check")
             real = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -108,6 +112,36 @@ def install(session: nox.Session, route: str) -> None:
                 answer = str(session.run(*command, env={"INFERCORE_CACHE_DIR": scratch}, silent=True, stderr=None))
                 if ("dummy" * 9 if "dummy" in model else "Paris") not in answer:
                     session.error(f"{' '.join(command)} said {answer!r}")
+
+
+@nox.session(default=False)
+def gpu(session: nox.Session) -> None:
+    """Check and time the torch engine on this machine's GPU, with the newest torch."""
+    session.install(*group("test"), ".[onnx,torch,dummy]")
+    session.run("python", "-m", "benchmarks.gpu", *session.posargs)
+
+
+@nox.session(default=False)
+def stubs(session: nox.Session) -> None:
+    """Regenerate the gRPC stubs."""
+    session.install(*group("stubs"))
+    generate_stubs(session, ROOT / "src")
+
+
+@nox.session(default=False)
+def dist(session: nox.Session) -> None:
+    """Build the files to publish, in dist/. Given a tag such as v0.1.0, check that each has that version."""
+    build(session, ROOT / "dist")
+    for tag in session.posargs:
+        for wheel in (ROOT / "dist").glob("*.whl"):
+            if f"v{wheel.name.split('-')[1]}" != tag:
+                session.error(f"{wheel.name} is not of the version {tag}.")
+
+
+def install_triton_server(session: nox.Session) -> None:
+    folder = session.cache_dir / "triton"
+    session.run("python", "tools/triton_server.py", str(folder))
+    session.env["TRITON_SERVER"] = str((folder / "tritonserver").resolve())
 
 
 def generate_stubs(session: nox.Session, target: Path) -> None:

@@ -19,6 +19,15 @@ from tests.support.processes import error_of, infercore
 SLOW = EngineSpec("slow", lambda _: DummyEngine())
 
 
+def installed(folder, source, name="mine"):
+    """Return the variables with which a process finds this plugin."""
+    (folder / f"{name}.py").write_text(source)
+    (metadata := folder / f"{name}-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[infercore]\n{name} = {name}\n")
+    return {"PYTHONPATH": str(folder)}
+
+
 def no_driver():
     raise ImportError("libcuda is missing")
 
@@ -34,11 +43,7 @@ def no_driver():
     ],
 )
 def test_a_broken_plugin_is_named_and_the_others_work(tmp_path, source, reason):
-    (tmp_path / "broken.py").write_text(source)
-    (metadata := tmp_path / "broken-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: broken\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[infercore]\nbroken = broken\n")
-    env = {"PYTHONPATH": str(tmp_path)}
+    env = installed(tmp_path, source, "broken")
     rows = {line.split()[0]: line for line in infercore("engines", env=env).stdout.splitlines()}
     assert "failed to load" in rows["broken"]
     assert reason in rows["broken"]
@@ -46,11 +51,33 @@ def test_a_broken_plugin_is_named_and_the_others_work(tmp_path, source, reason):
     assert reason in error_of(infercore("run", "hi", "--engine", "broken", env=env))
 
 
+def test_a_plugin_adds_a_command_but_cannot_replace_one(tmp_path):
+    source = """
+from infercore import ConfigError, hookimpl
+from infercore.plugins import Command
+
+def echo(arguments):
+    if not arguments:
+        raise ConfigError("Say something.")
+    print(*arguments)
+
+@hookimpl
+def infercore_commands():
+    return [Command("echo", echo, summary="It repeats you."), Command("token", echo)]
+"""
+    env = installed(tmp_path, source)
+    assert infercore("echo", "--help", "me", env=env).stdout == "--help me\n"
+    assert error_of(infercore("echo", env=env)) == "error: Say something."
+    assert "'infercore echo'. It repeats you." in infercore("engines", env=env).stdout
+    assert infercore("token", env=env).stdout.startswith("ic1-")
+    assert "No such command" in infercore("typo", env=env).stderr
+
+
 def test_loading_the_plugins_imports_no_framework():
     script = "import json, sys, infercore.plugins as p; p.Registry.installed(); print(json.dumps(list(sys.modules)))"
     modules = set(json.loads(subprocess.check_output([sys.executable, "-c", script])))
     assert "infercore_onnx" in modules
-    assert not modules & {"onnx", "onnxruntime", "torch", "transformers", "triton"}
+    assert not modules & {"mlx", "onnx", "onnxruntime", "torch", "transformers", "triton", "tritonclient"}
 
 
 def test_a_missing_engine_gives_the_install_command():

@@ -19,6 +19,14 @@ def test_a_python_example_runs(code, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["pyproject.toml", "src/infercore_numpy/__init__.py", "src/infercore_numpy/engine.py", "tests/test_numpy.py"],
+)
+def test_the_tutorial_shows_the_example_as_it_is(name):
+    assert (ROOT / "examples/numpy_engine" / name).read_text() in (ROOT / "docs/writing-a-plugin.md").read_text("utf-8")
+
+
 def test_ci_runs_the_readmes_test_command():
     command = (ROOT / ".ci" / "run").read_text().splitlines()[-1]
     assert f"```sh\n{command}\n```" in (ROOT / "README.md").read_text("utf-8")

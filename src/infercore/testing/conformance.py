@@ -184,7 +184,8 @@ class EngineConformance:
 
     def test_a_batch_through_the_scheduler_equals_each_prompt_alone(self, llm_options: dict[str, Any]) -> None:
         prompts, params = ["One", "Two words", "Two more words " * 8], SamplingParams(max_tokens=12, temperature=0)
-        with LLM(**llm_options | {"max_sequences": 1}) as llm:
+        one_at_a_time: dict[str, Any] = llm_options | {"max_sequences": 1}
+        with LLM(**one_at_a_time) as llm:
             alone = [result.tokens for result in llm.generate(prompts, params)]
         with LLM(**llm_options) as llm:
             assert [result.tokens for result in llm.generate(prompts * 2, params)] == alone * 2

@@ -29,7 +29,7 @@ class RemoteStage:
     def __init__(self, server: Server, config: EngineConfig, fingerprint: str) -> None:
         self._server, self._holder = server, secrets.token_hex(16)
         options = {name: getattr(config, name) for name in ("dtype", "quantize", "max_context", "max_sequences")}
-        self._job = {"fingerprint": fingerprint, "options": options}
+        self._job: dict[str, Any] = {"fingerprint": fingerprint, "options": options}
         self._loss: str | None = None
         self._renewing: asyncio.Task[None] | None = None
 
