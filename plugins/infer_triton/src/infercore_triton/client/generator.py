@@ -84,9 +84,9 @@ class Generator:
         }
         return {name: _as_declared(value, inputs[name]) for name, value in values.items() if name in inputs}
 
-    def _read(self, result: Any, request: WholeRequest, seen: int) -> RowOutput:
+    def _read(self, result: dict[str, Array], request: WholeRequest, seen: int) -> RowOutput:
         """Return the tokens after the first `seen` of the answer. Triton does not check outputs, so this does."""
-        ids, length = (result.as_numpy(name) for name in ("output_ids", "sequence_length"))
+        ids, length = result.get("output_ids"), result.get("sequence_length")
         if ids is None or length is None or length.size != 1 or not 0 <= length.item() <= ids.size:
             raise EngineError(f"{self._server} did not give output_ids with a sequence_length that fits them.")
         tokens = ids.ravel()[: length.item()].tolist()
@@ -95,7 +95,7 @@ class Generator:
         tokens = tokens if self._sends_pieces else tokens[self._echoes * len(request.prompt) + seen :]
         if not (request.logprobs and tokens):
             return RowOutput(tuple(tokens))
-        given = result.as_numpy("output_log_probs")
+        given = result.get("output_log_probs")
         scores = [] if given is None else given.ravel().tolist()
         scores = scores[-len(tokens) :] if self._sends_pieces else scores[seen : seen + len(tokens)]
         return RowOutput(tuple(tokens), tuple(map(TokenLogprob, tokens, scores)))

@@ -84,10 +84,10 @@ class Server:
             parameters={name: value.string_value for name, value in config.parameters.items()},
         )
 
-    async def infer(self, arrays: Mapping[str, Array]) -> Any:
-        return await self._call(self._client.infer(self._model, _tensors(arrays)))
+    async def infer(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return self._arrays(await self._call(self._client.infer(self._model, _tensors(arrays))))
 
-    async def stream(self, arrays: Mapping[str, Array]) -> AsyncGenerator[Any, None]:
+    async def stream(self, arrays: Mapping[str, Array]) -> AsyncGenerator[dict[str, Array], None]:
         """Yield each result of one request to a decoupled model. Closing this cancels the request."""
 
         async def request() -> AsyncIterator[dict[str, Any]]:
@@ -99,9 +99,15 @@ class Server:
                 result, error = reply
                 if error is not None:
                     raise EngineError(f"{self} failed: {_plain(error.message())}")
-                yield result
+                yield self._arrays(result)
         finally:
             replies.cancel()
+
+    def _arrays(self, result: Any) -> dict[str, Array]:
+        try:
+            return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+        except ValueError:
+            raise EngineError(f"{self} sent a tensor with no data. Install 'numpy<2' in Triton's Python.") from None
 
     async def _call(self, work: Awaitable[_Result]) -> _Result:
         call = asyncio.ensure_future(work)

@@ -83,10 +83,7 @@ class RemoteStage:
             raise
 
     async def _exchange(self, message: Message) -> Message:
-        tensor = (await self._server.infer({REQUEST: message.pack()})).as_numpy(REPLY)
-        if tensor is None or not tensor.size:
-            raise EngineError(f"{self._server} sent an empty reply. Triton's Python may need numpy below 2.")
-        reply = Message.unpack(tensor)
+        reply = Message.unpack((await self._server.infer({REQUEST: message.pack()}))[REPLY])
         if "error" in reply.fields:
             raise ERRORS.get(reply.fields["error"], EngineError)(f"{self._server}: {reply.fields['message']}")
         return reply

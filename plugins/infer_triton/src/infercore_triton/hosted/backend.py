@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import triton_python_backend_utils as backend
 
-from infercore import ConfigError, InfercoreError
+from infercore import InfercoreError
 from infercore.contract import Array
 from infercore_triton.hosted.fauxpilot import Completer
 from infercore_triton.hosted.stage import Host
@@ -23,8 +23,6 @@ class _Model:
     """Its event loop has a thread of its own, so that it also runs between Triton's calls."""
 
     def initialize(self, arguments: dict[str, str]) -> None:
-        if not backend.Tensor("probe", np.arange(3, dtype=np.int32)).as_numpy().tolist() == [0, 1, 2]:
-            raise ConfigError(f"This Triton cannot work with numpy {np.__version__}. Install 'numpy<2' in its Python.")
         logging.basicConfig(format="infercore: %(message)s")
         logging.getLogger("infercore").setLevel(logging.INFO)
         listed = json.loads(arguments["model_config"]).get("parameters", {})
