@@ -13,12 +13,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEEL = "nvidia-pytriton==0.7.0"
+PYTHONS = ("3.12", "3.11", "3.10")
 HOSTED = (".", "plugins/infer_onnx", "plugins/infer_triton")
 
 
 def install(folder: Path) -> None:
-    if sys.platform != "linux" or sys.version_info >= (3, 13):
-        raise SystemExit("This Triton server needs Linux, and Python 3.10 to 3.12.")
+    if sys.platform != "linux":
+        raise SystemExit("This Triton server needs Linux.")
+    if sysconfig.get_python_version() not in PYTHONS:
+        for python in filter(None, (shutil.which(f"python{version}") for version in PYTHONS)):
+            if subprocess.run([python, "--version"], capture_output=True, check=False).returncode == 0:
+                raise SystemExit(subprocess.call([python, __file__, folder]))
+        raise SystemExit(f"This Triton server needs one of these Pythons on the path: {', '.join(PYTHONS)}.")
     environment, server = folder / "python", folder / "wheel" / "pytriton" / "tritonserver"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     pip = [str(environment / "bin" / "python"), "-m", "pip", "install", "--quiet"]

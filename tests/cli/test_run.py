@@ -19,7 +19,7 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr():
 
 
 def test_the_engine_and_precision_are_chosen_and_named(tiny_llama):
-    done = infercore("run", "hi", "--max-tokens", 2, env={"INFERCORE_MODEL": str(tiny_llama)})
+    done = infercore("run", "hi", "--max-tokens", 2, "--device", "cpu", env={"INFERCORE_MODEL": str(tiny_llama)})
     assert done.returncode == 0
     assert "onnx engine (layers 0 to 3): cpu, int8" in done.stderr
 

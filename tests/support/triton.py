@@ -32,6 +32,7 @@ class Triton(ExitStack):
         self._repository, self._starts, self._process = repository, starts, None
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
+        self._prefix = f"infercore-test-{self._port}-"
         self.url = f"127.0.0.1:{self._port}"
         self.options = ["--engine", "triton", "--engine-option", f"url={self.url}"]
 
@@ -49,23 +50,24 @@ class Triton(ExitStack):
         program = Path(os.environ.get("TRITON_SERVER", Path(__file__).parents[2] / "build/triton/tritonserver"))
         assert program.exists(), f"There is no {program}. Run: python tools/triton_server.py {program.parent}"
         command = [program, f"--model-repository={self._repository}", f"--grpc-port={self._port}", *_FLAGS]
+        command.append(f"--backend-config=python,shm-region-prefix-name={self._prefix}")
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         with self.log.open("wb") as output:
             self._process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
         self.logged = Running(self._process, self.log).logged
         self.logged("Started GRPCInferenceService")
 
-    def signal(self, number):
-        os.killpg(self._process.pid, number)  # its models are processes too
+    def signal(self, number, with_models=True):
+        """Each model is a process too."""
+        (os.killpg if with_models else os.kill)(self._process.pid, number)
 
     def kill(self):
         if self._process is not None:
-            # A killed Triton leaves its shared memory behind.
-            maps = Path(f"/proc/{self._process.pid}/maps").read_text() if self._process.poll() is None else ""
             with suppress(ProcessLookupError):
                 self.signal(signal.SIGKILL)
             self._process.wait()
-            for path in {word for word in maps.split() if word.startswith("/dev/shm/triton_python_backend")}:
-                Path(path).unlink(missing_ok=True)
+            # A killed Triton leaves its shared memory behind.
+            for path in Path("/dev/shm").glob(f"{self._prefix}*"):
+                path.unlink(missing_ok=True)
             self._process = None
             print(f"--- tritonserver\n{self.log.read_text()[-4000:]}")  # shown if the test fails

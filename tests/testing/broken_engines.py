@@ -6,7 +6,7 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from infercore import EngineSpec, InferenceEngine, RowOutput
+from infercore import Capabilities, EngineSpec, InferenceEngine, RowOutput
 from infercore.plugins import Registry
 from infercore.testing import EngineConformance
 from infercore_numpy.engine import NumpyEngine
@@ -14,7 +14,10 @@ from tests.support.engines import registry_of
 
 
 class FourMethods(InferenceEngine):
-    """Sound, with the default `step`."""
+    """Sound, with the default `step`, and strict about its small limits."""
+
+    async def load(self, shard):
+        return Capabilities(max_sequences=3, prefill_chunk=50)
 
     def __init__(self, config):
         self.inner = NumpyEngine(config)
@@ -23,7 +26,10 @@ class FourMethods(InferenceEngine):
         return await self.inner.encode(shard, prompt)
 
     async def infer_tensor(self, request_id, shard, input_data):
-        return await self.inner.infer_tensor(request_id, shard, input_data)
+        result = await self.inner.infer_tensor(request_id, shard, input_data)
+        assert len(self.inner.caches) <= 3
+        assert input_data.shape[1] <= 50
+        return result
 
     async def sample(self, x, sampler=None):
         return await self.inner.sample(x, sampler)
@@ -97,6 +103,26 @@ class AlwaysGreedy(NumpyEngine):
         return tuple(RowOutput.from_logits(row, logits, int(logits[-1].argmax())) for row in batch.rows)
 
 
+class ChangesRows(NumpyEngine):
+    def answer(self, batch, wanted):
+        return super().answer(replace(batch, rows=tuple(self.changed(row, batch) for row in batch.rows)), wanted)
+
+
+class FirstRowsDice(ChangesRows):
+    def changed(self, row, batch):
+        return replace(row, sampler=batch.rows[0].sampler)
+
+
+class SameNoiseEachStep(ChangesRows):
+    def changed(self, row, batch):
+        return replace(row, sampler=replace(row.sampler, position=row.length))
+
+
+class NoAlternatives(ChangesRows):
+    def changed(self, row, batch):
+        return replace(row, logprobs=0)
+
+
 def suite(plugin):
     """`plugin` is an engine's class, or a module's name."""
 
@@ -112,5 +138,10 @@ def suite(plugin):
 
 
 TestSound, TestEager = suite("infercore_numpy"), suite("eager_plugin")
-for engine in [FourMethods, *FourMethods.__subclasses__(), *NumpyEngine.__subclasses__()]:
+for engine in [
+    FourMethods,
+    *FourMethods.__subclasses__(),
+    *NumpyEngine.__subclasses__(),
+    *ChangesRows.__subclasses__(),
+]:
     globals()[f"Test{engine.__name__}"] = suite(engine)

@@ -21,6 +21,9 @@ CAUGHT_BY = {
     "Leaks": "release_frees_memory",
     "OwnDice": "seeds_repeat_and_draw_what_every_engine_draws",
     "AlwaysGreedy": "seeds_repeat_and_draw_what_every_engine_draws",
+    "FirstRowsDice": "each_row_of_a_batch_is_sampled_by_its_own_settings_and_position",
+    "SameNoiseEachStep": "each_row_of_a_batch_is_sampled_by_its_own_settings_and_position",
+    "NoAlternatives": "each_row_of_a_batch_is_sampled_by_its_own_settings_and_position",
     "Eager": "importing_the_plugin_imports_no_framework",
 }
 
@@ -46,7 +49,7 @@ def test_each_fault_is_caught_by_its_check_and_sound_engines_pass(verdicts):
     assert {name: verdicts.pop((name, check)) for name, check in CAUGHT_BY.items()} == dict.fromkeys(
         CAUGHT_BY, "FAILED"
     )
-    assert len(verdicts) == 2 * 12
+    assert len(verdicts) == 2 * 13
     assert {case: word for case, word in verdicts.items() if word != "PASSED"} == {
         ("FourMethods", check): "SKIPPED"
         for check in (

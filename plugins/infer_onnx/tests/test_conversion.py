@@ -15,7 +15,7 @@ KILLED_IN_A_WRITE = """
 import os, sys, infercore
 synced, sync = [], os.fsync
 os.fsync = lambda file: os._exit(9) if len(synced) == 2 else synced.append(sync(file))
-infercore.LLM(sys.argv[1])
+infercore.LLM(sys.argv[1], engine="onnx")
 """
 
 
@@ -26,7 +26,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def answer(model, **options):
-    with LLM(model, threads=1, **options) as llm:
+    with LLM(model, engine="onnx", threads=1, **options) as llm:
         return llm.generate("hello", SamplingParams(max_tokens=16, ignore_eos=True))[0].tokens
 
 
@@ -43,7 +43,7 @@ def test_another_split_reads_no_weights(tiny_llama, cache, monkeypatch):
 
 
 def test_a_cached_start_does_not_import_the_converter(tiny_llama):
-    write = ["run", "hi", "--model", tiny_llama, "--max-tokens", 1]
+    write = ["run", "--engine", "onnx", "hi", "--model", tiny_llama, "--max-tokens", 1]
     first, second = (infercore(*write, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr for _ in range(2))
     assert "onnx.helper" in first
     assert "onnx.helper" not in second
@@ -81,7 +81,11 @@ def test_a_truncated_file_is_made_again(tiny_llama, cache, pattern):
 
 def test_several_starts_at_once_agree(tiny_llama):
     with ThreadPoolExecutor(3) as pool:
-        runs = list(pool.map(lambda _: infercore("run", "hi", "--model", tiny_llama, "--max-tokens", 8), range(3)))
+        runs = list(
+            pool.map(
+                lambda _: infercore("run", "hi", "--engine", "onnx", "--model", tiny_llama, "--max-tokens", 8), range(3)
+            )
+        )
     assert [(run.returncode, run.stdout) for run in runs] == [(0, runs[0].stdout)] * 3
 
 

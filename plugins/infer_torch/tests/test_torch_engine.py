@@ -19,7 +19,7 @@ from infercore_torch.decoder import Decoder
 from infercore_torch.plain import PlainEngine
 from infercore_torch.precision import choose_precision
 from tests.support.checkpoints import LLAMA, VOCABULARY, edit_json, write_checkpoint
-from tests.support.engines import engine_config
+from tests.support.engines import engine_config, registry_of
 from tests.support.processes import error_of, infercore
 
 GREEDY = SamplingParams(max_tokens=24, ignore_eos=True)
@@ -208,4 +208,5 @@ def test_the_default_precision_suits_the_device(monkeypatch, kind, capability, q
 def test_it_is_chosen_for_a_gpu_and_for_what_onnx_lacks(monkeypatch, has_gpu, settings, expected):
     monkeypatch.setattr(infercore_torch, "shutil", SimpleNamespace(which=lambda name: name))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
-    assert best_engine(Registry.installed(), None, Wishes(**settings)).name == expected
+    registry = registry_of(*map(Registry.installed().engine, ("onnx", "torch")))
+    assert best_engine(registry, None, Wishes(**settings)).name == expected

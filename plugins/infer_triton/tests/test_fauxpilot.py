@@ -1,5 +1,6 @@
 """The exported py-model in a real Triton, called with the tensors that FauxPilot's proxy sends."""
 
+from contextlib import contextmanager
 from itertools import accumulate
 
 import numpy as np
@@ -36,7 +37,13 @@ def triton(tiny_llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def call(triton):
-    """Returns each row's new tokens, with the whole result."""
+    with caller(triton) as infer:
+        yield infer
+
+
+@contextmanager
+def caller(triton):
+    """Gives a function that returns each row's new tokens, with the whole result."""
 
     def infer(prompts=(PROMPT,), stop=(), bad=(), **changes):
         count, width = len(prompts), max(map(len, prompts))
@@ -148,6 +155,15 @@ def test_a_bad_request_is_refused_by_name_and_the_next_one_works(call, tiny_llam
     with pytest.raises(InferenceServerException, match=message):
         call(**changes)
     assert call()[0] == [greedy(tiny_llama)]
+
+
+def test_codegens_ids_for_white_space_are_spelt_out_for_gpt2(tmp_path):
+    model, four_spaces, two_tabs = "distilbert/distilgpt2", 50284, 50294
+    sent, spelt = [4299, 198, four_spaces, 87, two_tabs, 88], [4299, 198, 220, 220, 220, 220, 87, 197, 197, 88]
+    with LLM(model, engine="onnx", dtype="float32") as llm:
+        (expected,) = llm.generate(spelt, SamplingParams(max_tokens=6, ignore_eos=True))
+    with Triton(export(tmp_path, "--model", model, "--contract", "fauxpilot")) as triton, caller(triton) as call:
+        assert call([sent], request_output_len=6, end_id=-1)[0] == [list(expected.tokens)]
 
 
 def test_the_triton_engine_drives_it_as_a_whole_model(triton, tiny_llama):

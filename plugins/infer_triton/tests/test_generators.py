@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+import signal
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from infercore import LLM, ConfigError, EngineError, RequestError, SamplingParams
+from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import serving, wait_until
 from tests.support.triton import Triton
 
@@ -154,14 +156,25 @@ def test_what_a_whole_model_cannot_do_is_refused_at_the_start(load, name, option
         load(name, **options)
 
 
-def test_a_server_that_is_away_gives_a_503_and_then_recovers(tiny_llama, tmp_path):
+def test_every_end_id_stops_the_server(triton, tmp_path):
+    model = write_checkpoint(tmp_path, eos_token_id=[5, 257])
+    with LLM(model, engine="triton", engine_options={"url": triton.url, "model": "faster"}) as llm:
+        assert llm.generate([9, 255], SamplingParams(max_tokens=4))[0].tokens == (256,)
+    assert last_inputs(triton)[0]["stop_words_list"] == [5, 257, 1, 2]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_server_that_is_away_gives_a_503_and_then_recovers(tiny_llama, tmp_path, number):
     write_model(tmp_path / "only", TENSORRT, DECOUPLED)
     body = {"prompt": [9, 63], "max_tokens": 3}
     with Triton(tmp_path) as triton, serving(*triton.options, "--model", tiny_llama) as server:
-        triton.kill()
+        triton.signal(number, with_models=number == signal.SIGKILL)
+        wait_until(lambda: not server.http.post("/v1/completions", json=body).is_success)
         response = server.http.post("/v1/completions", json=body)
         assert (response.status_code, response.json()["error"]["code"]) == (503, "unavailable")
         assert server.http.post("/v1/completions", json=body | {"stream": True}).status_code == 503
+        assert "failed:" not in server.log.read_text()
+        triton.kill()
         triton.start()
         wait_until(lambda: server.http.get("/health").is_success)
         assert server.http.post("/v1/completions", json=body | {"stop": "c"}).json()["choices"][0]["text"] == "ab"

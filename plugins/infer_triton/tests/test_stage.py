@@ -1,11 +1,14 @@
 """A stage that is hosted in a real Triton, on the ONNX engine."""
 
+import asyncio
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 
 from infercore import LLM, ConfigError, ModelError, SamplingParams, UnavailableError
+from infercore.llm import EngineFactory
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cluster import Cluster, Stream, complete_all, interrupted, layout, requests
 from tests.support.processes import error_of, infercore, serving, wait_until
@@ -55,6 +58,7 @@ def test_alone_or_between_other_stages_it_gives_what_its_engine_gives(triton, ti
     ("options", "message"),
     [
         ({"name": "middle"}, "It hosts layers 1 to 2, not 0 to 3"),
+        ({"split": [2, 2]}, "only one stage of a split"),
         ({"name": "typo"}, "model=NAME. It has: infercore, middle"),
         ({"dtype": "bfloat16"}, "The onnx engine has no dtype 'bfloat16'"),
     ],
@@ -67,6 +71,27 @@ def test_what_the_server_cannot_do_is_refused(triton, tiny_llama, options, messa
 def test_other_weights_of_the_same_shape_are_refused(triton, tmp_path):
     with pytest.raises(ModelError, match=r"at revision \w{40}, and the client has revision \w{40}"):
         through(triton, write_checkpoint(tmp_path, seed=1))
+
+
+async def test_a_client_that_gives_up_while_it_loads_leaves_the_stage_free(triton, tiny_llama):
+    factory = EngineFactory(tiny_llama, engine="triton", engine_options={"url": triton.url, "model": "middle"})
+    shard, engine, other = replace(factory.whole, start_layer=1, end_layer=2), factory.create(), factory.create()
+    await engine.estimate()
+    loading = asyncio.create_task(engine.load(shard))
+    await asyncio.sleep(0.01)
+    loading.cancel()
+    await engine.close()
+    assert (await other.load(shard)).fork
+    await other.close()
+
+
+def test_a_server_that_comes_back_with_a_smaller_cache_is_not_overfilled(tiny_llama, tmp_path):
+    with Triton(export(tmp_path, "--model", tiny_llama)) as triton, serving(*arguments(triton, tiny_llama)) as server:
+        triton.kill()
+        export(tmp_path, "--model", tiny_llama, "--memory", "6MiB", "--force")
+        triton.start()
+        wait_until(lambda: "with a smaller cache" in server.http.post("/v1/completions", json=BODIES[0]).text)
+        assert server.http.get("/health").status_code == 503
 
 
 def test_an_idle_client_keeps_its_lease_and_a_dead_ones_sequences_are_freed(triton, tiny_llama, alone):

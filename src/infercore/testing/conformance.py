@@ -77,7 +77,7 @@ class EngineConformance:
         logits = reference_logits(checkpoint, text)
         whole = [*text, int(logits[-1].argmax())]
         scores = (TokenLogprob.from_logits(row, token).logprob for row, token in zip(logits, whole[1:], strict=True))
-        _same(loaded.answers(Piece("a", text, scores=True)), [Answer(whole[-1], tuple(scores) * loaded.has_logits)])
+        _same([loaded.prefill(Piece("a", text, scores=True))], [Answer(whole[-1], tuple(scores) * loaded.has_logits)])
 
     def test_split_equals_whole(self, factory: EngineFactory) -> None:
         layers = factory.whole.n_layers
@@ -100,7 +100,7 @@ class EngineConformance:
         text = _text(loaded, 270)
         for start, end in pairwise([0, 1, 2, 7, 63, 64, 65, 66, 255, 256, 257, 270]):  # across likely page sizes
             settings = None if end == 7 else SamplerSettings()  # as for an unfinished prompt
-            answers = loaded.answers(Piece("a", text[:end], start, settings))
+            answers = [loaded.prefill(Piece("a", text[:end], start, settings))]
             _same(answers, [loaded.cold(text[:end]) if settings else Answer(None, ())])
 
     def test_step_equals_the_four_methods(self, loaded: Rig) -> None:
@@ -114,13 +114,17 @@ class EngineConformance:
         assert isinstance(loaded.wait(engine.decode(shard, np.array(text))), str)
 
     def test_interleaved_requests_stay_apart(self, loaded: Rig) -> None:
-        chance, texts = random.Random(0), {name: _text(loaded, 100 + index) for index, name in enumerate("abcd")}
+        chance, texts = (
+            random.Random(0),
+            {name: _text(loaded, 100 + index) for index, name in enumerate(_names(loaded))},
+        )
         cached, asked = dict.fromkeys(texts, 0), []
         for _ in range(12):
-            names = chance.sample(list(texts), chance.randint(1, min(4, loaded.stage.capabilities.max_sequences or 4)))
+            names = chance.sample(list(texts), chance.randint(1, len(texts)))
             pieces = [Piece(n, texts[n][: cached[n] + chance.choice([1, 1, 1, 8])], cached[n]) for n in names]
             cached |= {piece.sequence_id: len(piece.text) for piece in pieces}
             asked.append((pieces, loaded.answers(*pieces)))
+        loaded.step(releases=list(texts))
         for pieces, answers in asked:
             _same(answers, [loaded.cold(piece.text) for piece in pieces])
 
@@ -128,17 +132,18 @@ class EngineConformance:
         _require(loaded.stage.capabilities.fork, "It cannot fork.")
         a = _text(loaded, 41)
         b, c = a[:17] + _text(loaded, 5), a[:33] + _text(loaded, 1)
-        loaded.step(Piece("a", a[:40]))
+        loaded.prefill(Piece("a", a[:40]))
         answers = loaded.answers(Piece("b", b, 17), forks=[Fork("a", "b", 17)])
         answers += loaded.answers(Piece("a", a, 40))  # the source is untouched
         answers += loaded.answers(Piece("c", c, 33), forks=[Fork("a", "c", 33)], releases=["a"])
         answers += loaded.answers(Piece("b", [*b, 1], len(b)))  # and its end does not touch its forks
+        loaded.step(releases=["b", "c"])
         _same(answers, [loaded.cold(text) for text in (b, a, c, [*b, 1])])
 
     def test_a_rewind_equals_a_cold_run(self, loaded: Rig) -> None:
         _require(loaded.stage.capabilities.rewind, "It cannot rewind.")
         text = _text(loaded, 80)
-        loaded.step(Piece("a", text))
+        loaded.prefill(Piece("a", text))
         for kept, added in ((79, 1), (30, 4), (33, 1), (0, 2)):
             text = text[:kept] + _text(loaded, added)
             _same(loaded.answers(Piece("a", text, kept)), [loaded.cold(text)])
@@ -163,7 +168,7 @@ class EngineConformance:
         for turn in range(_LEAK_ROUNDS):
             names = [f"{turn}-{index}" for index in range(count)]
             for name in names:
-                loaded.step(Piece(name, text))
+                loaded.prefill(Piece(name, text))
             loaded.step(releases=names)
             gc.collect()
             machine.return_freed_memory()
@@ -181,6 +186,20 @@ class EngineConformance:
             assert [loaded.cold(text, settings).token for _ in range(2)] == [token, token], settings
             drawn.add(token)
         assert len(drawn) > 1
+
+    def test_each_row_of_a_batch_is_sampled_by_its_own_settings_and_position(self, loaded: Rig) -> None:
+        _require(loaded.has_logits, "It has no logits.")
+        texts = {name: _text(loaded, 10 + index) for index, name in enumerate(_names(loaded))}
+        logits = {name: [loaded.infer(name, [token])[-1] for token in text] for name, text in texts.items()}
+        for name in texts:
+            loaded.wait(loaded.stage.engine.release(name))
+        chosen = [SamplerSettings(temperature=[2, 0, 5, 1][i], seed=i + 1, top_k=[0, 0, 20, 5][i]) for i in range(4)]
+        for start, end in pairwise([0, *range(2, 10)]):
+            pieces = [Piece(n, texts[n][:end], start, chosen[i], alternatives=i) for i, n in enumerate(texts)]
+            for index, (piece, answer) in enumerate(zip(pieces, loaded.answers(*pieces), strict=True)):
+                row = logits[piece.sequence_id][end - 1]
+                exact = TokenLogprob.from_logits(row, NumpySampler(chosen[index], end).sample(row).item(), index)
+                _same([answer], [Answer(exact.token, (exact.logprob,), tuple(token for token, _ in exact.top))])
 
     def test_a_batch_through_the_scheduler_equals_each_prompt_alone(self, llm_options: dict[str, Any]) -> None:
         prompts, params = ["One", "Two words", "Two more words " * 8], SamplingParams(max_tokens=12, temperature=0)
@@ -207,12 +226,17 @@ def _require(condition: bool, otherwise: str) -> None:
         pytest.skip(otherwise)
 
 
+def _names(rig: Rig) -> str:
+    """One for each of up to four sequences."""
+    return "abcd"[: rig.stage.capabilities.max_sequences]
+
+
 def _text(rig: Rig, length: int) -> list[int]:
     """The same for the same length."""
     return random.Random(length).choices(range(rig.vocab_size), k=length)
 
 
 def _same(actual: list[Answer], expected: list[Answer]) -> None:
-    assert [answer.token for answer in actual] == [answer.token for answer in expected]
+    assert [(each.token, each.likeliest) for each in actual] == [(each.token, each.likeliest) for each in expected]
     for one, other in zip(actual, expected, strict=True):
         assert one.logprobs == pytest.approx(other.logprobs, abs=_TOLERANCE)

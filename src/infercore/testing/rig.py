@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,14 +25,20 @@ class Piece:
     start: int = 0
     settings: SamplerSettings | None = SamplerSettings()  # noqa: RUF009
     scores: bool = False
+    alternatives: int = 0
+    following: int | None = None
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The token that came next, its log-probability, and those of the piece's own tokens after the first."""
+    """The token that came next, its log-probability, and those of the piece's own tokens after the first.
+
+    `likeliest` are the alternatives that were asked for.
+    """
 
     token: int | None
     logprobs: tuple[float, ...]
+    likeliest: tuple[int, ...] = ()
 
 
 @dataclass
@@ -54,13 +60,30 @@ class Rig:
 
     def answers(self, *pieces: Piece, **changes: Any) -> list[Answer]:
         return [
-            Answer(next(iter(output.tokens), None), tuple(each.logprob for each in output.scores + output.logprobs))
+            Answer(
+                next(iter(output.tokens), None),
+                tuple(each.logprob for each in output.scores + output.logprobs),
+                tuple(token for each in output.logprobs for token, _ in each.top),
+            )
             for output in self.step(*pieces, **changes).outputs
         ]
 
+    def prefill(self, piece: Piece) -> Answer:
+        """Run a piece in chunks of the size that the engine asks for, and join their answers."""
+        size, logprobs = self.stage.capabilities.prefill_chunk, list[float]()
+        for start in range(piece.start, len(piece.text), size):
+            is_last = start + size >= len(piece.text)
+            # A chunk is scored up to the next one's first token.
+            chunk = replace(
+                piece, text=piece.text[: start + size], start=start, settings=piece.settings if is_last else None
+            )
+            (answer,) = self.answers(replace(chunk, following=None if is_last else piece.text[start + size]))
+            logprobs += answer.logprobs
+        return replace(answer, logprobs=tuple(logprobs))
+
     def cold(self, text: Sequence[int], settings: SamplerSettings = SamplerSettings()) -> Answer:  # noqa: B008
-        """The answer to `text` in one row, with nothing else in the batch."""
-        (answer,) = self.answers(Piece("cold", text, settings=settings))
+        """The answer to `text` from an empty cache, with nothing else in the batch."""
+        answer = self.prefill(Piece("cold", text, settings=settings))
         self.step(releases=["cold"])
         return answer
 
@@ -72,8 +95,11 @@ class Rig:
     def _row(self, piece: Piece) -> Row:
         length = len(piece.text) - piece.start
         sampler = None if piece.settings is None else NumpySampler(piece.settings, len(piece.text))
-        targets = tuple(piece.text[piece.start + 1 :]) if piece.scores and self.has_logits else ()
-        return Row(piece.sequence_id, piece.start, length, sampler, targets, 0 if self.has_logits else None)
+        after = () if piece.following is None else (piece.following,)
+        targets = (*piece.text[piece.start + 1 :], *after) if piece.scores and self.has_logits else ()
+        return Row(
+            piece.sequence_id, piece.start, length, sampler, targets, piece.alternatives if self.has_logits else None
+        )
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from infercore.models import AttentionSpec
 
-GROWTH = 256
+GROWTH = 128
 """A cache grows by this many positions. Between those steps, MLX writes it in place."""
 
 

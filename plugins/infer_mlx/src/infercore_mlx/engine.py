@@ -59,7 +59,7 @@ class MlxEngine(TunedEngine):
             reads_checkpoint=True,
             device=self._device_name,
             precision=f"int{self._bits} with {self._precision.dtype}" if self._bits else self._precision.dtype,
-            weight_bytes=layers * costs.layer_bytes + is_last * costs.head_bytes,
+            weight_bytes=layers * self._layer_bytes + is_last * costs.head_bytes,
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
@@ -146,6 +146,10 @@ class MlxEngine(TunedEngine):
             outputs.append(RowOutput.from_logits(row, own, None if row.sampler is None else tokens.pop(0)))
         return tuple(outputs)
 
+    @property
+    def _layer_bytes(self) -> int:
+        return self._precision.bytes_of(self.checkpoint.spec.layer_parameters, self._bits)
+
     def _sizes(self) -> Costs:
         spec, config, precision = self.checkpoint.spec, self.config, self._precision
         table_bits = precision.table_bits or (8 if self.checkpoint.packed_bits else None)
@@ -154,13 +158,12 @@ class MlxEngine(TunedEngine):
         tokens = min(_PREFILL_CHUNK + config.max_sequences, config.max_context * config.max_sequences)
         width = 2 * (spec.mlp_in_size + spec.qkv_size + spec.hidden_size)
         return Costs(
-            layer_bytes=precision.bytes_of(spec.layer_parameters, self._bits),
+            layer_bytes=self._layer_bytes + GROWTH * cache * config.max_sequences,  # with each cache's unused end
             head_bytes=table,
             first_bytes=table,
             last_bytes=4 * tokens * spec.vocab_size,
             tied_bytes=table * (spec.names.head == spec.names.embedding),
-            # One step's activations, and the room that one growing cache holds beyond its tokens.
-            stage_bytes=4 * tokens * width + GROWTH * cache * spec.n_layers,
+            stage_bytes=4 * tokens * width,  # one step's activations
             cache_bytes=cache,
             device=self._device_name,
         )

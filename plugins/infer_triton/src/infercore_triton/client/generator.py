@@ -82,6 +82,8 @@ class Generator:
             **{name: options[option] for option, names in _OPTION_INPUTS.items() for name in names},
             **dict(zip(_ALWAYS, always, strict=True)),
         }
+        if len(ends := sorted(request.end_ids)) > 1:  # end_id holds only one, and a chat's turn may end with another
+            values["stop_words_list"] = ends, range(1, len(ends) + 1)
         return {name: _as_declared(value, inputs[name]) for name, value in values.items() if name in inputs}
 
     def _read(self, result: dict[str, Array], request: WholeRequest, seen: int) -> RowOutput:

@@ -97,7 +97,9 @@ class Server:
         try:
             while reply := await self._call(anext(replies, None)):
                 result, error = reply
-                if error is not None:
+                if error is not None:  # it has no status, so ask whether the model is going away
+                    if not await self._call(self._client.is_model_ready(self._model, client_timeout=_PATIENCE_S)):
+                        raise self._explained("UNAVAILABLE", error.message())
                     raise EngineError(f"{self} failed: {_plain(error.message())}")
                 yield self._arrays(result)
         finally:

@@ -1,7 +1,10 @@
 """Holds a stage that is hosted in Triton."""
 
 import asyncio
+import math
+import os
 import secrets
+import socket
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +24,7 @@ from infercore_triton.messages import ERRORS, REPLY, REQUEST, Message, batch_fie
 
 _RENEWALS_A_LEASE = 5
 _FAREWELL_S = 2
+_SHRINKAGE = 0.9  # a cache's size follows the free memory, which is never quite the same twice
 
 
 class RemoteStage:
@@ -29,8 +33,14 @@ class RemoteStage:
     def __init__(self, server: Server, config: EngineConfig, fingerprint: str) -> None:
         self._server, self._holder = server, secrets.token_hex(16)
         options = {name: getattr(config, name) for name in ("dtype", "quantize", "max_context", "max_sequences")}
-        self._job: dict[str, Any] = {"fingerprint": fingerprint, "options": options}
+        self._job: dict[str, Any] = {
+            "fingerprint": fingerprint,
+            "options": options,
+            "process": f"{socket.gethostname()} {os.getpid()}",
+        }
         self._loss: str | None = None
+        self._may_hold = False
+        self._room: tuple[float, float] | None = None
         self._renewing: asyncio.Task[None] | None = None
 
     async def estimate(self) -> Costs:
@@ -38,10 +48,15 @@ class RemoteStage:
 
     async def open(self, shard: Shard) -> Capabilities:
         """Load the shard, with every cache empty."""
+        self._may_hold = True
         reply = (await self._ask("open", **self._job, layers=[shard.start_layer, shard.end_layer])).fields
+        able = reply["capabilities"]
+        tokens, sequences = room = able["kv_tokens"] or math.inf, able["max_sequences"] or math.inf
+        self._room = self._room or room  # the scheduler goes on counting by the first
+        if tokens < self._room[0] * _SHRINKAGE or sequences < self._room[1]:
+            raise EngineError(f"{self._server} has come back with a smaller cache. Start infercore again to use it.")
         self._loss = None
         self._renewing = self._renewing or asyncio.create_task(self._renew(reply["lease_seconds"] / _RENEWALS_A_LEASE))
-        able = reply["capabilities"]
         return Capabilities(
             **able | {"device": f"{able['device'] or 'a device'} of {self._server}", "reads_checkpoint": True}
         )
@@ -66,6 +81,7 @@ class RemoteStage:
         if self._renewing is not None:
             self._renewing.cancel()
             await asyncio.wait([self._renewing])
+        if self._may_hold:
             with suppress(InfercoreError, asyncio.TimeoutError):  # then the lease will run out
                 await asyncio.wait_for(self._ask("close"), _FAREWELL_S)
 

@@ -65,7 +65,7 @@ class StageModel(_Model):
         self._host = Host(parameters)
 
     async def _answer(self, inputs: dict[str, Array], request: Any) -> dict[str, Array]:
-        return {REPLY: await self._host.answer(inputs[REQUEST])}
+        return {REPLY: await self._host.answer(inputs[REQUEST], request.is_cancelled)}
 
     async def _close(self) -> None:
         await self._host.close()

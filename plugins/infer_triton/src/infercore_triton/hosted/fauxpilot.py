@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infercore import Batch, Capabilities, InferenceEngine, RequestError, Row, Shard, Tokenizer, TokenLogprob
+from infercore import Batch, Capabilities, InferenceEngine, RequestError, Row, Shard, TokenLogprob
 from infercore.contract import Array
 from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
 from infercore.sampling import NumpySampler
-from infercore_triton.hosted.orders import Order, read_orders
+from infercore_triton.hosted.orders import Order, Terms, read_orders
 from infercore_triton.parameters import read_machine
 
 _SEQUENCE = "completion"  # there is one at a time
@@ -21,8 +21,7 @@ class Completer:
     engine: InferenceEngine
     shard: Shard
     capabilities: Capabilities
-    tokenizer: Tokenizer
-    context: int
+    terms: Terms
 
     @classmethod
     async def load(cls, parameters: Mapping[str, str]) -> "Completer":
@@ -39,13 +38,13 @@ class Completer:
         assert isinstance(factory.model, Checkpoint)
         capabilities = await (engine := factory.create()).load(factory.whole)
         context = min(filter(None, (factory.config.max_context, capabilities.kv_tokens)))
-        return cls(engine, factory.whole, capabilities, factory.model.tokenizer, context)
+        return cls(engine, factory.whole, capabilities, await Terms.of(factory.model.tokenizer, context))
 
     async def answer(self, inputs: Mapping[str, Array], is_cancelled: Callable[[], bool]) -> dict[str, Array]:
         """Each row is its own prompt without padding, its answer without the end id, and then that id as padding."""
-        orders = read_orders(inputs, self.tokenizer, self.context)
+        orders = read_orders(inputs, self.terms)
         answers = [await self._complete(order, is_cancelled) for order in orders]
-        texts = [[*order.prompt, *(each.token for each in own)] for order, own in zip(orders, answers, strict=True)]
+        texts = [[*order.sent, *(each.token for each in own)] for order, own in zip(orders, answers, strict=True)]
         ids = np.empty((len(orders), 1, max(map(len, texts))), np.int32)
         logprobs = np.zeros((len(orders), 1, max(map(len, answers))), np.float32)
         for index, (order, text, own) in enumerate(zip(orders, texts, answers, strict=True)):

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -13,10 +13,16 @@ from infercore.contract import Array
 Words: TypeAlias = tuple[tuple[int, ...], ...]
 
 _MAX_WORD_TOKENS = 1024
+# The proxy's tokenizer is CodeGen's: GPT-2's, and then ids for these runs of white space.
+_GPT2_SIZE = 50_257
+_RUNS = (*(" " * count for count in range(31, 1, -1)), *("\t" * count for count in range(9, 1, -1)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
+    """`sent` is the prompt in the caller's ids. All else is in the model's."""
+
+    sent: tuple[int, ...]
     prompt: tuple[int, ...]
     max_tokens: int
     settings: SamplerSettings
@@ -26,13 +32,32 @@ class Order:
     bad_words: Words
 
 
-def read_orders(inputs: Mapping[str, Array], tokenizer: Tokenizer, context: int) -> list[Order]:
+@dataclass(frozen=True)
+class Terms:
+    """What the model can take. `spellings` has its ids for each of the proxy's that it lacks."""
+
+    tokenizer: Tokenizer
+    context: int
+    spellings: Mapping[int, list[int]]
+
+    @classmethod
+    async def of(cls, tokenizer: Tokenizer, context: int) -> "Terms":
+        runs = enumerate(_RUNS if tokenizer.vocab_size == _GPT2_SIZE else (), _GPT2_SIZE)
+        return cls(tokenizer, context, {i: await tokenizer.encode(run, add_special_tokens=False) for i, run in runs})
+
+    def spelt(self, ids: Iterable[int]) -> tuple[int, ...]:
+        return tuple(token for given in ids for token in self.spellings.get(given, [given]))
+
+
+def read_orders(inputs: Mapping[str, Array], terms: Terms) -> list[Order]:
     """Raise a RequestError that names the tensor at fault, before any work is done."""
     rows = range(len(inputs["input_ids"]))
-    return [_read({name: tensor[row] for name, tensor in inputs.items()}, tokenizer, context) for row in rows]
+    return [_read({name: tensor[row] for name, tensor in inputs.items()}, terms) for row in rows]
 
 
-def _read(row: Mapping[str, Array], tokenizer: Tokenizer, context: int) -> Order:
+def _read(row: Mapping[str, Array], terms: Terms) -> Order:
+    tokenizer, context = terms.tokenizer, terms.context
+
     def number(name: str, default: Any, low: float, high: float = math.inf) -> Any:
         if name not in row:
             return default
@@ -43,7 +68,8 @@ def _read(row: Mapping[str, Array], tokenizer: Tokenizer, context: int) -> Order
 
     if (beams := number("beam_width", 1, 0)) > 1:
         raise RequestError(f"beam_width is {beams}, but this model has no beam search. Send 1.")
-    prompt = tuple(row["input_ids"][: number("input_lengths", None, 1, len(row["input_ids"]))].tolist())
+    sent = tuple(row["input_ids"][: number("input_lengths", None, 1, len(row["input_ids"]))].tolist())
+    prompt = terms.spelt(sent)
     if not 0 <= min(prompt) <= max(prompt) < tokenizer.vocab_size:
         raise RequestError(f"input_ids must be from 0 to {tokenizer.vocab_size - 1}.")
     if len(prompt) + (max_tokens := number("request_output_len", None, 0)) > context:
@@ -62,13 +88,14 @@ def _read(row: Mapping[str, Array], tokenizer: Tokenizer, context: int) -> Order
         vocab_size=tokenizer.vocab_size,
     )
     return Order(
+        sent=sent,
         prompt=prompt,
         max_tokens=max_tokens,
         settings=settings,
         repetition_penalty=number("repetition_penalty", 1, 0) or 1,  # the proxy sends OpenAI's frequency_penalty
         end_ids=frozenset([row["end_id"].item()]) if "end_id" in row else tokenizer.eos_token_ids,
-        stop_words=_words("stop_words_list", row),
-        bad_words=_words("bad_words_list", row),
+        stop_words=tuple(map(terms.spelt, _words("stop_words_list", row))),
+        bad_words=tuple(map(terms.spelt, _words("bad_words_list", row))),
     )
 
 

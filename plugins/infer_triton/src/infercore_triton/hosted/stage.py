@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ _CLIENT_OPTIONS = ("dtype", "quantize", "max_context", "max_sequences")
 @dataclass
 class _Lease:
     holder: str
+    process: str
     shard: Shard
     engine: InferenceEngine
 
@@ -40,13 +41,13 @@ class Host:
         self._turn = asyncio.Lock()
         self._watching = asyncio.create_task(self._watch())
 
-    async def answer(self, request: Array) -> Array:
+    async def answer(self, request: Array, is_cancelled: Callable[[], bool]) -> Array:
         """An error is a reply too, so that the client learns its kind."""
         async with self._turn:
-            holder = None
+            holder = call = None
             try:
                 message = Message.unpack(request)
-                holder = message.fields["holder"]
+                holder, call = message.fields["holder"], message.fields["call"]
                 return (await self._obey(message)).pack()
             except Exception as error:
                 kind = type(error).__name__
@@ -54,6 +55,8 @@ class Host:
             finally:
                 if self._lease is not None and self._lease.holder == holder:
                     self._renewed = time.monotonic()
+                    if call == "open" and is_cancelled():
+                        await self._free("The client gave up while they loaded")
 
     async def close(self) -> None:
         self._watching.cancel()
@@ -62,6 +65,9 @@ class Host:
     async def _obey(self, message: Message) -> Message:
         fields, lease = message.fields, self._lease
         if lease is not None and lease.holder != fields["holder"]:
+            own = [lease.shard.start_layer, lease.shard.end_layer]
+            if fields.get("process") == lease.process and fields.get("layers", own) != own:
+                raise ConfigError("It can be only one stage of a split. Export a model for each, with a node for each.")
             raise UnavailableError(
                 f"Another client has it, until that closes or is silent for {self._lease_seconds:g} s."
             )
@@ -97,7 +103,7 @@ class Host:
         except BaseException:
             await engine.close()
             raise
-        self._lease = _Lease(fields["holder"], shard, engine)
+        self._lease = _Lease(fields["holder"], fields["process"], shard, engine)
         logger.info("Layers %d to %d are loaded for a client.", first, last)
         return Message({"capabilities": asdict(capabilities), "lease_seconds": self._lease_seconds})
 
