@@ -82,10 +82,13 @@ BATCHES = {
 }
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "turned"), [(6, 2, 32, 32), (2, 2, 24, 0), (4, 1, 128, 64)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "turned", "window"),
+    [(6, 2, 32, 32, None), (2, 2, 24, 0, None), (4, 1, 128, 64, None), (2, 1, 16, 8, 11), (1, 1, 16, 0, 70)],
+)
 @pytest.mark.parametrize("batch", BATCHES)
-def test_rotary_with_the_cache_write_and_then_attention(fused, dtype, batch, heads, kv_heads, head_dim, turned):
-    spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=2 * head_dim**-0.5)
+def test_rotary_with_the_cache_write_and_then_attention(fused, dtype, batch, heads, kv_heads, head_dim, turned, window):
+    spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=2 * head_dim**-0.5, window=window)
     layout = lay_out(*BATCHES[batch])
     cache = fill_cache(layout, BATCHES[batch][0], spec, dtype)
     angles = 6 * torch.rand(192, turned // 2)

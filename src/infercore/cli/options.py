@@ -67,7 +67,11 @@ def machine_settings(
 
 
 def model_settings(
-    model: Annotated[str | None, option("model", "A Hugging Face id or a folder.", "ID_OR_PATH")] = None,
+    model: Annotated[
+        str | None, option("model", "A Hugging Face id, a folder, or an .onnx file.", "ID_OR_PATH")
+    ] = None,
+    tokenizer: Annotated[str | None, option("tokenizer", "An id, a folder, or bytes.", "NAME")] = None,
+    chat_template: Annotated[str | None, option("chat-template", "A Jinja file.", "PATH")] = None,
     dtype: Annotated[
         str | None, option("dtype", "The type to compute in. Alone, it turns off quantisation.", "NAME")
     ] = None,
@@ -78,7 +82,14 @@ def model_settings(
     max_sequences: Annotated[int | None, option("max-sequences", "How many answers to generate at once.", "N")] = None,
 ) -> dict[str, Any]:
     limits = {"max_context": max_context, "max_sequences": max_sequences}
-    return {"model": model, "dtype": dtype, "quantize": quantize, **limits}
+    return {
+        "model": model,
+        "tokenizer": tokenizer,
+        "chat_template": chat_template,
+        "dtype": dtype,
+        "quantize": quantize,
+        **limits,
+    }
 
 
 def cluster_settings(

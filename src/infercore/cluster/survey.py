@@ -49,6 +49,7 @@ def _guess(config: EngineConfig) -> Costs:
     table = int(spec.vocab_size * spec.hidden_size * each)
     return Costs(
         layer_bytes=int(spec.layer_parameters * each),
+        idle_bytes=int(spec.idle_parameters * each),
         head_bytes=table,
         first_bytes=table,
         cache_bytes=2 * spec.attention.kv_size * floats,

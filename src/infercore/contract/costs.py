@@ -9,6 +9,7 @@ class Costs:
 
     Attributes:
         layer_bytes: One layer's weights, which are read for every token.
+        idle_bytes: The part of those that one token does not read, as with experts.
         head_bytes: The same for the head, on the last stage.
         first_bytes: What else the first stage holds, such as the embedding.
         last_bytes: What else the last stage holds, such as logits.
@@ -21,6 +22,7 @@ class Costs:
     """
 
     layer_bytes: int
+    idle_bytes: int = 0
     head_bytes: int = 0
     first_bytes: int = 0
     last_bytes: int = 0

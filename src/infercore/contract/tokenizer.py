@@ -27,5 +27,5 @@ class Tokenizer(Protocol):
     async def token_bytes(self, token: int) -> bytes:
         """Return the bytes of one token, which may be special, or only part of a character."""
 
-    def render_chat(self, messages: Sequence[Message]) -> str:
-        """Apply the chat template, ending where the assistant's answer begins."""
+    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        """Apply the chat template, ending where the assistant's answer begins. `tools` are JSON schemas."""

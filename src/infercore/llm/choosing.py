@@ -1,15 +1,20 @@
 """Decides which model runs on which engines, before any weights are read."""
 
 import logging
+import os
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
-from infercore.contract import ConfigError, EngineError, ModelError, ModelInfo, Shard
+from infercore.contract import ConfigError, EngineError, ModelError, ModelInfo, Shard, Tokenizer
 from infercore.llm.options import DEFAULT_MODEL, Options
+from infercore.llm.tokenizing import chosen_tokenizer
 from infercore.models import Checkpoint
 from infercore.plugins import EngineSpec, Registry
 from infercore.plugins.choice import Wishes, choose_engines
+from infercore.plugins.registry import EXTRAS
 from infercore.runtime.lending import Task
+from infercore.runtime.stage import blamed_on
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +25,7 @@ class Placement:
 
     Attributes:
         engines: Those of this machine. The head of a cluster may have none.
+        tokenizer: The one to use, unless that is the model's own.
     """
 
     task: Task
@@ -27,6 +33,7 @@ class Placement:
     n_layers: int
     engines: tuple[EngineSpec, ...]
     registry: Registry
+    tokenizer: Tokenizer | None
 
     def local_stages(self, options: Options) -> list[tuple[EngineSpec, Shard]]:
         """Return the stages of a model that runs wholly in this process."""
@@ -45,10 +52,17 @@ class Placement:
 def place(model_id: str | None, options: Options) -> Placement:
     registry = options.registry or Registry.installed()
     registry.strategy(options.strategy)
-    engines = _engines(registry, model_id, options)
+    file = Path(os.path.expanduser(model_id or ""))
+    owner = _engine_of_file(registry, file, options)
+    engines = _engines(registry, model_id, options, owner)
     if model_id is None:
         model_id = next((name for engine in engines[:1] for name in engine.models), DEFAULT_MODEL)
-    model = _open(model_id, engines, registry, options.random_weights)
+    model: Checkpoint | ModelInfo
+    if owner is None:
+        model = _open(model_id, engines, registry, options.random_weights)
+    else:
+        with blamed_on(owner):
+            model = owner.files[file.suffix.lower()](file, options.max_context)
     shape = model.spec if isinstance(model, Checkpoint) else model
     if (options.max_context or 0) > shape.context_length:
         raise ConfigError(
@@ -64,11 +78,33 @@ def place(model_id: str | None, options: Options) -> Placement:
         max_context=options.max_context or shape.context_length,
         max_sequences=options.max_sequences,
     )
-    return Placement(task, model, shape.n_layers, tuple(engines), registry)
+    return Placement(
+        task, model, shape.n_layers, tuple(engines), registry, chosen_tokenizer(model, owner and file, options)
+    )
 
 
-def _engines(registry: Registry, model_id: str | None, options: Options) -> list[EngineSpec]:
-    names = [options.engine] if isinstance(options.engine, str) else options.engine or []
+def _engine_of_file(registry: Registry, file: Path, options: Options) -> EngineSpec | None:
+    """Return the engine that runs such a file as a whole model, if it is one."""
+    suffix = file.suffix.lower()
+    if os.path.isdir(file) or not (
+        owners := [engine for engine in registry.engines.values() if suffix in engine.files]
+    ):
+        if os.path.isfile(file) and suffix[1:] in EXTRAS:
+            registry.engine(suffix[1:])  # if it is not installed, this says how to get it
+        return None
+    if not os.path.isfile(file):
+        raise ModelError(f"There is no file {file}.")
+    owner = next((engine for engine in owners if options.engine in (None, engine.name)), None)
+    if owner is None or options.has_nodes or options.split is not None or options.random_weights:
+        raise ConfigError(
+            f"{file.name} runs as it is, on the {owners[0].name} engine, and as one stage in this process."
+        )
+    return owner
+
+
+def _engines(registry: Registry, model_id: str | None, options: Options, owner: EngineSpec | None) -> list[EngineSpec]:
+    named = options.engine if owner is None else owner.name
+    names = [named] if isinstance(named, str) else named or []
     wishes = Wishes(
         device=options.device, dtype=options.dtype, quantize=options.quantize, options=options.engine_options
     )

@@ -36,7 +36,7 @@ async def load_cluster(
     placement: Placement, options: Options, resources: AsyncExitStack, watch: Callable[[Supervisor], None]
 ) -> LoadedModel:
     """Wait until the nodes can hold the model. `watch` is given what can say, meanwhile, how that is going."""
-    defaults = await read_small_files(placement.model)
+    defaults = await read_small_files(placement)
     tokenizer = await _tokenizer(placement, options, resources)
     head = await open_head(setup_of(placement, options), resources)
     logger.info("Looking for nodes to run %s.", head.title)
@@ -61,7 +61,7 @@ async def load_cluster(
 async def _tokenizer(placement: Placement, options: Options, resources: AsyncExitStack) -> Tokenizer:
     """Text never waits for a node. A built-in model's tokenizer is its engine, so one layer is loaded for that."""
     if isinstance(placement.model, Checkpoint):
-        return placement.model.tokenizer
+        return placement.tokenizer or placement.model.tokenizer
     spec, task = placement.engines[0], placement.task
     config, shard = options.lending.configure(spec, task), Shard(task.model_id, 0, 0, placement.n_layers)
-    return tokenizer_of(placement.model, await open_stage(spec, config, shard, resources))
+    return tokenizer_of(placement, await open_stage(spec, config, shard, resources))

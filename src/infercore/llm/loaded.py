@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from infercore.contract import ModelInfo, RequestError, SamplingParams, Tokenizer
+from infercore.llm.choosing import Placement
 from infercore.models import Checkpoint
 from infercore.runtime.delegation import check_honoured
 from infercore.runtime.driver import Driver
@@ -38,16 +39,18 @@ class LoadedModel:
             raise RequestError(f"{self.model_id} has no log-probabilities.", "logprobs")
 
 
-async def read_small_files(model: Checkpoint | ModelInfo) -> SamplingParams:
+async def read_small_files(placement: Placement) -> SamplingParams:
     """Return the model's defaults. A fault in its tokenizer shows here too, before any long download."""
-    if isinstance(model, ModelInfo):
+    if isinstance(model := placement.model, ModelInfo):
         return SamplingParams()
-    await asyncio.to_thread(lambda: model.tokenizer)
+    await asyncio.to_thread(lambda: placement.tokenizer or model.tokenizer)
     return read_defaults(model.generation_config)
 
 
-def tokenizer_of(model: Checkpoint | ModelInfo, first: Stage) -> Tokenizer:
-    if isinstance(model, ModelInfo):
+def tokenizer_of(placement: Placement, first: Stage) -> Tokenizer:
+    if placement.tokenizer is not None:
+        return placement.tokenizer
+    if isinstance(model := placement.model, ModelInfo):
         return EngineTokenizer(
             engine=first.engine,
             shard=first.shard,

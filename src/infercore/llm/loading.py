@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 async def load(placement: Placement, options: Options, resources: AsyncExitStack) -> LoadedModel:
     """Load a model. Closing `resources` frees it, or whatever part of it had been loaded before an error."""
     task, lending, wanted = placement.task, options.lending, placement.local_stages(options)
-    defaults = await read_small_files(placement.model)
+    defaults = await read_small_files(placement)
     # All are configured before any is loaded, so that they divide the same free memory.
     configs = [_share_of(lending.configure(spec, task), shard) for spec, shard in wanted]
     stages = []
@@ -39,7 +39,7 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
     for stage in stages:
         details = filter(None, (stage.capabilities.device, stage.capabilities.precision, f"context {context_length}"))
         logger.info("%s on the %s: %s", task.model_id, stage, ", ".join(details))
-    tokenizer = tokenizer_of(placement.model, stages[0])
+    tokenizer = tokenizer_of(placement, stages[0])
     driver = (Driver if stages[0].capabilities.generates is None else Delegate)(
         LocalPipeline(stages, tokenizer.vocab_size), limits
     )

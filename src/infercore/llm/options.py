@@ -1,5 +1,6 @@
 """The settings of one loaded model, and the checks that need no model."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +21,8 @@ class Options:
     """The keyword arguments of `LLM` and `AsyncLLM`. None is a choice left to infercore.
 
     Attributes:
+        tokenizer: A Hugging Face id, a folder, or `bytes`, in place of the model's own.
+        chat_template: A Jinja file, in place of the tokenizer's own.
         engine: The engine's name, or one for each stage of `split`. By default the best that is usable here.
         dtype: The type to compute in. Given alone, it also means no quantisation.
         quantize: `none`, `int8` or `int4`.
@@ -37,6 +40,8 @@ class Options:
         registry: The plugins to use. By default those that are installed.
     """
 
+    tokenizer: str | os.PathLike[str] | None = None
+    chat_template: str | os.PathLike[str] | None = None
     engine: str | Sequence[str] | None = None
     device: str | None = None
     dtype: str | None = None
@@ -66,6 +71,9 @@ class Options:
             is_optional = name in ("threads", "max_context")
             if not (value is None and is_optional) and (type(value) is not int or not low <= value <= high):
                 raise ConfigError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
+        for name in ("tokenizer", "chat_template"):
+            if not isinstance(value := getattr(self, name), str | os.PathLike | None):
+                raise ConfigError(f"{name} must be a name or a path, not {value!r:.60}.")
         if not isinstance(self.device, str | None):
             raise ConfigError(f"device must be a name such as 'cpu', not {self.device!r}.")
         if not isinstance(self.memory, str | None) and (type(self.memory) is not int or self.memory < 0):

@@ -2,10 +2,11 @@
 
 from infercore.models.checkpoint import Checkpoint
 from infercore.models.config import Config
+from infercore.models.names import Stored, WeightNames
 from infercore.models.packed import PackedMatrix
 from infercore.models.quantization import QuantizedMatrix, quantize
 from infercore.models.rotary import Rotary
-from infercore.models.spec import AttentionSpec, DecoderSpec, Family, MlpSpec, NormSpec, Stored, WeightNames
+from infercore.models.spec import AttentionSpec, DecoderSpec, ExpertsSpec, Family, MlpSpec, NormSpec
 from infercore.models.weights import Affine, DecoderWeights
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Config",
     "DecoderSpec",
     "DecoderWeights",
+    "ExpertsSpec",
     "Family",
     "MlpSpec",
     "NormSpec",

@@ -12,9 +12,10 @@ from infercore.models.families import BUILT_IN
 from infercore.models.hub import HubSource
 from infercore.models.packed import read_packed_bits
 from infercore.models.random_weights import RandomWeights
-from infercore.models.source import CONFIG, FolderSource, Source, read_json
+from infercore.models.source import CONFIG, TOKENIZER, FolderSource, Source, other_weights, read_json
 from infercore.models.spec import DecoderSpec, Family
 from infercore.models.tensors import TensorReader
+from infercore.models.vocabulary import read_tokenizer
 from infercore.models.weights import DecoderWeights
 from infercore.text.huggingface import HuggingFaceTokenizer
 from infercore.text.numbers import NumberTokenizer
@@ -64,24 +65,20 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.folder / "generation_config.json")
 
+    @property
+    def end_ids(self) -> list[int]:
+        """Those that the configs list. The tokenizer may add its own."""
+        listed = Config(self.generation_config).get("eos_token_id", self._config.get("eos_token_id", []))
+        ids = listed if isinstance(listed, list) else [listed]
+        if not all(type(token) is int for token in ids):
+            raise ModelError(f"eos_token_id in {self.folder} must be an id or a list of ids, not {listed!r}.")
+        return ids
+
     @cached_property
     def tokenizer(self) -> HuggingFaceTokenizer | NumberTokenizer:
-        path = self.folder / "tokenizer.json"
-        if not path.is_file():
-            if self._is_random:
-                return NumberTokenizer(self.spec.vocab_size)
-            raise ModelError(f"{self.folder} has no tokenizer.json.")
-        config = read_json(self.folder / "tokenizer_config.json")
-        if (template := self.folder / "chat_template.jinja").is_file():
-            try:
-                config["chat_template"] = template.read_text("utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise ModelError(f"Cannot read {template}: {error}.") from None
-        listed = Config(self.generation_config).get("eos_token_id", self._config.get("eos_token_id", []))
-        eos = listed if isinstance(listed, list) else [listed]
-        if not all(type(token) is int for token in eos):
-            raise ModelError(f"eos_token_id in {self.folder} must be an id or a list of ids, not {listed!r}.")
-        return HuggingFaceTokenizer(path, config, eos, self.spec.vocab_size)
+        if self._is_random and not (self.folder / TOKENIZER).is_file():
+            return NumberTokenizer(self.spec.vocab_size)
+        return read_tokenizer(self.folder, self.end_ids, self.spec.vocab_size)
 
 
 def source_of(checkpoint: Checkpoint) -> Source:
@@ -95,8 +92,12 @@ def _locate(model: str, config_only: bool) -> Source:
         path = path.parent
     if model and os.path.isdir(path):
         if not (path / CONFIG).is_file():
-            raise ModelError(f"{path} has no {CONFIG}, so it is not a model's folder.")
+            raise ModelError(
+                f"{path} has no {CONFIG}, so it is not a model's folder. {other_weights(model, os.listdir(path))}"
+            )
         return FolderSource(path.resolve())
+    if model.lower().endswith(".gguf") or path.name.startswith("pytorch_model"):
+        raise ModelError(f"{model!r} is not a folder. {other_weights(str(path.parent), [path.name])}")
     if os.path.exists(path) or path.is_absolute() or model.startswith((".", "~")):
         raise ModelError(f"{model!r} is not a folder. Give one with a {CONFIG} and safetensors, or a Hugging Face id.")
     return HubSource(model, config_only=config_only)

@@ -19,10 +19,17 @@ class Config:
         value = self._values.get(name)
         return default if value is None else value
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def with_defaults(self, **values: Any) -> "Config":
+        """Fill in options that are left out. One that is null stays so."""
+        return Config({**values, **self._values})
+
+    def with_values(self, **values: Any) -> "Config":
+        return Config({**self._values, **values})
+
+    def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(name, default)
-        if type(value) is not int or value < 1:
-            raise ModelError(f"config.json needs a positive integer for {name}, not {value!r}.")
+        if type(value) is not int or value < least:
+            raise ModelError(f"config.json needs an integer of at least {least} for {name}, not {value!r}.")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

@@ -1,6 +1,7 @@
 """Checkpoints from the Hugging Face Hub, kept in its usual cache."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import huggingface_hub
 
 from infercore.contract import ModelError
-from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX
+from infercore.models.source import CONFIG, MERGES, TOKENIZER, WEIGHTS, WEIGHTS_INDEX, other_weights, small_files
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +39,13 @@ class HubSource:
         folder = Path(config).parent
         # Another program may have cached only the files that it needed.
         present = {path.name for path in folder.iterdir()}
-        if {"tokenizer.json", "tokenizer_config.json"} <= present and present & {WEIGHTS, WEIGHTS_INDEX}:
+        has_tokenizer = present & {TOKENIZER, MERGES}
+        if has_tokenizer and "tokenizer_config.json" in present and present & {WEIGHTS, WEIGHTS_INDEX}:
             return folder
         try:
             return self._download_small_files(revision)
         except Exception:
-            if "tokenizer.json" not in present:
+            if not has_tokenizer:
                 raise
             return folder
 
@@ -54,14 +56,46 @@ class HubSource:
         return Path(cached).parent
 
     def _download_small_files(self, revision: str) -> Path:
-        listing = huggingface_hub.model_info(self.repository, revision=revision, timeout=_LISTING_TIMEOUT_S)
-        names = {file.rfilename for file in listing.siblings or ()}
+        names = _listing(self.repository, revision)
         if CONFIG not in names or not names & {WEIGHTS, WEIGHTS_INDEX}:
-            raise ModelError(f"{self.repository} is not a checkpoint with a {CONFIG} and safetensors weights.")
-        for name in SMALL_FILES:
-            if name in names:
-                path = huggingface_hub.hf_hub_download(self.repository, name, revision=revision)
-        return Path(path).parent
+            advice = other_weights(self.repository, names)
+            raise ModelError(f"{self.repository} is not a checkpoint with a {CONFIG} and safetensors. {advice}")
+        return _download(self.repository, revision, small_files(names))
+
+
+def tokenizer_folder(named: str) -> Path:
+    """`named` is a folder, or a Hugging Face id that need have no weights."""
+    if os.path.isdir(path := os.path.expanduser(named)):
+        return Path(path)
+    repository, _, revision = named.partition("@")
+    with _explained(f"The tokenizer {named!r} is not 'bytes' or a folder, and cannot be fetched from Hugging Face"):
+        cached = [
+            huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or "main")
+            for name in (TOKENIZER, MERGES, "tokenizer_config.json")
+        ]
+        if isinstance(cached[2], str) and any(isinstance(each, str) for each in cached[:2]):
+            return Path(cached[2]).parent
+        # Not the config, whose presence would tell a later start that the whole checkpoint has been seen to.
+        names = [
+            name
+            for name in small_files(_listing(repository, revision or "main"))
+            if name not in (CONFIG, WEIGHTS_INDEX)
+        ]
+        if not names:
+            raise ModelError(f"{repository} has no tokenizer.")
+        return _download(repository, revision or "main", names)
+
+
+def _listing(repository: str, revision: str) -> set[str]:
+    listing = huggingface_hub.model_info(repository, revision=revision, timeout=_LISTING_TIMEOUT_S)
+    return {file.rfilename for file in listing.siblings or ()}
+
+
+def _download(repository: str, revision: str, names: list[str]) -> Path:
+    """Return the folder that they are in."""
+    for name in names:
+        path = huggingface_hub.hf_hub_download(repository, name, revision=revision)
+    return Path(path).parents[name.count("/")]
 
 
 @contextmanager

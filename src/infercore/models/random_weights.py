@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from infercore.contract import Array
-from infercore.models.spec import Stored
+from infercore.models.names import Stored
 from infercore.models.weights import Affine, DecoderWeights
 
 _POOL_SIZE = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -24,7 +24,7 @@ class RandomWeights(DecoderWeights):
     def read_packed(self, name: str, layer: int | None = None) -> None:
         return None
 
-    def _read(self, parts: tuple[Stored, ...], shape: tuple[int, ...], layer: int | None) -> Affine:
-        pool = np.roll(self._pool, zlib.crc32(parts[0].name.format(layer=layer).encode()) % _POOL_SIZE)
+    def _read(self, parts: list[Stored], shape: tuple[int, ...]) -> Affine:
+        pool = np.roll(self._pool, zlib.crc32(parts[0].name.encode()) % _POOL_SIZE)
         weight = np.resize(pool[: math.prod(shape)], shape) if len(shape) > 1 else np.ones(shape, np.float16)
         return Affine(weight, np.zeros(shape[:1], np.float16) if parts[0].bias else None)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import shlex
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +12,21 @@ from typing import Any, Protocol
 
 from infercore.contract import ModelError
 from infercore.models.headers import PREFIX_BYTES, header_length, parse_header
+from infercore.models.packed import ALTERNATIVE
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+TOKENIZER, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_WITHOUT_TOKENIZER = (VOCABULARY, MERGES, "added_tokens.json")
 SMALL_FILES = (
-    "tokenizer.json",
+    TOKENIZER,
+    *_WITHOUT_TOKENIZER,
+    "special_tokens_map.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     "generation_config.json",
     WEIGHTS_INDEX,
     CONFIG,  # last: after an interrupted download it is missing, and the next start carries on
@@ -78,11 +87,28 @@ class FolderSource:
     def fetch(self, name: str) -> Path:
         path = self.folder / name
         if not path.is_file():
-            raise ModelError(f"{self.folder} has no {name}. infercore reads weights only from safetensors files.")
+            others = [path.name for path in self.folder.iterdir()] if name == WEIGHTS else []
+            raise ModelError(f"{self.folder} has no {name}. {other_weights(str(self.folder), others)}")
         # A cluster loads layers long after it starts. They must not be another model's, kept under this revision.
         if name in self._stamps and self._stamps[name] != _stamp(path):
             raise ModelError(f"{path} has changed since the model was opened. Start again to use the new one.")
         return path
+
+
+def small_files(present: Collection[str]) -> list[str]:
+    """Those of `SMALL_FILES` that are read, of a checkpoint with these files."""
+    return [
+        name for name in SMALL_FILES if name in present and not (TOKENIZER in present and name in _WITHOUT_TOKENIZER)
+    ]
+
+
+def other_weights(model: str, names: Collection[str]) -> str:
+    """Say what to do about a model that has these files and no safetensors."""
+    if any(name.startswith("pytorch_model") for name in names):
+        return f"Its weights are pickled. Convert them once: infercore torch convert {shlex.quote(model)} NEW_FOLDER"
+    if any(name.lower().endswith(".gguf") for name in names):
+        return f"It is GGUF, which infercore does not read. {ALTERNATIVE}"
+    return "infercore reads weights only from safetensors files."
 
 
 def _stamp(path: Path) -> str:

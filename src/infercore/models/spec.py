@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from infercore.contract import Shard
 from infercore.models.config import Config
+from infercore.models.names import WeightNames
 from infercore.models.rotary import Rotary
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -21,13 +22,17 @@ class NormSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """Causal attention, where groups of query heads share a key and value head. `scale` multiplies the scores."""
+    """Causal attention, where groups of query heads share a key and value head. `scale` multiplies the scores.
+
+    With a `window`, a position sees only that many, counting itself.
+    """
 
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     rotary: Rotary | None = None
+    window: int | None = None
 
     @property
     def query_size(self) -> int:
@@ -39,74 +44,40 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """Each position goes through the `chosen` likeliest of `count` MLPs, by the softmax of the router's logits.
+
+    Their results are added, each times its probability. With `renormalise`, those first are scaled to add up to 1.
+    """
+
+    count: int
+    chosen: int
+    renormalise: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class MlpSpec:
-    """`down(activation(up(x)))`, or if gated, `down(activation(gate(x)) * up(x))`."""
+    """`down(activation(up(x)))`, or if gated, `down(activation(gate(x)) * up(x))`. With experts, this is one of them."""
 
     size: int
     activation: Activation
     gated: bool
-
-
-@dataclass(frozen=True)
-class Stored:
-    """Where a checkpoint keeps `{name}.weight`, and perhaps `{name}.bias`. `{layer}` stands for the layer's index.
-
-    A matrix is stored as `[out, in]`, or as `[in, out]` if it is `transposed`.
-    """
-
-    name: str
-    bias: bool = False
-    transposed: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightNames:
-    """The checkpoint's name for each weight.
-
-    Attributes:
-        positions: A learned table that is added to the embedding.
-        qkv: The query, key and value projections, or one that holds them in that order.
-        mlp_in: The gate, if there is one, and the up projection, or one that holds them in that order.
-        head: The same as `embedding` when the two are tied.
-        optional_prefix: What a checkpoint that was saved without its head leaves off every name.
-    """
-
-    embedding: Stored
-    positions: Stored | None = None
-    attention_norm: Stored
-    qkv: tuple[Stored, ...]
-    attention_out: Stored
-    mlp_norm: Stored
-    mlp_in: tuple[Stored, ...]
-    mlp_out: Stored
-    final_norm: Stored
-    head: Stored
-    optional_prefix: str = ""
-
-    def tensors(self, shard: Shard, present: Container[str]) -> list[str]:
-        """Return the name of every tensor that `shard` reads, of a checkpoint with the tensors `present`."""
-        each_layer = (self.attention_norm, *self.qkv, self.attention_out, self.mlp_norm, *self.mlp_in, self.mlp_out)
-        ends = [self.embedding, self.positions] * shard.is_first_layer()
-        ends += [self.final_norm, self.head] * shard.is_last_layer()
-        parts = [(part, 0) for part in ends if part] + [(part, layer) for layer in shard.layers for part in each_layer]
-        names = []
-        for part, layer in parts:
-            weight, bias, *of_packed = (
-                self.as_stored(f"{part.name.format(layer=layer)}.{kind}", present)
-                for kind in ("weight", "bias", "scales", "biases")
-            )
-            names += [weight, *[bias] * part.bias, *(name for name in of_packed if name in present)]
-        return list(dict.fromkeys(names))
-
-    def as_stored(self, name: str, present: Container[str]) -> str:
-        """Return the name under which a checkpoint with the tensors `present` has this one."""
-        short = name.removeprefix(self.optional_prefix)
-        return short if short in present else name
+    experts: ExpertsSpec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
-    """Each layer is `x += attention(norm(x))`, then `x += mlp(norm(x))`. The logits are `head(norm(x))`."""
+    """Each layer is `x += attention(norm(x))`, then `x += mlp(norm(x))`. The logits are `head(norm(x))`.
+
+    A model may depart from that in these ways, which are its `features`:
+
+        embedding_scale: The embedding's rows are multiplied by it.
+        local_layers: Those layers have `local_attention`, with a window and perhaps other rotary positions.
+        head_norms: Each query and key head has an RMS norm, with the gain `query_norm` or `key_norm`, before it turns.
+        post_norms: The attention's and the MLP's results each have a norm, before they are added to `x`.
+        parallel: There is no `mlp_norm`. The MLP reads what the attention reads.
+        experts: See `MlpSpec`.
+    """
 
     n_layers: int
     hidden_size: int
@@ -116,6 +87,30 @@ class DecoderSpec:
     attention: AttentionSpec
     mlp: MlpSpec
     names: WeightNames
+    embedding_scale: float = 1
+    local_attention: AttentionSpec | None = None
+    local_layers: frozenset[int] = frozenset()
+
+    def attention_of(self, layer: int) -> AttentionSpec:
+        """All layers have the same sizes."""
+        return self.local_attention if self.local_attention and layer in self.local_layers else self.attention
+
+    def tensors(self, shard: Shard, present: Container[str]) -> list[str]:
+        """Return the name of every tensor that `shard` reads, of a checkpoint with the tensors `present`."""
+        return self.names.tensors(shard, self.mlp.experts.count if self.mlp.experts else 0, present)
+
+    @property
+    def features(self) -> frozenset[str]:
+        """An engine is given only a model whose features it has declared."""
+        used = {
+            "embedding_scale": self.embedding_scale != 1,
+            "local_layers": self.local_layers or self.attention.window,
+            "head_norms": self.names.query_norm,
+            "post_norms": self.names.attention_post_norm or self.names.mlp_post_norm,
+            "parallel": self.names.mlp_norm is None,
+            "experts": self.mlp.experts,
+        }
+        return frozenset(name for name, is_used in used.items() if is_used)
 
     @property
     def mlp_in_size(self) -> int:
@@ -130,7 +125,22 @@ class DecoderSpec:
     @property
     def layer_parameters(self) -> int:
         """How many numbers one layer's matrices hold."""
-        return self.hidden_size * (self.qkv_size + self.attention.query_size + self.mlp_in_size + self.mlp.size)
+        mlps, routes = (self.mlp.experts.count,) * 2 if self.mlp.experts else (1, 0)
+        width = self.qkv_size + self.attention.query_size + routes + mlps * (self.mlp_in_size + self.mlp.size)
+        return self.hidden_size * width
+
+    @property
+    def idle_parameters(self) -> int:
+        """How many of those are in the experts that one position does not use."""
+        idle = self.mlp.experts.count - self.mlp.experts.chosen if self.mlp.experts else 0
+        return idle * self.hidden_size * (self.mlp_in_size + self.mlp.size)
+
+    @property
+    def activation_width(self) -> int:
+        """How many numbers one position has in a layer's projections, for estimates of memory."""
+        return self.qkv_size + (self.mlp.experts.chosen if self.mlp.experts else 1) * (
+            self.mlp_in_size + self.hidden_size
+        )
 
 
 @dataclass(frozen=True)

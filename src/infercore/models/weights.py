@@ -1,12 +1,13 @@
 """A checkpoint's weights in one layout, whatever the family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from infercore.contract import Array, ModelError
+from infercore.models.names import MATRICES, NORMS, OF_EACH_EXPERT, Stored
 from infercore.models.packed import PackedMatrix
-from infercore.models.spec import DecoderSpec, Stored
+from infercore.models.spec import DecoderSpec
 from infercore.models.tensors import TensorReader
 
 
@@ -14,7 +15,7 @@ from infercore.models.tensors import TensorReader
 class Affine:
     """A matrix `[out, in]` or a norm's gain `[out]`, with its bias `[out]`. Both keep the checkpoint's dtype.
 
-    A matrix that is stored quantised is unpacked to float32.
+    A matrix that is stored quantised, and a gain that is stored with an offset, come as float32.
     """
 
     weight: Array
@@ -32,31 +33,30 @@ class DecoderWeights:
         """The shape of one of `WeightNames`, with no reading."""
         spec, hidden = self._spec, self._spec.hidden_size
         return {
-            "embedding": (spec.vocab_size, hidden),
+            **dict.fromkeys((*NORMS, "final_norm"), (hidden,)),
+            **dict.fromkeys(("query_norm", "key_norm"), (spec.attention.head_dim,)),
+            **dict.fromkeys(("embedding", "head"), (spec.vocab_size, hidden)),
             "positions": (spec.context_length, hidden),
-            "attention_norm": (hidden,),
             "qkv": (spec.qkv_size, hidden),
             "attention_out": (hidden, spec.attention.query_size),
-            "mlp_norm": (hidden,),
+            "router": (spec.mlp.experts.count if spec.mlp.experts else 0, hidden),
             "mlp_in": (spec.mlp_in_size, hidden),
             "mlp_out": (hidden, spec.mlp.size),
-            "final_norm": (hidden,),
-            "head": (spec.vocab_size, hidden),
         }[name]
 
-    def read(self, name: str, layer: int | None = None) -> Affine:
-        """Read one of `WeightNames`. Those that each layer has need its index."""
-        return self._read(self._parts(name), self.shape(name), layer)
+    def read(self, name: str, layer: int | None = None, expert: int | None = None) -> Affine:
+        """Read one of `WeightNames`. Those that each layer or expert has need its index."""
+        return self._read(self._parts(name, layer, expert), self.shape(name))
 
     def read_packed(self, name: str, layer: int | None = None) -> tuple[list[PackedMatrix], Array | None] | None:
         """Read a matrix that is stored quantised, as it is: its parts from top to bottom, and its bias. Else None."""
-        parts, shape = self._parts(name), self.shape(name)
-        matrices = [matrix for part in parts if (matrix := self._packed(part.name.format(layer=layer), shape))]
+        parts, shape = self._parts(name, layer, None), self.shape(name)
+        matrices = [matrix for part in parts if part.order is None and (matrix := self._packed(part.name, shape))]
         if len(matrices) < len(parts):
             return None
         if (rows := sum(len(matrix.codes) for matrix in matrices)) != shape[0]:
             raise ModelError(f"The quantised {name} has {rows} rows, but config.json implies {shape[0]}.")
-        return matrices, self._bias(parts, shape, layer)
+        return matrices, self._bias(parts, shape)
 
     def embedding(self) -> Array:
         """`[V, H]`."""
@@ -67,32 +67,35 @@ class DecoderWeights:
         return None if self._spec.names.positions is None else self.read("positions").weight
 
     def layer(self, index: int) -> dict[str, Affine]:
-        """`attention_norm`, `qkv`, `attention_out`, `mlp_norm`, `mlp_in` and `mlp_out`, as in `WeightNames`."""
-        names = ("attention_norm", "qkv", "attention_out", "mlp_norm", "mlp_in", "mlp_out")
+        """Each of `WeightNames` that this model's layers have. Experts are left out, to be read one by one."""
+        left_out = OF_EACH_EXPERT if self._spec.mlp.experts else ()
+        names = (name for name in (*NORMS, *MATRICES) if self._spec.names.parts(name) and name not in left_out)
         return {name: self.read(name, index) for name in names}
 
     def head(self) -> dict[str, Affine]:
         """`final_norm` and `head`."""
         return {name: self.read(name) for name in ("final_norm", "head")}
 
-    def _parts(self, name: str) -> tuple[Stored, ...]:
-        stored = getattr(self._spec.names, name)
-        return stored if isinstance(stored, tuple) else (stored,)
+    def _parts(self, name: str, layer: int | None, expert: int | None) -> list[Stored]:
+        return [
+            replace(part, name=part.name.format(layer=layer, expert=expert)) for part in self._spec.names.parts(name)
+        ]
 
-    def _read(self, parts: tuple[Stored, ...], shape: tuple[int, ...], layer: int | None) -> Affine:
+    def _read(self, parts: list[Stored], shape: tuple[int, ...]) -> Affine:
         weights = {}
         for part in parts:
-            name = part.name.format(layer=layer)
-            if packed := self._packed(name, shape):
-                weights[f"{name}.weight"] = packed.unpack()
+            if packed := self._packed(part.name, shape):
+                weight = packed.unpack()
             else:
-                weight = self._tensor(f"{name}.weight")
-                weights[f"{name}.weight"] = weight.T if part.transposed else weight
-        return Affine(_stack(weights, shape), self._bias(parts, shape, layer))
+                weight = self._tensor(f"{part.name}.weight")
+                weight = weight.T if part.transposed else weight
+            weight = weight.astype(np.float32) + part.offset if part.offset else weight
+            weights[f"{part.name}.weight"] = _ordered(weight, part)
+        return Affine(_stack(weights, shape), self._bias(parts, shape))
 
-    def _bias(self, parts: tuple[Stored, ...], shape: tuple[int, ...], layer: int | None) -> Array | None:
-        names = [f"{part.name.format(layer=layer)}.bias" for part in parts if part.bias]
-        return _stack({name: self._tensor(name) for name in names}, shape[:1]) if names else None
+    def _bias(self, parts: list[Stored], shape: tuple[int, ...]) -> Array | None:
+        biases = {f"{part.name}.bias": _ordered(self._tensor(f"{part.name}.bias"), part) for part in parts if part.bias}
+        return _stack(biases, shape[:1]) if biases else None
 
     def _packed(self, name: str, shape: tuple[int, ...]) -> PackedMatrix | None:
         if self._spec.names.as_stored(f"{name}.scales", self._reader) not in self._reader:
@@ -102,6 +105,11 @@ class DecoderWeights:
 
     def _tensor(self, name: str, *, packed: bool = False) -> Array:
         return self._reader.read(self._spec.names.as_stored(name, self._reader), packed=packed)
+
+
+def _ordered(tensor: Array, part: Stored) -> Array:
+    """One of the wrong size is left for `_stack` to report."""
+    return tensor[list(part.order)] if part.order and tensor.shape[:1] == (len(part.order),) else tensor
 
 
 def _stack(tensors: dict[str, Array], shape: tuple[int, ...]) -> Array:

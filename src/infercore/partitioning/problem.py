@@ -22,7 +22,9 @@ class Machine:
 
     def seconds(self, layers: int, *, last: bool) -> float:
         """How long one token takes in a stage here."""
-        return (layers * self.costs.layer_bytes + last * self.costs.head_bytes) / self.bandwidth
+        return (
+            layers * max(self.costs.layer_bytes - self.costs.idle_bytes, 1) + last * self.costs.head_bytes
+        ) / self.bandwidth
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pluggy
 
@@ -31,6 +32,8 @@ class EngineSpec:
         dtypes: The `--dtype` values that it honours. The core refuses any other.
         quantizations: The same for `--quantize`.
         options: The same for the names in `--engine-option`.
+        features: The `DecoderSpec.features` that its decoder has. None is for an engine that does not read the spec.
+        files: For each suffix of a file that it runs as a whole model, what describes one, given any `--max-context`.
         models: Models that it runs without a checkpoint, by id. The first is its default model.
         reads_checkpoints: False if it runs nothing but `models`.
         reads_weights: False if the weights are elsewhere, as on a server, so that a node fetches none for it.
@@ -44,6 +47,8 @@ class EngineSpec:
     dtypes: Sequence[str] = field(default=("float32",), kw_only=True)
     quantizations: Sequence[str] = field(default=("none",), kw_only=True)
     options: Sequence[str] = field(default=(), kw_only=True)
+    features: Sequence[str] | None = field(default=(), kw_only=True)
+    files: Mapping[str, Callable[[Path, int | None], ModelInfo]] = field(default_factory=dict, kw_only=True)
     models: Mapping[str, ModelInfo] = field(default_factory=dict, kw_only=True)
     reads_checkpoints: bool = field(default=True, kw_only=True)
     reads_weights: bool = field(default=True, kw_only=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from infercore.contract import ModelError
 from infercore.engine import EngineConfig, machine
 from infercore.models import Checkpoint
 from infercore.plugins import EngineSpec
@@ -38,6 +39,12 @@ class Lending:
 
     def configure(self, spec: EngineSpec, task: Task) -> EngineConfig:
         """Return the settings of a stage that has all of this to itself."""
+        if (
+            task.checkpoint
+            and spec.features is not None
+            and (lacks := task.checkpoint.spec.features - {*spec.features})
+        ):
+            raise ModelError(f"{task.model_id} needs {', '.join(sorted(lacks))}, which the {spec.name} engine lacks.")
         return EngineConfig(
             **vars(task),
             device=self.device,

@@ -1,7 +1,8 @@
 """The tokenizer of an engine that brings its own `encode` and `decode`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ class EngineTokenizer:
     shard: Shard
     vocab_size: int
     eos_token_ids: frozenset[int]
-    template: Callable[[Sequence[Message]], str]
+    template: Callable[[Sequence[Message], Sequence[Mapping[str, Any]] | None], str]
     bos_token_id: int | None = None
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -29,5 +30,5 @@ class EngineTokenizer:
     async def token_bytes(self, token: int) -> bytes:
         return (await self.decode([token])).encode()
 
-    def render_chat(self, messages: Sequence[Message]) -> str:
-        return self.template(messages)
+    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        return self.template(messages, tools)

@@ -1,15 +1,14 @@
-"""The tokenizer of a checkpoint, from its `tokenizer.json`."""
+"""The tokenizer of a checkpoint."""
 
 import asyncio
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from infercore.contract import Message, ModelError
+from infercore.contract import Message
 from infercore.text.template import ChatTemplate
 
 # Longer text is encoded on a thread, so that it does not hold up other requests' streams.
@@ -20,16 +19,23 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class HuggingFaceTokenizer:
     """`config` is the content of `tokenizer_config.json`. Its end token counts beside `eos_token_ids`."""
 
-    def __init__(self, path: Path, config: Mapping[str, Any], eos_token_ids: Iterable[int], embeddings: int) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"Cannot read {path}: {error}. Fetch the file again.") from None
+    def __init__(
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        config: Mapping[str, Any],
+        templates: Mapping[str, str],
+        eos_token_ids: Iterable[int],
+        embeddings: int,
+    ) -> None:
+        self._tokenizer = tokenizer
         # A tokenizer.json saved during training may ask for these, and would cut or pad prompts silently.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         special = _special_tokens(config)
-        self._template = ChatTemplate(_default_template(config.get("chat_template")), special)
+        self._template = ChatTemplate(templates.get("default"), special)
+        self._tool_template = (
+            ChatTemplate(templates["tool_use"], special) if "tool_use" in templates else self._template
+        )
         ids = {name: self._tokenizer.token_to_id(text) for name, text in special.items()}
         self._added: dict[int, Any] = self._tokenizer.get_added_tokens_decoder()
         self.bos_token_id: int | None = ids.get("bos_token")
@@ -55,8 +61,8 @@ class HuggingFaceTokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
 
-    def render_chat(self, messages: Sequence[Message]) -> str:
-        return self._template.render(messages)
+    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        return (self._template if tools is None else self._tool_template).render(messages, tools)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike encode, encode_batch lets go of the GIL.
@@ -81,10 +87,3 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     named = {name: value for name, value in config.items() if name.endswith("_token")}
     texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _default_template(templates: Any) -> str | None:
-    if isinstance(templates, list):
-        entries = (entry for entry in templates if isinstance(entry, dict) and entry.get("name") == "default")
-        templates = next(entries, {}).get("template")
-    return templates if isinstance(templates, str) else None

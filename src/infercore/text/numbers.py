@@ -1,7 +1,8 @@
 """The tokenizer of a model with random weights and no tokenizer of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from infercore.contract import Message, RequestError
 
@@ -26,5 +27,5 @@ class NumberTokenizer:
     async def token_bytes(self, token: int) -> bytes:
         return f" {token}".encode()
 
-    def render_chat(self, messages: Sequence[Message]) -> str:
+    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
         return " ".join(message["content"] for message in messages)

@@ -6,7 +6,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from infercore.contract import Message, RequestError
@@ -19,9 +21,11 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens or {}
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **self._special_tokens)
+            return self._template.render(
+                messages=messages, tools=tools, documents=None, add_generation_prompt=True, **self._special_tokens
+            )
         except RequestError:
             raise
         except Exception as error:  # a template can fail in any way that Python can
@@ -31,20 +35,31 @@ class ChatTemplate:
     def _template(self) -> Template:
         if self._source is None:
             raise RequestError(
-                "This model has no chat template. Give it a plain prompt: /v1/completions, LLM.generate or run --raw.",
+                "This model has no chat template. Give it a plain prompt (/v1/completions, LLM.generate or run --raw), "
+                "or a template with --chat-template.",
                 "messages",
             )
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
         return environment.from_string(self._source)
 
 
-def _to_json(value: object, **options: Any) -> str:
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes HTML and sorts keys, which no model was trained on.
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -22,6 +22,7 @@ def infercore_engines() -> list[EngineSpec]:
             priority=_priority,
             dtypes=("float32", "float16", "bfloat16"),
             quantizations=("none", "int8", "int4"),
+            features=("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms"),
         )
     ]
 

@@ -59,7 +59,7 @@ class MlxEngine(TunedEngine):
             reads_checkpoint=True,
             device=self._device_name,
             precision=f"int{self._bits} with {self._precision.dtype}" if self._bits else self._precision.dtype,
-            weight_bytes=layers * self._layer_bytes + is_last * costs.head_bytes,
+            weight_bytes=layers * (self._layer_bytes - costs.idle_bytes) + is_last * costs.head_bytes,
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
@@ -156,9 +156,10 @@ class MlxEngine(TunedEngine):
         table = precision.bytes_of(spec.vocab_size * spec.hidden_size, table_bits)
         cache = 2 * spec.attention.kv_size * precision.floats.size
         tokens = min(_PREFILL_CHUNK + config.max_sequences, config.max_context * config.max_sequences)
-        width = 2 * (spec.mlp_in_size + spec.qkv_size + spec.hidden_size)
+        width = 2 * spec.activation_width
         return Costs(
             layer_bytes=self._layer_bytes + GROWTH * cache * config.max_sequences,  # with each cache's unused end
+            idle_bytes=precision.bytes_of(spec.idle_parameters, self._bits),
             head_bytes=table,
             first_bytes=table,
             last_bytes=4 * tokens * spec.vocab_size,

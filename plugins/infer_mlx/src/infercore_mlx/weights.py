@@ -1,18 +1,21 @@
 """A shard's weights on the device, as floats or in MLX's quantised format."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from infercore import Shard
 from infercore.contract import Array
-from infercore.models import Checkpoint, PackedMatrix
+from infercore.models import AttentionSpec, Checkpoint, PackedMatrix
 from infercore_mlx.devices import from_host
 
 _GROUP_SIZES = (64, 32)
+_NORMS = ("attention_norm", "query_norm", "key_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,12 @@ class Floats:
     def rows(self, indexes: mx.array) -> mx.array:
         return self.weight[indexes]
 
+    def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
+        """With a matrix for each expert, multiply each row of `x` `[N, 1, in]` by its own."""
+        dtype = mx.float32 if mx.default_device() == mx.Device(mx.cpu) else x.dtype  # all that the CPU's kernel takes
+        weight = self.weight.astype(dtype).swapaxes(1, 2)
+        return mx.gather_mm(x.astype(dtype), weight, rhs_indices=experts, sorted_indices=is_sorted).astype(x.dtype)
+
 
 @dataclass(frozen=True)
 class Quantized:
@@ -67,6 +76,10 @@ class Quantized:
     def rows(self, indexes: mx.array) -> mx.array:
         parts = self.weight[indexes], self.scales[indexes], self.offsets[indexes]
         return mx.dequantize(*parts, self.group_size, self.bits)
+
+    def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
+        parts, size = (self.weight, self.scales, self.offsets), self.group_size
+        return mx.gather_qmm(x, *parts, rhs_indices=experts, group_size=size, bits=self.bits, sorted_indices=is_sorted)
 
 
 @dataclass(frozen=True)
@@ -90,10 +103,13 @@ class Gain:
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Gain
+    """`gains` has the norms that the model has. With a `router`, the MLP's matrices are stacks of the experts'."""
+
+    attention: AttentionSpec
+    gains: Mapping[str, Gain]
     qkv: Linear
     attention_out: Linear
-    mlp_norm: Gain
+    router: mx.array | None
     mlp_in: Linear
     mlp_out: Linear
 
@@ -102,7 +118,8 @@ class Weights:
     """Each tensor is converted as it is read, so loading takes little more than the shard's own size."""
 
     def __init__(self, checkpoint: Checkpoint, shard: Shard, precision: Precision) -> None:
-        self._stored, self._precision = checkpoint.weights, precision
+        self._spec, self._stored, self._precision = checkpoint.spec, checkpoint.weights, precision
+        self._expert_bits = precision.bits or checkpoint.packed_bits
         names, is_first, is_last = checkpoint.spec.names, shard.is_first_layer(), shard.is_last_layer()
         self.embedding = self._linear("embedding") if is_first else None
         self.positions = self._gain("positions").weight if is_first and names.positions else None
@@ -113,9 +130,25 @@ class Weights:
             self.head = self._gain("final_norm"), tied or self._linear("head")
 
     def _layer(self, index: int) -> Layer:
-        gains = {name: self._gain(name, index) for name in ("attention_norm", "mlp_norm")}
-        matrices = {name: self._linear(name, index) for name in ("qkv", "attention_out", "mlp_in", "mlp_out")}
-        return Layer(**gains, **matrices)  # type: ignore[arg-type]
+        spec, mlp = self._spec, self._stack if self._spec.mlp.experts else self._linear
+        return Layer(
+            attention=spec.attention_of(index),
+            gains={name: self._gain(name, index) for name in _NORMS if spec.names.parts(name)},
+            qkv=self._linear("qkv", index),
+            attention_out=self._linear("attention_out", index),
+            router=self._gain("router", index).weight if spec.mlp.experts else None,
+            mlp_in=mlp("mlp_in", index),
+            mlp_out=mlp("mlp_out", index),
+        )
+
+    def _stack(self, name: str, layer: int) -> Linear:
+        assert self._spec.mlp.experts is not None
+        stored = (self._stored.read(name, layer, expert).weight for expert in range(self._spec.mlp.experts.count))
+        matrices = [self._quantized(self._put(weight), self._expert_bits) for weight in stored]
+        fields = [field for field, value in vars(matrices[0]).items() if isinstance(value, mx.array)]
+        stacks: dict[str, Any] = {field: mx.stack([getattr(each, field) for each in matrices]) for field in fields}
+        mx.eval(stacks)
+        return Linear((replace(matrices[0], **stacks),), None)
 
     def _gain(self, name: str, layer: int | None = None) -> Gain:
         stored = self._stored.read(name, layer)

@@ -1,8 +1,9 @@
 """The ONNX Runtime engine: the tuned CPU path. Importing this package does not import ONNX Runtime."""
 
 import os
+from pathlib import Path
 
-from infercore import EngineConfig, EngineSpec, InferenceEngine, hookimpl
+from infercore import EngineConfig, EngineSpec, InferenceEngine, ModelInfo, hookimpl
 from infercore_onnx.precision import PRECISIONS
 
 __all__: list[str] = []
@@ -23,14 +24,26 @@ def infercore_engines() -> list[EngineSpec]:
             devices=_devices,
             priority=50,
             quantizations=tuple(PRECISIONS),
+            features=("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms"),
+            files={".onnx": _describe},
         )
     ]
 
 
 def _create(config: EngineConfig) -> InferenceEngine:
+    if config.checkpoint is None:
+        from infercore_onnx.exported import ExportedEngine
+
+        return ExportedEngine(config)
     from infercore_onnx.engine import OnnxEngine
 
     return OnnxEngine(config)
+
+
+def _describe(path: Path, max_context: int | None) -> ModelInfo:
+    from infercore_onnx.exported import describe
+
+    return describe(path, max_context)
 
 
 def _devices() -> list[str]:

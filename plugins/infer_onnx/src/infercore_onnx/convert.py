@@ -1,8 +1,9 @@
 """Converts a checkpoint's weights, a layer at a time."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import BinaryIO
 
 import numpy as np
@@ -20,25 +21,22 @@ _ROWS_AT_ONCE = 4096  # so that a large table is never in memory twice
 
 def convert(weights: DecoderWeights, layout: Layout, store: Store) -> None:
     """Write whichever of the layout's files the store lacks."""
-    readers: dict[Part, Callable[[], Mapping[str, Affine]]] = {}
-    for name, part in layout.tables.items():
-        readers[part] = partial(_read_table, weights, name)
-    for index, part in layout.layers.items():
-        readers[part] = partial(weights.layer, index)
-    if layout.head is not None:
-        readers[layout.head] = weights.head
-    missing = [part for part in readers if not store.has(part.file_name, part.size)]
+    layers: dict[Part, int | None] = dict.fromkeys(layout.tables.values())
+    layers |= {part: index for index, part in layout.layers.items()} | dict.fromkeys(filter(None, [layout.head]))
+    missing = [part for part in layers if not store.has(part.file_name, part.size)]
     for part in missing:
-        tensors = readers[part]()
-        if part is missing[0]:  # only now, since the first read may have had to download the weights
+        tensors = _read(weights, part, layers[part])
+        first = next(tensors)  # it may have to be downloaded, which should not hold the store's lock
+        if part is missing[0]:
             logger.info("Converting the weights, once, into %s", store.folder)
-        store.ensure(part.file_name, partial(_write, part, tensors), part.size)
+        store.ensure(part.file_name, partial(_write, part, chain([first], tensors)), part.size)
 
 
-def _read_table(weights: DecoderWeights, name: str) -> dict[str, Affine]:
-    table = weights.embedding() if name == "embedding" else weights.positions()
-    assert table is not None  # the layout has a table only if the spec does
-    return {name: Affine(table)}
+def _read(weights: DecoderWeights, part: Part, layer: int | None) -> Iterator[tuple[str, Affine]]:
+    """One at a time, since a layer of experts may be gigabytes."""
+    for name in (tensor.removesuffix(".weight") for tensor in part.tensors if tensor.endswith(".weight")):
+        stem, _, expert = name.partition(".")
+        yield name, weights.read(stem, layer, int(expert) if expert else None)
 
 
 def _level_outliers(norm: Affine) -> tuple[Affine, Array]:
@@ -52,7 +50,7 @@ def _level_outliers(norm: Affine) -> tuple[Affine, Array]:
     return Affine(gain / shift, None if norm.bias is None else norm.bias / shift), shift
 
 
-def _write(part: Part, weights: Mapping[str, Affine], file: BinaryIO) -> None:
+def _write(part: Part, weights: Iterable[tuple[str, Affine]], file: BinaryIO) -> None:
     def put(name: str, values: Array) -> None:
         tensor = part.tensors[name]
         file.seek(tensor.offset)
@@ -60,10 +58,9 @@ def _write(part: Part, weights: Mapping[str, Affine], file: BinaryIO) -> None:
             file.write(np.ascontiguousarray(values[start : start + _ROWS_AT_ONCE], tensor.dtype).data)
 
     shift = None
-    if "head" in weights and part.format.bits != FLOAT_BITS:
-        norm, shift = _level_outliers(weights["final_norm"])
-        weights = {**weights, "final_norm": norm}
-    for name, affine in weights.items():
+    for name, affine in weights:
+        if name == "final_norm" and part.format.bits != FLOAT_BITS:  # it comes before the head
+            affine, shift = _level_outliers(affine)
         if name in part.matrices and part.format.bits != FLOAT_BITS:
             matrix = quantize(affine.weight, part.format.bits, part.format.block_size, shift)
             put(f"{name}.weight", matrix.codes)

@@ -16,10 +16,10 @@ _CALLS_KEPT = 8
 class Decoder:
     """One call takes any number of one-position rows, or one longer row: the attention kernel allows no more."""
 
-    def __init__(self, session: onnxruntime.InferenceSession, cache: KVCache, rotary: Rotary | None) -> None:
+    def __init__(self, session: onnxruntime.InferenceSession, cache: KVCache, rotaries: Sequence[Rotary]) -> None:
         self._session = session
         self._cache = cache
-        self._rotary = rotary
+        self._rotaries = rotaries
         # Another device copies an input when it is bound, and would not see it change afterwards.
         self._reuses_calls = session.get_providers() == ["CPUExecutionProvider"]
         self._generation = -1
@@ -32,8 +32,8 @@ class Decoder:
         if self._generation != self._cache.generation:
             self._generation = self._cache.generation
             self._calls.clear()
-            if self._rotary is not None:
-                self._tables["cos"], self._tables["sin"] = self._rotary.tables(self._cache.capacity)
+            for index, rotary in enumerate(self._rotaries):
+                self._tables[f"cos{index}"], self._tables[f"sin{index}"] = rotary.tables(self._cache.capacity)
         # Binding takes several calls for each layer, so a plain decoding step reuses the last one's.
         repeats = self._reuses_calls and len(hidden) == len(rows) and (wanted is None or len(wanted) == len(rows))
         if repeats and (call := self._calls.get(slots)):

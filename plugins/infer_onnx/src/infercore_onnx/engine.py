@@ -34,9 +34,12 @@ class OnnxEngine(TunedEngine):
         attention = spec.attention
         if attention.head_dim % (multiple := 16 if attention.rotary else 8):
             raise ModelError(f"ONNX Runtime needs a head size that {multiple} divides, not {attention.head_dim}.")
+        if attention.rotary and (turned := 2 * len(attention.rotary.frequencies)) % 16:
+            raise ModelError(f"ONNX Runtime needs rotary positions on a multiple of 16 dimensions, not {turned}.")
         layer, head = Layout(spec, Shard(config.model_id, 0, 0, 1), self._precision).graph_parts
         return Costs(
             layer_bytes=layer.loaded_bytes,
+            idle_bytes=self._precision.layers.loaded_bytes(spec.idle_parameters),
             head_bytes=head.loaded_bytes,
             stage_bytes=_workspace_bytes(spec),
             cache_bytes=2 * attention.kv_size * 4,
@@ -58,7 +61,7 @@ class OnnxEngine(TunedEngine):
         graph = _graph_file(spec, layout, store)
         session = open_session(graph, costs.device, config.threads, shares_cores=layers < shard.n_layers)
         self._cache = KVCache(layers, attention.kv_heads, attention.head_dim, config.max_context)
-        self._decoder = Decoder(session, self._cache, attention.rotary)
+        self._decoder = Decoder(session, self._cache, layout.rotaries)
         return Capabilities(
             kv_tokens=kv_tokens,
             prefill_chunk=_PREFILL_CHUNK,
@@ -67,7 +70,7 @@ class OnnxEngine(TunedEngine):
             reads_checkpoint=True,
             device=costs.device,
             precision=self._precision.name,
-            weight_bytes=sum(part.loaded_bytes for part in layout.graph_parts),
+            weight_bytes=sum(part.loaded_bytes for part in layout.graph_parts) - layers * costs.idle_bytes,
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
@@ -104,6 +107,7 @@ class OnnxEngine(TunedEngine):
 
     def _embed(self, batch: Batch) -> Array:
         hidden = self._tables["embedding"].rows(batch.tokens.tolist())
+        hidden *= self.checkpoint.spec.embedding_scale
         if table := self._tables.get("positions"):
             hidden += table.rows([row.start + i for row in batch.rows for i in range(row.length)])
         return hidden
@@ -124,7 +128,7 @@ def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
 
 def _workspace_bytes(spec: DecoderSpec) -> int:
     """An estimate of one prompt chunk's activations and logits."""
-    return 4 * _PREFILL_CHUNK * (4 * spec.mlp_in_size + 4 * spec.qkv_size + spec.vocab_size)
+    return 4 * _PREFILL_CHUNK * (4 * spec.activation_width + spec.vocab_size)
 
 
 def _digest(text: str) -> str:

@@ -8,7 +8,7 @@ Inputs:
     collect     int64 [T, 2]: the cell of each position
     last        int32 [B]: the index of each slot's last position, once the new ones are written
     longest     int32 []: the greatest of those, plus 1
-    cos, sin    float32 [capacity, rotary size / 2], if the model has rotary positions
+    cos{i}      float32 [capacity, rotary size / 2], as is sin{i}: for each kind of rotary positions in `rotaries`
     wanted      int64 [N]: the positions whose logits to compute, on the last shard
     past{i}     float32 [B, kv heads, capacity, head size]: a layer's keys for even i, its values for odd i
 
@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from infercore.models import DecoderSpec
+from infercore.models import DecoderSpec, ExpertsSpec
 from infercore_onnx.layout import Layout, Part
 from infercore_onnx.precision import FLOAT_BITS
 
@@ -32,11 +32,11 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits's accuracy_level
 
 def build_graph(spec: DecoderSpec, layout: Layout) -> bytes:
     """Return a serialised model whose weights stay in the layout's files, so that it may exceed 2 GB."""
-    return _Builder(spec).build(layout)
+    return _Builder(spec, layout).build(layout)
 
 
 class _Builder:
-    def __init__(self, spec: DecoderSpec) -> None:
+    def __init__(self, spec: DecoderSpec, layout: Layout) -> None:
         self.spec = spec
         self.nodes: list[Any] = []
         self.weights: list[TensorProto] = []
@@ -48,19 +48,21 @@ class _Builder:
             _declare("last", TensorProto.INT32, ["B"]),
             _declare("longest", TensorProto.INT32, []),
         ]
-        self.rotary: list[str] = []
-        if rotary := spec.attention.rotary:
-            self.rotary = ["cos", "sin"]
-            self.inputs += [_declare(name, TensorProto.FLOAT, ["P", len(rotary.frequencies)]) for name in self.rotary]
+        self.rotary = {rotary: [f"cos{i}", f"sin{i}"] for i, rotary in enumerate(layout.rotaries)}
+        for rotary, names in self.rotary.items():
+            self.inputs += [_declare(name, TensorProto.FLOAT, ["P", len(rotary.frequencies)]) for name in names]
 
     def build(self, layout: Layout) -> bytes:
         # Each block's output is added to the residual stream by the norm that follows it, in one kernel.
         stream, update = "hidden", None
-        for index, part in enumerate(layout.layers.values()):
+        for index, (layer, part) in enumerate(layout.layers.items()):
             normed, stream = self.norm(part, "attention_norm", stream, update)
-            update = self.attention(part, index, normed)
-            normed, stream = self.norm(part, "mlp_norm", stream, update)
-            update = self.mlp(part, normed)
+            update = self.post_norm(part, "attention_post_norm", self.attention(part, index, layer, normed))
+            if self.spec.names.mlp_norm is None:
+                stream = self.op("Add", stream, update)
+            else:
+                normed, stream = self.norm(part, "mlp_norm", stream, update)
+            update = self.post_norm(part, "mlp_post_norm", self.mlp(part, normed))
         assert update is not None  # a shard has at least one layer
         if layout.head is None:
             result = self.op("Add", stream, update)
@@ -93,35 +95,81 @@ class _Builder:
         )
         return normed, total
 
-    def attention(self, part: Part, index: int, x: str) -> str:
+    def post_norm(self, part: Part, name: str, x: str) -> str:
+        return self.norm(part, name, x, None)[0] if f"{name}.weight" in part.tensors else x
+
+    def head_norms(self, part: Part, qkv: str) -> str:
         spec = self.spec.attention
+        *turned, values = self.split(qkv, self.constant([spec.query_size, spec.kv_size, spec.kv_size]), 3, axis=1)
+        normed = []
+        for name, x in zip(("query_norm", "key_norm"), turned, strict=True):
+            heads, gain = (
+                self.op("Reshape", x, self.constant([0, -1, spec.head_dim])),
+                self.weight(part, f"{name}.weight"),
+            )
+            heads = self.op("SimplifiedLayerNormalization", heads, gain, epsilon=self.spec.norm.epsilon)
+            normed.append(self.op("Flatten", heads))
+        return self.op("Concat", *normed, values, axis=1)
+
+    def attention(self, part: Part, index: int, layer: int, x: str) -> str:
+        spec = self.spec.attention_of(layer)
+        rotary = self.rotary[spec.rotary] if spec.rotary else []
         past, present = ([f"{name}{2 * index + i}" for i in (0, 1)] for name in ("past", "present"))
         shape = ["B", spec.kv_heads, "capacity", spec.head_dim]
         self.inputs += [_declare(name, TensorProto.FLOAT, shape) for name in past]
         self.outputs += [_declare(name, TensorProto.FLOAT, shape) for name in present]
         flat = self.project(part, "qkv", x)
+        if self.spec.names.query_norm is not None:
+            flat = self.head_norms(part, flat)
         attended = f"{part.name}.attended"
         self.nodes.append(
             helper.make_node(
                 "GroupQueryAttention",
-                [self.op("Gather", flat, "spread"), "", "", *past, "last", "longest", *self.rotary],
+                [self.op("Gather", flat, "spread"), "", "", *past, "last", "longest", *rotary],
                 [attended, *present],
                 domain=_MICROSOFT,
                 num_heads=spec.heads,
                 kv_num_heads=spec.kv_heads,
                 scale=spec.scale,
-                do_rotary=int(bool(self.rotary)),
+                do_rotary=int(bool(rotary)),
+                local_window_size=spec.window or -1,
             )
         )
         return self.project(part, "attention_out", self.op("GatherND", attended, "collect"))
 
     def mlp(self, part: Part, x: str) -> str:
-        projected = self.project(part, "mlp_in", x)
+        if experts := self.spec.mlp.experts:
+            return self.experts(part, x, experts)
+        return self.project(part, "mlp_out", self.activated(self.project(part, "mlp_in", x)))
+
+    def experts(self, part: Part, x: str, spec: ExpertsSpec) -> str:
+        """Positions are sorted by expert and dealt out. An expert that gets none does not touch its weights."""
+        logits = self.op("Gemm", x, self.weight(part, "router.weight"), transB=1)
+        shares, chosen = self.ops("TopK", 2, self.op("Softmax", logits), self.constant([spec.chosen]))
+        if spec.renormalise:
+            shares = self.op("Div", shares, self.op("ReduceSum", shares, self.constant([1])))
+        chosen = self.op("Reshape", chosen, self.constant([-1]))
+        total = self.op("Shape", chosen)
+        _, order = self.ops("TopK", 2, chosen, total, largest=0)
+        ones = self.op("Expand", self.constant([1]), total)
+        counts = self.op("ScatterElements", self.constant([0] * spec.count), chosen, ones, reduction="add")
+
+        def through_each(name: str, rows: str) -> str:
+            dealt = enumerate(self.split(rows, counts, spec.count, axis=0))
+            return self.op("Concat", *(self.project(part, f"{name}.{expert}", own) for expert, own in dealt), axis=0)
+
+        rows = self.op("Gather", x, self.op("Div", order, self.constant([spec.chosen])))
+        results = through_each("mlp_out", self.activated(through_each("mlp_in", rows)))
+        results = self.op("Gather", results, self.ops("TopK", 2, order, total, largest=0)[1])  # back in order
+        results = self.op("Reshape", results, self.constant([-1, spec.chosen, self.spec.hidden_size]))
+        weighted = self.op("Mul", results, self.op("Unsqueeze", shares, self.constant([2])))
+        return self.op("ReduceSum", weighted, self.constant([1]), keepdims=0)
+
+    def activated(self, projected: str) -> str:
         if not self.spec.mlp.gated:
-            return self.project(part, "mlp_out", self.activation(projected))
-        gate, up = f"{part.name}.gate", f"{part.name}.up"
-        self.nodes.append(helper.make_node("Split", [projected], [gate, up], axis=-1, num_outputs=2))
-        return self.project(part, "mlp_out", self.op("Mul", self.activation(gate), up))
+            return self.activation(projected)
+        gate, up = self.ops("Split", 2, projected, axis=-1, num_outputs=2)
+        return self.op("Mul", self.activation(gate), up)
 
     def activation(self, x: str) -> str:
         match self.spec.mlp.activation:
@@ -156,6 +204,18 @@ class _Builder:
         output = f"{kind}{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [output], **attributes))
         return output
+
+    def ops(self, kind: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
+        """The same, for `count` outputs."""
+        outputs = [f"{kind}{len(self.nodes)}.{index}" for index in range(count)]
+        self.nodes.append(helper.make_node(kind, inputs, outputs, **attributes))
+        return outputs
+
+    def split(self, x: str, sizes: str, count: int, axis: int) -> list[str]:
+        return self.ops("Split", count, x, sizes, axis=axis)
+
+    def constant(self, values: list[int]) -> str:
+        return self.op("Constant", value_ints=values)
 
     def weight(self, part: Part, name: str) -> str:
         """Return the name of a tensor in the part's file, or "", which ONNX reads as absent, if there is none."""

@@ -27,7 +27,7 @@ class Tensor:
 
 
 class Part:
-    """One file: a layer, the head or an embedding table. Its tensors are named like `qkv.weight`."""
+    """One file: a layer, the head or an embedding table. Its tensors are named like `qkv.weight` or `mlp_in.7.scales`."""
 
     def __init__(self, name: str, matrix_format: Format) -> None:
         self.name = name
@@ -39,12 +39,15 @@ class Part:
 
     @property
     def loaded_bytes(self) -> int:
-        return self.format.loaded_bytes(sum(rows * columns for rows, columns in self.matrices.values()))
+        floats = self.tensors["router.weight"].size if "router.weight" in self.tensors else 0
+        return floats + self.format.loaded_bytes(sum(rows * columns for rows, columns in self.matrices.values()))
 
-    def add_norm(self, name: str, stored: Stored, size: int) -> None:
-        self._add(f"{name}.weight", "float32", (size,))
-        if stored.bias:
-            self._add(f"{name}.bias", "float32", (size,))
+    def add_floats(self, name: str, stored: Stored | None, *shape: int) -> None:
+        """Add a norm or a router, which is never quantised, if the model has it."""
+        if stored is not None:
+            self._add(f"{name}.weight", "float32", shape)
+            if stored.bias:
+                self._add(f"{name}.bias", "float32", shape[:1])
 
     def add_matrix(self, name: str, stored: Stored, rows: int, columns: int) -> None:
         self.matrices[name] = rows, columns
@@ -76,6 +79,8 @@ class Layout:
             if names.positions is not None:
                 self.tables["positions"] = _table("positions", names.positions, spec.context_length, spec.hidden_size)
         self.layers = {index: _layer(spec, index, precision.layers) for index in shard.layers}
+        used = (spec.attention_of(index).rotary for index in shard.layers)
+        self.rotaries = list(dict.fromkeys(filter(None, used)))
         self.head = _head(spec, precision.head) if shard.is_last_layer() else None
 
     @property
@@ -92,17 +97,24 @@ def _table(name: str, stored: Stored, rows: int, columns: int) -> Part:
 
 def _layer(spec: DecoderSpec, index: int, matrix_format: Format) -> Part:
     part, names, hidden = Part(f"layer{index}", matrix_format), spec.names, spec.hidden_size
-    part.add_norm("attention_norm", names.attention_norm, hidden)
+    part.add_floats("attention_norm", names.attention_norm, hidden)
     part.add_matrix("qkv", names.qkv[0], spec.qkv_size, hidden)
     part.add_matrix("attention_out", names.attention_out, hidden, spec.attention.query_size)
-    part.add_norm("mlp_norm", names.mlp_norm, hidden)
-    part.add_matrix("mlp_in", names.mlp_in[0], spec.mlp_in_size, hidden)
-    part.add_matrix("mlp_out", names.mlp_out, hidden, spec.mlp.size)
+    part.add_floats("mlp_norm", names.mlp_norm, hidden)
+    experts = spec.mlp.experts.count if spec.mlp.experts else 0
+    for suffix in [f".{expert}" for expert in range(experts)] or [""]:
+        part.add_matrix(f"mlp_in{suffix}", names.mlp_in[0], spec.mlp_in_size, hidden)
+        part.add_matrix(f"mlp_out{suffix}", names.mlp_out, hidden, spec.mlp.size)
+    part.add_floats("router", names.router, experts, hidden)
+    for name in ("query_norm", "key_norm"):
+        part.add_floats(name, getattr(names, name), spec.attention.head_dim)
+    for name in ("attention_post_norm", "mlp_post_norm"):
+        part.add_floats(name, getattr(names, name), hidden)
     return part
 
 
 def _head(spec: DecoderSpec, matrix_format: Format) -> Part:
     part = Part("head", matrix_format)
-    part.add_norm("final_norm", spec.names.final_norm, spec.hidden_size)
+    part.add_floats("final_norm", spec.names.final_norm, spec.hidden_size)
     part.add_matrix("head", spec.names.head, spec.vocab_size, spec.hidden_size)
     return part

@@ -19,7 +19,9 @@ def providers() -> dict[str, str]:
     return {name.removesuffix(_SUFFIX).lower(): name for name in names if name != _REMOTE}
 
 
-def open_session(graph: Path, device: str, threads: int, *, shares_cores: bool) -> onnxruntime.InferenceSession:
+def open_session(
+    graph: Path, device: str, threads: int, *, shares_cores: bool, is_fused: bool = True
+) -> onnxruntime.InferenceSession:
     """`device` is a name from `providers`, perhaps with an index, as in `cuda:1`."""
     name, _, index = device.partition(":")
     provider = providers().get(name)
@@ -28,8 +30,8 @@ def open_session(graph: Path, device: str, threads: int, *, shares_cores: bool) 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
-    # The graph is already made of fused kernels, so the optimiser would only slow the start.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    if is_fused:  # then the optimiser would only slow the start
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     if shares_cores:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     chosen = [(provider, {"device_id": index} if index else {})]

@@ -4,6 +4,7 @@ import os
 import shutil
 
 from infercore import EngineConfig, EngineSpec, InferenceEngine, hookimpl
+from infercore.plugins import Command
 
 __all__: list[str] = []
 
@@ -24,8 +25,20 @@ def infercore_engines() -> list[EngineSpec]:
             dtypes=("float32", "float16", "bfloat16"),
             quantizations=("none", "int8", "int4"),
             options=("kernels", "graphs"),
+            features=("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms"),
         )
     ]
+
+
+@hookimpl
+def infercore_commands() -> list[Command]:
+    return [Command("torch", _convert, summary="Its 'convert' writes a pytorch_model.bin as safetensors.")]
+
+
+def _convert(arguments: list[str]) -> None:
+    from infercore_torch.convert import run
+
+    run(arguments)
 
 
 def _create(config: EngineConfig) -> InferenceEngine:

@@ -35,6 +35,8 @@ def create_engine(config: EngineConfig) -> TorchEngine:
     can_record = kernels is not None and device.type == "cuda"
     if graphs == "on" and not can_record:
         raise ConfigError("graphs=on needs a CUDA device and the Triton kernels.")
+    if graphs == "on" and config.checkpoint and config.checkpoint.spec.mlp.experts:
+        raise ConfigError("A model with experts runs without CUDA graphs. Leave out graphs=on.")
     if kernels is not None:
         return PagedEngine(config, device, precision, kernels, Recorder if can_record and graphs != "off" else None)
     if precision.bits is not None and device.type == "cuda":

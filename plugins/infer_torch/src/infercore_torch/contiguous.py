@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from infercore import Row
-from infercore.models import AttentionSpec
+from infercore_torch.attentions import Attention
 from infercore_torch.decoder import Attend
 from infercore_torch.kernels.twins import rotation
 
@@ -18,10 +18,9 @@ GROWTH = 64
 class ContiguousCache:
     """Each tensor is `[2, kv_heads, capacity, head_dim]`, keys first."""
 
-    def __init__(
-        self, spec: AttentionSpec, layers: int, rotary: Tensor | None, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self._spec, self._rotary = spec, rotary
+    def __init__(self, attentions: Sequence[Attention], dtype: torch.dtype, device: torch.device) -> None:
+        self._attentions, layers = attentions, len(attentions)
+        self._spec = spec = attentions[0].spec  # for the sizes, which all layers share
         self._empty = [torch.empty(2, spec.kv_heads, 0, spec.head_dim, dtype=dtype, device=device)] * layers
         self._caches: dict[str, list[Tensor]] = {}
 
@@ -34,12 +33,14 @@ class ContiguousCache:
         flat = self._empty[0].new_empty(count, spec.query_size + 2 * spec.kv_size)
         heads = flat.view(count, -1, spec.head_dim)
         turned = heads[:, : spec.heads + spec.kv_heads]
-        rotate = None if self._rotary is None else rotation(turned, self._rotary, positions)
+        rotations = {
+            each: rotation(turned, each.rotary, positions) for each in set(self._attentions) if each.rotary is not None
+        }
         own = [self._row(row, part) for row, part in zip(rows, heads.split([row.length for row in rows]), strict=True)]
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             flat.copy_(qkv)
-            if rotate is not None:
+            if rotate := rotations.get(self._attentions[layer]):
                 rotate()
             results = [attend_row(layer) for attend_row in own]
             return (torch.cat(results) if len(own) > 1 else results[0]).to(qkv.dtype)
@@ -62,27 +63,32 @@ class ContiguousCache:
         caches = self._caches.setdefault(row.sequence_id, list(self._empty))
         self._fit(caches, row.start, end)
         fresh = [cache.narrow(2, row.start, length) for cache in caches]
-        seen = [cache.narrow(2, 0, end).chunk(2) for cache in caches]
+        windows = [each.spec.window or end for each in self._attentions]
+        firsts = [max(row.start + 1 - window, 0) for window in windows]
+        seen = [cache.narrow(2, first, end - first).chunk(2) for cache, first in zip(caches, firsts, strict=True)]
         new = heads[:, spec.heads :].view(length, 2, spec.kv_heads, -1).permute(1, 2, 0, 3)
         # Query heads that share a key head count as further positions, so no key is repeated.
         queries, grouped = heads[:, : spec.heads].transpose(0, 1), (1, spec.kv_heads, -1, spec.head_dim)
-        single, mask = queries.view(grouped) if length == 1 else None, self._mask(row)
+        single = queries.view(grouped) if length == 1 else None
+        masks = {window: self._mask(row, window) for window in set(windows) if length > 1}
 
         def attend(layer: int) -> Tensor:
             fresh[layer].copy_(new)
             keys, values = seen[layer]
             if single is not None:
                 return scaled_dot_product_attention(single, keys, values, scale=spec.scale).reshape(1, -1)
+            mask = masks[windows[layer]]
             result = scaled_dot_product_attention(queries.reshape(grouped), keys, values, mask, scale=spec.scale)
             return result.reshape(spec.heads, length, -1).transpose(0, 1).reshape(length, -1)
 
         return attend
 
-    def _mask(self, row: Row) -> Tensor | None:
-        if row.length == 1:
-            return None
-        later = self._empty[0].new_full((row.length, row.start + row.length), -torch.inf).triu_(row.start + 1)
-        return later.repeat(self._spec.heads // self._spec.kv_heads, 1)
+    def _mask(self, row: Row, window: int) -> Tensor:
+        before = min(row.start, window - 1)  # cached positions that the row's first can see
+        hidden = self._empty[0].new_full((row.length, before + row.length), -torch.inf)
+        return (hidden.triu(before + 1) + hidden.tril(before - window)).repeat(
+            self._spec.heads // self._spec.kv_heads, 1
+        )
 
     @staticmethod
     def _fit(caches: list[Tensor], kept: int, needed: int) -> None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from infercore import Batch, Capabilities, EngineConfig, EngineError, Shard, Tun
 from infercore.contract import Array, Costs, DeviceFigures
 from infercore_torch import devices
 from infercore_torch.arena import Arena
+from infercore_torch.attentions import Attention, attentions_of
 from infercore_torch.decoder import Decoder
 from infercore_torch.kernels import Kernels
 from infercore_torch.packing import Packed
@@ -44,7 +44,7 @@ class TorchEngine(TunedEngine):
         """What this path needs beside the weights, the activations and the cached positions. It is linear."""
 
     @abstractmethod
-    def start(self, shard: Shard, kv_tokens: int, rotary: Tensor | None) -> None:
+    def start(self, shard: Shard, kv_tokens: int, attentions: list[Attention]) -> None:
         """Make the cache, once the decoder is loaded."""
 
     @abstractmethod
@@ -73,7 +73,7 @@ class TorchEngine(TunedEngine):
             reads_checkpoint=True,
             device=str(self.device),
             precision=self.precision.name,
-            weight_bytes=layers * self._layer_bytes + is_last * costs.head_bytes,
+            weight_bytes=layers * (self._layer_bytes - costs.idle_bytes) + is_last * costs.head_bytes,
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
@@ -114,13 +114,10 @@ class TorchEngine(TunedEngine):
 
     def _load(self, shard: Shard, kv_tokens: int) -> None:
         weights = Loader(self.checkpoint, self.precision, Arena(self.device), self.packed_product).load(shard)
-        self.decoder = Decoder(weights, self.spec.mlp, self.kernels)
-        rotary = None
-        if self.spec.attention.rotary is not None:
-            tables = self.spec.attention.rotary.tables(self.config.max_context)
-            rotary = torch.from_numpy(np.stack(tables, 1)).to(self.device)
+        self.decoder = Decoder(weights, self.spec, self.kernels)
+        attentions = attentions_of(self.spec, shard, self.config.max_context, self.device)
         devices.return_unused_memory(self.device)
-        self.start(shard, kv_tokens, rotary)
+        self.start(shard, kv_tokens, attentions)
 
     @property
     def _layer_bytes(self) -> int:
@@ -132,10 +129,11 @@ class TorchEngine(TunedEngine):
         cache = 2 * spec.attention.kv_size * self.cache_dtype.itemsize
         # An estimate of the largest step's activations, and the rotary tables.
         tokens = min(self.prefill_chunk + config.max_sequences, config.max_context * config.max_sequences)
-        width = 2 * (spec.mlp_in_size + spec.qkv_size + spec.hidden_size)
-        workspace = 4 * (tokens * width + config.max_context * spec.attention.head_dim)
+        width = 2 * spec.activation_width
+        workspace = 4 * (tokens * width + (1 + bool(spec.local_layers)) * config.max_context * spec.attention.head_dim)
         return Costs(
             layer_bytes=self._layer_bytes + self.reserved_bytes(cache) - self.reserved_bytes(0),
+            idle_bytes=self.precision.bytes_of(spec.idle_parameters, self.precision.bits),
             head_bytes=table,
             first_bytes=table,
             last_bytes=4 * tokens * spec.vocab_size,

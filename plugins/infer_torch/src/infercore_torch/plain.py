@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infercore import Batch, EngineConfig, Shard
 from infercore.contract import Array
+from infercore_torch.attentions import Attention
 from infercore_torch.contiguous import GROWTH, ContiguousCache
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import twins
@@ -38,9 +39,8 @@ class PlainEngine(TorchEngine):
         scores = 2 * 4 * self.spec.attention.heads * self.prefill_chunk * self.config.max_context  # if not fused
         return bytes_per_token * GROWTH * self.config.max_sequences + scores
 
-    def start(self, shard: Shard, kv_tokens: int, rotary: Tensor | None) -> None:
-        layers = shard.get_layer_count()
-        self._cache = ContiguousCache(self.spec.attention, layers, rotary, self.cache_dtype, self.device)
+    def start(self, shard: Shard, kv_tokens: int, attentions: list[Attention]) -> None:
+        self._cache = ContiguousCache(attentions, self.cache_dtype, self.device)
 
     def compute(self, batch: Batch, wanted: Array) -> Tensor:
         indexes = np.concatenate([np.arange(row.start, row.start + row.length) for row in batch.rows])

@@ -1,10 +1,11 @@
 """One shard's weights on a device, read a tensor at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,12 +33,23 @@ class Norm:
 
 @dataclass(frozen=True)
 class Layer:
+    """None is what the model lacks.
+
+    Attributes:
+        head_gains: Float32 `[heads + kv_heads, head_dim]`, for the norms of the query and key heads.
+        router: Float32 `[experts, H]`.
+        mlps: The two products of the MLP, or of each expert.
+    """
+
     attention_norm: Norm
     qkv: Product
+    head_gains: Tensor | None
     attention_out: Product
-    mlp_norm: Norm
-    mlp_in: Product
-    mlp_out: Product
+    attention_post_norm: Norm | None
+    mlp_norm: Norm | None
+    router: Tensor | None
+    mlps: tuple[tuple[Product, Product], ...]
+    mlp_post_norm: Norm | None
 
 
 @dataclass(frozen=True)
@@ -79,17 +91,31 @@ class Loader:
         return Weights(embedding, positions, tuple(map(self._layer, shard.layers)), head)
 
     def _layer(self, index: int) -> Layer:
-        def product(name: str) -> Product:
-            return self._product(name, *self._matrix(name, index, self.precision.bits))
+        spec, read = self.checkpoint.spec, self.checkpoint.weights.read
+        names, head_gains = spec.names, None
 
+        def product(name: str, expert: int | None = None) -> Product:
+            return self._product(name, *self._matrix(name, index, self.precision.bits, expert))
+
+        def post_norm(name: str) -> Norm | None:  # its result joins the float32 stream, and may not fit float16
+            return replace(self._norm(name, index), dtype=torch.float32) if names.parts(name) else None
+
+        if names.query_norm is not None:
+            counts = {"query_norm": spec.attention.heads, "key_norm": spec.attention.kv_heads}
+            gains = [np.tile(read(name, index).weight, (count, 1)) for name, count in counts.items()]
+            head_gains = place(np.concatenate(gains), torch.float32, self.arena)
+        experts = range(spec.mlp.experts.count) if spec.mlp.experts else [None]
         return_unused_memory(self.arena.device)
         return Layer(
             attention_norm=self._norm("attention_norm", index),
             qkv=product("qkv"),
+            head_gains=head_gains,
             attention_out=product("attention_out"),
-            mlp_norm=self._norm("mlp_norm", index),
-            mlp_in=product("mlp_in"),
-            mlp_out=product("mlp_out"),
+            attention_post_norm=post_norm("attention_post_norm"),
+            mlp_norm=self._norm("mlp_norm", index) if names.mlp_norm else None,
+            router=place(read("router", index).weight, torch.float32, self.arena) if names.router else None,
+            mlps=tuple((product("mlp_in", expert), product("mlp_out", expert)) for expert in experts),
+            mlp_post_norm=post_norm("mlp_post_norm"),
         )
 
     def _norm(self, name: str, layer: int | None) -> Norm:
@@ -98,8 +124,10 @@ class Loader:
         gain = place(stored.weight, torch.float32, self.arena)
         return Norm(self.checkpoint.spec.norm, gain, bias, self.precision.dtype)
 
-    def _matrix(self, name: str, layer: int | None, bits: int | None) -> tuple[_Matrix, Tensor | None]:
-        stored, dtype = self.checkpoint.weights.read(name, layer), self.precision.dtype
+    def _matrix(
+        self, name: str, layer: int | None, bits: int | None, expert: int | None = None
+    ) -> tuple[_Matrix, Tensor | None]:
+        stored, dtype = self.checkpoint.weights.read(name, layer, expert), self.precision.dtype
         bias = None if stored.bias is None else place(stored.bias, dtype, self.arena)
         if bits is None:
             return place(stored.weight, dtype, self.arena), bias

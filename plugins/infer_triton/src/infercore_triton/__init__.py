@@ -20,6 +20,7 @@ def infercore_engines() -> list[EngineSpec]:
             dtypes=("float32", "float16", "bfloat16"),  # the engine on the server has the last word
             quantizations=("none", "int8", "int4"),
             options=("url", "model"),
+            features=None,
             reads_weights=False,
         )
     ]

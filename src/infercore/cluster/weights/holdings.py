@@ -18,7 +18,7 @@ from infercore.contract import ModelError, Shard
 from infercore.engine import machine
 from infercore.engine.sizes import format_size
 from infercore.models import Checkpoint, Family
-from infercore.models.source import CONFIG, WEIGHTS, FolderSource
+from infercore.models.source import CONFIG, MERGES, TOKENIZER, WEIGHTS, FolderSource
 from infercore.models.tensors import read_index
 
 _REVISION = re.compile(r"[0-9a-f]{40}")
@@ -65,7 +65,7 @@ class Holdings:
     async def fetch(self, shard: Shard, head: Origin, tell: Callable[[str], None]) -> None:
         if (mirror := self._mirror) is None:
             return
-        offered, names, told = self._offered, self.checkpoint.spec.names, -float(_TELL_EVERY_S)
+        offered, spec, told = self._offered, self.checkpoint.spec, -float(_TELL_EVERY_S)
 
         def progress(done: int, total: int) -> None:
             nonlocal told
@@ -79,7 +79,7 @@ class Holdings:
                 origin = HubOrigin(offered.repository, offered.revision, head) if offered.repository else head
                 self._opened = origin, await mirror.open(offered.small_files, head, origin)
             origin, files = self._opened
-            tensors = names.tensors(shard, files)
+            tensors = spec.tensors(shard, files)
             if absent := [tensor for tensor in tensors if tensor not in files]:
                 raise ModelError(f"The weights have no tensor {absent[0]}, which {CONFIG} implies.")
             await mirror.fetch({tensor: files[tensor] for tensor in tensors}, origin, progress)
@@ -93,5 +93,5 @@ def _whole_in_hub_cache(offered: pb.Checkpoint) -> Path | None:
     if not isinstance(config, str):
         return None
     index = read_index(folder := Path(config).parent)
-    needed = {*offered.small_files, *(index.values() if index else [WEIGHTS])}
+    needed = {TOKENIZER, MERGES} & set(offered.small_files) | set(index.values() if index else [WEIGHTS])
     return folder if needed <= {path.name for path in folder.iterdir()} else None

@@ -8,7 +8,7 @@ from infercore.contract import ModelError, Shard
 from infercore.models import Checkpoint
 from infercore.models.checkpoint import source_of
 from infercore.models.hub import HubSource
-from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX
+from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX, small_files
 from infercore.models.tensors import read_index
 
 
@@ -16,12 +16,12 @@ class Library:
     """Its methods block. A node can ask only for the checkpoint's own files, whatever else is in the folder."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._names, self._source = checkpoint.spec.names, source_of(checkpoint)
+        self._spec, self._source = checkpoint.spec, source_of(checkpoint)
         folder = self._source.folder
         self._index = read_index(folder)
         self._weights = sorted(set(self._index.values())) if self._index else [WEIGHTS]
-        used = [name for name in SMALL_FILES if name != WEIGHTS_INDEX or self._index]
-        self._small = {name: (folder / name).stat().st_size for name in used if (folder / name).is_file()}
+        used = small_files([name for name in SMALL_FILES if (folder / name).is_file()])
+        self._small = {name: (folder / name).stat().st_size for name in used if name != WEIGHTS_INDEX or self._index}
 
     @property
     def fingerprint(self) -> str:
@@ -38,7 +38,7 @@ class Library:
     def fetch(self, shard: Shard) -> None:
         """Download the files of a shard that the head itself may have to run."""
         index = self._index or {}
-        for file in {index.get(name, WEIGHTS) for name in self._names.tensors(shard, index)}:
+        for file in {index.get(name, WEIGHTS) for name in self._spec.tensors(shard, index)}:
             self._source.fetch(file)
 
     def piece(self, wanted: pb.Range) -> pb.Piece:

@@ -100,7 +100,7 @@ class Offer(_message.Message):
     def __init__(self, engine: _Optional[str] = ..., memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ...) -> None: ...
 
 class Costs(_message.Message):
-    __slots__ = ("layer_bytes", "head_bytes", "first_bytes", "last_bytes", "tied_bytes", "stage_bytes", "cache_bytes", "device", "device_memory", "bandwidth")
+    __slots__ = ("layer_bytes", "head_bytes", "first_bytes", "last_bytes", "tied_bytes", "stage_bytes", "cache_bytes", "device", "device_memory", "bandwidth", "idle_bytes")
     LAYER_BYTES_FIELD_NUMBER: _ClassVar[int]
     HEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     FIRST_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class Costs(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
+    IDLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     layer_bytes: int
     head_bytes: int
     first_bytes: int
@@ -121,7 +122,8 @@ class Costs(_message.Message):
     device: str
     device_memory: int
     bandwidth: float
-    def __init__(self, layer_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., first_bytes: _Optional[int] = ..., last_bytes: _Optional[int] = ..., tied_bytes: _Optional[int] = ..., stage_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_memory: _Optional[int] = ..., bandwidth: _Optional[float] = ...) -> None: ...
+    idle_bytes: int
+    def __init__(self, layer_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., first_bytes: _Optional[int] = ..., last_bytes: _Optional[int] = ..., tied_bytes: _Optional[int] = ..., stage_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., idle_bytes: _Optional[int] = ...) -> None: ...
 
 class Capabilities(_message.Message):
     __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes")

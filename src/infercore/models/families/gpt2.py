@@ -2,7 +2,8 @@
 
 from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
-from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec, Stored, WeightNames
+from infercore.models.names import Stored, WeightNames
+from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
 
 
 def read(config: Config) -> DecoderSpec:

@@ -3,8 +3,9 @@
 from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
-from infercore.models.rotary import read_rotary
-from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec, Stored, WeightNames
+from infercore.models.names import Stored, WeightNames
+from infercore.models.rotary import read_rotary, rope_settings, usable_context
+from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
 
 
 def read(config: Config) -> DecoderSpec:
@@ -15,20 +16,21 @@ def read(config: Config) -> DecoderSpec:
         raise ModelError(f"config.json has {heads} attention heads, which {kv_heads} key and value heads cannot share.")
     config.require("rope_interleaved", False)
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
+    rope = rope_settings(config)
     embedding = Stored("model.embed_tokens")
     layer = "model.layers.{layer}"
     return DecoderSpec(
         n_layers=config.count("num_hidden_layers"),
         hidden_size=hidden_size,
         vocab_size=config.count("vocab_size"),
-        context_length=config.count("max_position_embeddings", 2048),
+        context_length=usable_context(rope, config.count("max_position_embeddings", 2048)),
         norm=NormSpec("rms", config.number("rms_norm_eps", 1e-6)),
         attention=AttentionSpec(
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
             scale=head_dim**-0.5,
-            rotary=read_rotary(config, head_dim),
+            rotary=read_rotary(rope, head_dim),
         ),
         mlp=MlpSpec(
             size=config.count("intermediate_size"),

@@ -39,6 +39,7 @@ def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> T
         totals,
         table_width=layout.table.shape[1],
         scale=spec.scale,
+        window=spec.window or 0,
         kv_heads=spec.kv_heads,
         group=group,
         head_dim=spec.head_dim,
@@ -71,6 +72,7 @@ def _attend(
     totals: tl.tensor,
     table_width: tl.int32,
     scale: tl.constexpr,
+    window: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     head_dim: tl.constexpr,
@@ -89,12 +91,17 @@ def _attend(
     queries = tl.load(qkv + (tokens * kv_heads * (group + 2) + heads)[:, None] * head_dim + dims, inside, 0.0)
 
     length = tl.max(positions) + 1
-    span = tl.cdiv(tl.cdiv(length, key_block), splits) * key_block
-    end = tl.minimum((split + 1) * span, length)
+    skipped = 0
+    if window > 0:
+        earliest = tl.load(places + first * 3 + 1)
+        positions = tl.where(is_live, positions, earliest)  # so that every lane sees some key
+        skipped = tl.maximum(earliest + 1 - window, 0) // key_block * key_block
+    span = tl.cdiv(tl.cdiv(length - skipped, key_block), splits) * key_block
+    end = tl.minimum(skipped + (split + 1) * span, length)
     best = tl.full((lane_block,), -1e30, tl.float32)  # finite, since a split may hold no key that a lane can see
     total = tl.zeros((lane_block,), tl.float32)
     mixed = tl.zeros((lane_block, dim_block), tl.float32)
-    for start in range(split * span, end, key_block):
+    for start in range(skipped + split * span, end, key_block):
         seen = start + tl.arange(0, key_block)
         page = tl.load(pages + seen // page_size, seen < end, 0).to(tl.int64)
         cached = cache + ((page * 2 * kv_heads + kv_head) * page_size + seen % page_size)[:, None] * head_dim + dims
@@ -103,6 +110,8 @@ def _attend(
         values = tl.load(cached + kv_heads * page_size * head_dim, is_written, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
+        if window > 0:
+            scores = tl.where(seen[None, :] > positions[:, None] - window, scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
         total = total * fade + tl.sum(weights, 1)

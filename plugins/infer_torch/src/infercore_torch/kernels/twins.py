@@ -63,9 +63,10 @@ def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> T
     _, positions, slots = layout.places.unbind(1)
     queries = qkv[:, : spec.query_size].view(len(qkv), spec.kv_heads, -1, spec.head_dim).float()
     gathered = cache[layout.table[slots]].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)  # [2, T, kv_heads, context, D]
-    is_later = torch.arange(gathered.shape[3], device=qkv.device) > positions[:, None]
-    keys, values = gathered.float().masked_fill(is_later[:, None, :, None], 0)  # what was never written may be NaN
-    scores = (queries @ keys.mT * spec.scale).masked_fill(is_later[:, None, None], -torch.inf)
+    behind = positions[:, None] - torch.arange(gathered.shape[3], device=qkv.device)
+    is_hidden = (behind < 0) | (behind >= (spec.window or gathered.shape[3]))
+    keys, values = gathered.float().masked_fill(is_hidden[:, None, :, None], 0)  # what was never written may be NaN
+    scores = (queries @ keys.mT * spec.scale).masked_fill(is_hidden[:, None, None], -torch.inf)
     mixed: Tensor = scores.softmax(-1) @ values
     return mixed.flatten(1).to(qkv.dtype)
 

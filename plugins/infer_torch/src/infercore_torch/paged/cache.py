@@ -8,7 +8,7 @@ from torch import Tensor
 
 from infercore import Row
 from infercore.contract import Array
-from infercore.models import AttentionSpec
+from infercore_torch.attentions import Attention
 from infercore_torch.decoder import Attend
 from infercore_torch.kernels import PAGE_SIZE, Kernels, Layout
 from infercore_torch.paged.pages import Pages
@@ -20,16 +20,15 @@ class PagedCache:
 
     def __init__(
         self,
-        spec: AttentionSpec,
-        layers: int,
+        attentions: Sequence[Attention],
         pages: int,
         table_shape: tuple[int, int],
-        rotary: Tensor | None,
         kernels: Kernels,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._spec, self._rotary, self._kernels = spec, rotary, kernels
+        self._attentions, self._kernels = attentions, kernels
+        spec, layers = attentions[0].spec, len(attentions)
         # No kernel reads a position before it is written.
         self._pool = torch.empty(layers, pages, 2, spec.kv_heads, PAGE_SIZE, spec.head_dim, dtype=dtype, device=device)
         self._layers = self._pool.unbind()
@@ -47,8 +46,9 @@ class PagedCache:
 
     def attention(self, layout: Layout) -> Attend:
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            self._kernels.rotate_and_store(qkv, self._layers[layer], layout, self._rotary, self._spec)
-            return self._kernels.attend(qkv, self._layers[layer], layout, self._spec)
+            own = self._attentions[layer]
+            self._kernels.rotate_and_store(qkv, self._layers[layer], layout, own.rotary, own.spec)
+            return self._kernels.attend(qkv, self._layers[layer], layout, own.spec)
 
         return attend
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from infercore import Batch, EngineConfig, EngineError, Row, RowOutput, SamplerSettings, Shard
 from infercore.contract import Array
 from infercore.sampling import NumpySampler
+from infercore_torch.attentions import Attention
 from infercore_torch.devices import is_out_of_memory
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import PAGE_SIZE, Kernels
@@ -64,7 +65,7 @@ class PagedEngine(TorchEngine):
         recorder: Callable[[torch.device], Recorder] | None,
     ) -> None:
         super().__init__(config, device, precision, kernels)
-        self._recorder = recorder
+        self._recorder = None if self.spec.mlp.experts else recorder
         self._guess: _Guess | None = None
         self._table_shape = config.max_sequences + 1, pages_for(config.max_context)
         # Each sequence may end inside a page, with a guess one position further. One more is for padding.
@@ -80,11 +81,9 @@ class PagedEngine(TorchEngine):
         table = 4 * self._table_shape[0] * self._table_shape[1]
         return sampling + graphs + table + (self._spare_pages + 1) * PAGE_SIZE * bytes_per_token
 
-    def start(self, shard: Shard, kv_tokens: int, rotary: Tensor | None) -> None:
-        layers, pages = shard.get_layer_count(), pages_for(kv_tokens) + self._spare_pages
-        self._cache = PagedCache(
-            self.spec.attention, layers, pages, self._table_shape, rotary, self.kernels, self.cache_dtype, self.device
-        )
+    def start(self, shard: Shard, kv_tokens: int, attentions: list[Attention]) -> None:
+        pages = pages_for(kv_tokens) + self._spare_pages
+        self._cache = PagedCache(attentions, pages, self._table_shape, self.kernels, self.cache_dtype, self.device)
         self._passes = Passes(self.spec, self.decoder, self._cache)
         try:
             if self._recorder is not None:
@@ -166,7 +165,7 @@ class PagedEngine(TorchEngine):
         for length in (self.prefill_chunk, 256, 32, 2):  # each takes other kernels
             self._passes.warm_up(length)
         if shard.is_last_layer():
-            settings = SamplerSettings(temperature=1, top_p=0.5, vocab_size=self.checkpoint.tokenizer.vocab_size)
+            settings = SamplerSettings(temperature=1, top_p=0.5, vocab_size=self.spec.vocab_size - 1)
             logits = torch.zeros(1, self.spec.vocab_size, dtype=self.precision.dtype, device=self.device)
             draw(logits, [NumpySampler(settings)], self.kernels)
         torch.cuda.synchronize(self.device)

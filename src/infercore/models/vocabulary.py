@@ -1,0 +1,102 @@
+"""Reads a folder's tokenizer, in any of the forms in which one is published."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from infercore.contract import ConfigError, ModelError
+from infercore.models.source import MERGES, TOKENIZER, TOOL_TEMPLATE, VOCABULARY, read_json
+from infercore.text.huggingface import HuggingFaceTokenizer
+
+_MAX_TEMPLATE_BYTES = 2**20
+_END_OF_TEXT = "<|endoftext|>"
+_LIKE_GPT2 = ("GPT2", "CodeGen")
+# How Qwen2 cuts text into words. It is part of that tokenizer's definition.
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def read_tokenizer(
+    folder: Path, end_ids: Iterable[int], embeddings: int, template: str | None = None
+) -> HuggingFaceTokenizer:
+    """A `template` takes the place of the folder's own."""
+    stated = {name: value for name, value in read_json(folder / "tokenizer_config.json").items() if value is not None}
+    config = read_json(folder / "special_tokens_map.json") | stated
+    if (folder / TOKENIZER).is_file():
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str((folder / TOKENIZER).read_text("utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"Cannot read {folder / TOKENIZER}: {error}. Fetch the file again.") from None
+    elif (folder / VOCABULARY).is_file() and (folder / MERGES).is_file():
+        config = {"eos_token": _END_OF_TEXT} | config
+        tokenizer = _from_merges(folder, config)
+    else:
+        raise ModelError(
+            f"{folder} has no {TOKENIZER}, nor {VOCABULARY} with {MERGES}. Give --tokenizer a Hugging Face id or a "
+            "folder that has them, or 'bytes'."
+        )
+    return HuggingFaceTokenizer(
+        tokenizer, config, {"default": template} if template else _templates(folder, config), end_ids, embeddings
+    )
+
+
+def read_template(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_TEMPLATE_BYTES + 1)
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read the chat template {path}: {error}.") from None
+    if len(data) > _MAX_TEMPLATE_BYTES or not text.strip():
+        raise ConfigError(f"The chat template {path} must be a Jinja file that is not empty, of at most 1 MiB.")
+    return text
+
+
+def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """By their names. Files take the place of all that `tokenizer_config.json` has."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE}
+    if found := {name: read_template(path) for name, path in files.items() if path.is_file()}:
+        return found
+    listed = config.get("chat_template")
+    if isinstance(listed, list):
+        listed = {entry.get("name"): entry.get("template") for entry in listed if isinstance(entry, dict)}
+    named = listed if isinstance(listed, dict) else {"default": listed}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
+
+
+def _from_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    """These two files do not say how text is cut into words, so that comes from the tokenizer's class."""
+    family = {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2"}.get(
+        read_json(folder / "config.json").get("model_type", "")
+    )
+    kind = str(config.get("tokenizer_class", family or "GPT2")).removesuffix("Fast").removesuffix("Tokenizer")
+    if kind not in (*_LIKE_GPT2, "Qwen2") or config.get("add_bos_token"):
+        what = "add_bos_token" if config.get("add_bos_token") else f"tokenizer_class {config.get('tokenizer_class')!r}"
+        raise ModelError(f"{folder} has {what}, for which infercore needs a {TOKENIZER}.")
+    try:
+        lines = (folder / MERGES).read_text("utf-8-sig").split("\n")
+        merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        added = read_json(folder / "added_tokens.json")
+        described = {int(index): fields for index, fields in config.get("added_tokens_decoder", {}).items()}
+        described = {index: {"content": text} for text, index in added.items()} | described
+        vocabulary = read_json(folder / VOCABULARY) | {fields["content"]: index for index, fields in described.items()}
+        tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
+        tokenizer.add_tokens([tokenizers.AddedToken(**fields) for _, fields in sorted(described.items())])
+    except Exception as error:
+        raise ModelError(f"Cannot read {VOCABULARY} and {MERGES} in {folder}: {error}. Fetch them again.") from None
+    named = [value for name, value in config.items() if name.endswith("_token")] + config.get(
+        "additional_special_tokens", []
+    )
+    texts = (value.get("content") if isinstance(value, dict) else value for value in named)
+    tokenizer.add_special_tokens([text for text in texts if isinstance(text, str) and text in vocabulary])
+    bytes_of = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=kind in _LIKE_GPT2)
+    tokenizer.pre_tokenizer, tokenizer.decoder = bytes_of, decoders.ByteLevel()
+    if kind == "Qwen2":
+        tokenizer.normalizer = normalizers.NFC()
+        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, bytes_of])
+    return tokenizer

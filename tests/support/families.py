@@ -1,0 +1,124 @@
+"""The families, each with tiny configs that use its options. The tests and the docs' table both come from this list."""
+
+import copy
+from dataclasses import dataclass
+
+from tests.support.checkpoints import BOS, EOS, LLAMA, VOCABULARY, write_tokenizer
+
+ENGINES = ("onnx", "torch", "mlx")
+
+
+@dataclass(frozen=True)
+class Family:
+    """`configs` are changes to `base`, by what they try."""
+
+    covers: str
+    base: dict
+    configs: dict
+    real_weights: str = "No"
+
+
+def _rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+_SHORT = {"original_max_position_embeddings": 32}
+_LIKE_LLAMA = {name: value for name, value in LLAMA.items() if name != "model_type"} | {"pad_token_id": None}
+_UNTIED = _LIKE_LLAMA | {"tie_word_embeddings": False}
+_LIKE_GPT2 = {"n_embd": 64, "n_head": 4, "n_layer": 4, "vocab_size": VOCABULARY, "eos_token_id": EOS}
+_WINDOW = {"sliding_window": 24}
+_QWEN_WINDOW = _WINDOW | {"use_sliding_window": True, "max_window_layers": 2}
+_FACTORS = {"short_factor": [1 + i / 4 for i in range(8)], "long_factor": [9.0] * 8}
+_GEMMA = _LIKE_LLAMA | _WINDOW | {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window_pattern": 3}
+_GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+_IMAGES = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 32,
+}
+
+FAMILIES = {
+    "llama": Family(
+        "Llama 2 and 3.x, and SmolLM2, with `linear`, `llama3` or `yarn` rotary scaling",
+        _LIKE_LLAMA,
+        {
+            "tied": {},
+            "untied with biases": {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True},
+            "wide heads": {"head_dim": 32, "num_key_value_heads": 1, "hidden_act": "gelu"},
+            "linear": _rope("linear", factor=4.0),
+            "llama3": _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_SHORT),
+            "yarn": _rope("yarn", factor=64.0, **_SHORT),
+            "yarn tuned": _rope(
+                "yarn", factor=64.0, beta_fast=4.0, truncate=False, mscale=2.0, mscale_all_dim=0.5, **_SHORT
+            ),
+        },
+        "SmolLM2-135M-Instruct",
+    ),
+    "mistral": Family(
+        "Mistral, with its sliding window", _UNTIED, {"window": _WINDOW, "no window": {"sliding_window": None}}
+    ),
+    "qwen2": Family("Qwen2 and 2.5", _LIKE_LLAMA, {"plain": _WINDOW, "window": _QWEN_WINDOW}),
+    "qwen3": Family("Qwen3", _UNTIED | {"head_dim": 32}, {"plain": {}, "yarn": _rope("yarn", factor=64.0, **_SHORT)}),
+    "phi3": Family(
+        "Phi-3 and 3.5. With `longrope`, the context is the original one, usually 4,096.",
+        _UNTIED,
+        {
+            "window": _WINDOW,
+            "partial longrope": {"hidden_size": 128, "original_max_position_embeddings": 128}
+            | _rope("longrope", partial_rotary_factor=0.5, **_FACTORS),
+        },
+    ),
+    "gemma3_text": Family("Gemma 3 270M and 1B", _GEMMA, {"plain": {}, "scaled": {"rope_parameters": _GEMMA_ROPES}}),
+    "gemma3": Family(
+        "The text of the larger Gemma 3 models",
+        {"text_config": _GEMMA, "vision_config": _IMAGES, "mm_tokens_per_image": 4, "eos_token_id": EOS},
+        {"text": {}},
+    ),
+    "gpt2": Family(
+        "GPT-2",
+        _LIKE_GPT2,
+        {"plain": {}, "unscaled": {"scale_attn_weights": False, "n_inner": 80, "activation_function": "relu"}},
+        "distilgpt2, on onnx and torch",
+    ),
+    "codegen": Family(
+        "CodeGen", _LIKE_GPT2 | {"n_embd": 256, "n_head": 8, "n_inner": 64}, {"partial": {"rotary_dim": 16}}
+    ),
+    "mixtral": Family("Mixtral", _UNTIED | {"num_local_experts": 4}, {"window": _WINDOW}),
+    "qwen3_moe": Family(
+        "Qwen3's mixtures of experts",
+        _UNTIED | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+        {"plain": {}, "renormalised": {"norm_topk_prob": True, "head_dim": 32} | _QWEN_WINDOW},
+    ),
+}
+CASES = {
+    f"{name} {case}": {"model_type": name, **family.base, **changes}
+    for name, family in FAMILIES.items()
+    for case, changes in family.configs.items()
+}
+
+
+def table():
+    rows = [
+        f"| `{name}` | {each.covers} | {', '.join(ENGINES)} | {each.real_weights} |" for name, each in FAMILIES.items()
+    ]
+    return "\n".join(["| `model_type` | Covers | Engines | Also run on real weights |", "|---|---|---|---|", *rows])
+
+
+def save_random(folder, config):
+    """Have `transformers` save a model, and return it. The weights are so large that a missing bias or gain shows."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config), bos_token_id=BOS)).eval()
+    for name, parameter in network.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in config["model_type"]
+        torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2 if parameter.shape[-1] <= 96 else 0.1)
+    network.save_pretrained(folder, max_shard_size="200KB")
+    write_tokenizer(folder)
+    return network
