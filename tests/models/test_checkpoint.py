@@ -44,9 +44,14 @@ def test_a_truncated_file_is_named(tmp_path, kept):
         ({"num_hidden_layers": None}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "3 key and value heads"),
         ({"hidden_act": "mish"}, "mish"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "short_factor"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "mistral", "layer_types": ["linear_attention"] * 4}, "linear_attention"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ.*--quantize int8"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"intermediate_size": 32}, r"gate_proj.*config\.json implies"),
         ({"attention_bias": True}, r"no tensor .*q_proj\.bias"),
@@ -97,6 +102,13 @@ def test_the_revision_follows_the_weights_even_if_size_and_time_do_not(tmp_path)
     for path, time in times.items():
         os.utime(path, ns=(time, time))
     assert Checkpoint(str(tmp_path)).revision != before
+
+
+def test_gguf_is_refused_with_what_to_use_instead(tmp_path):
+    (tmp_path / "model.Q4_0.gguf").touch()
+    for model in (tmp_path, tmp_path / "model.Q4_0.gguf"):
+        with pytest.raises(ModelError, match=r"GGUF.*--quantize int8"):
+            Checkpoint(str(model))
 
 
 def test_a_path_that_is_no_model_says_so(tmp_path):

@@ -41,6 +41,19 @@ def test_random_weights_fetch_only_the_config_and_do_not_spoil_a_real_start(hub)
     assert hub.run().stdout == hub.run(hub.folder).stdout != ""
 
 
+def test_a_revision_and_a_token_reach_the_hub(hub):
+    env = hub.env | {"HF_TOKEN": "hf_secret"}
+    assert infercore("run", "hi", "--max-tokens", 1, "--model", "org/tiny@v2", env=env).returncode == 0
+    assert hub.requests[0].startswith("/api/models/org/tiny/revision/v2")
+    assert {header for path, header in hub.asked if "org/tiny" in path} == {"Bearer hf_secret"}
+
+
+def test_a_model_that_has_only_a_pickle_is_not_downloaded(hub):
+    (hub.folder / "model.safetensors.index.json").rename(hub.folder / "pytorch_model.bin")
+    assert "infercore torch convert org/tiny NEW_FOLDER" in error_of(hub.run())
+    assert not any("/resolve/" in path for path in hub.requests)
+
+
 def test_a_wrong_name_gives_one_message(hub):
     assert "'org/typo' is not a folder, and cannot be fetched" in error_of(hub.run("org/typo"))
 

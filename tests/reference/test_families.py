@@ -1,20 +1,25 @@
 """Each option of each family, on a tiny checkpoint that `transformers` saves."""
 
 import json
+import re
 from dataclasses import replace
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 
 from infercore import LLM, ModelError, SamplingParams
 from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
+from infercore.plugins import Registry
 from infercore.testing.rig import rigged
 from infercore_torch.decoder import Decoder
+from tests.support.checkpoints import edit_json
 from tests.support.cluster import Cluster, complete
 from tests.support.engines import registry_of
 from tests.support.families import CASES, ENGINES, save_random, table
@@ -156,6 +161,26 @@ def test_the_tutorials_engine_runs_what_it_can_and_is_refused_the_rest_by_name(t
     save_random(tmp_path, CASES["mixtral window"])
     with pytest.raises(ModelError, match="needs experts, local_layers, which the numpy engine lacks"):
         LLM(tmp_path, **options)
+
+
+def test_the_family_that_the_docs_add_runs_on_every_engine(tmp_path):
+    page = (ROOT / "docs/writing-a-plugin.md").read_text("utf-8")
+    exec(re.search(r"## Adding a family.*?```python\n(.*?)```", page, re.DOTALL)[1], vars(plugin := ModuleType("mine")))
+    (registry := Registry.installed()).register(plugin)
+    granite = {"model_type": "granite", "attention_multiplier": 0.05}  # a Llama but for that
+    with torch.inference_mode():
+        expected = save_random(tmp_path, CASES["llama tied"] | granite)(torch.tensor([TEXT])).logits[0].numpy()
+    edit_json(tmp_path / "config.json", model_type="my_llama")
+    tensors = {name: tensor for path in tmp_path.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    names = {
+        name.replace("input_layernorm", "norm_1").replace("post_attention_layernorm", "norm_2"): name
+        for name in tensors
+    }
+    save_file({new: tensors[old] for new, old in names.items()}, tmp_path / "model.safetensors")
+    for engine in ENGINES:
+        assert (
+            np.abs(logits_of(tmp_path, {"engine": engine, "registry": registry}, [2, 4]) - expected).max() < TOLERANCE
+        )
 
 
 def test_the_docs_list_the_families_that_are_tested():

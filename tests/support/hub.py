@@ -11,11 +11,15 @@ COMMIT = "c" * 40
 
 
 class Hub(ThreadingHTTPServer):
-    """`requests` has the path of each request, and `ranges` the length of each range that was sent."""
+    """`requests` has the path of each request, and `ranges` the length of each range that was sent.
+
+    `asked` has each path with its authorisation.
+    """
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.requests, self.ranges, self.withheld, self.knows_ranges = folder, [], [], set(), True
+        self.asked = []
 
     def env_for(self, home):
         """For a machine that uses this hub, and keeps everything in the folder `home`."""
@@ -34,6 +38,7 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        self.server.asked.append((self.path, self.headers.get("Authorization")))
         name = self.path.rpartition("/")[2]
         if self.path.startswith("/api/models/org/tiny/revision"):
             siblings = [{"rfilename": path.name} for path in self.server.folder.iterdir()]

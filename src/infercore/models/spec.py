@@ -57,7 +57,7 @@ class ExpertsSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec:
-    """`down(activation(up(x)))`, or if gated, `down(activation(gate(x)) * up(x))`. With experts, this is one of them."""
+    """`down(activation(up(x)))`, or if gated, `down(activation(gate(x)) * up(x))`. With experts, each is such."""
 
     size: int
     activation: Activation

@@ -17,7 +17,7 @@ _CHATML = (
 
 
 class ByteTokenizer:
-    """`description` is `bytes`, or such as `bytes:offset=2,im_start=0,im_end=1`. A byte's id is its value plus `offset`.
+    """`description` is `bytes`, or like `bytes:offset=2,im_start=0,im_end=1`. A byte's id is its value plus `offset`.
 
     The markers follow the bytes by default. They may also take the ids of two bytes, such as control characters.
     """

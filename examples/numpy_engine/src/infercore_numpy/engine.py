@@ -1,4 +1,4 @@
-"""One decoder for any range of layers, of any family that infercore describes."""
+"""One decoder for any range of layers, of the families that need no further features."""
 
 import math
 from collections.abc import Callable

@@ -27,7 +27,7 @@ class Tensor:
 
 
 class Part:
-    """One file: a layer, the head or an embedding table. Its tensors are named like `qkv.weight` or `mlp_in.7.scales`."""
+    """One file: a layer, the head or an embedding table. Its tensors are such as `qkv.weight` or `mlp_in.7.scales`."""
 
     def __init__(self, name: str, matrix_format: Format) -> None:
         self.name = name

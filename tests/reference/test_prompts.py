@@ -1,0 +1,97 @@
+"""Tokenizers and chat templates, token for token against `transformers`."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from infercore.models import Checkpoint
+from infercore.models.hub import tokenizer_folder
+from infercore.models.vocabulary import read_tokenizer
+from tests.support.checkpoints import edit_json
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+TEXTS = [
+    "Hello, world! It'S 12345 o'clock.\r\n\n  def f():\n\t\treturn 'e\u0301 中文 😀'",
+    " <|endoftext|> x<|tool|>  ",
+    "#version",
+]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": "Météo <now> & 'here'",
+            "parameters": {"type": "object", "properties": {"town": {"type": "string"}}, "required": ["town"]},
+        },
+    }
+]
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"town": "Zürich", "days": 2}}}
+PLAIN = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Rain? {{ x }} "}]
+CALLED = [
+    *PLAIN,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": '{"rain": true}'},
+]
+# It uses what the templates of Llama 3, Qwen, Mistral and SmolLM3 use.
+TEMPLATE = """{{- bos_token }}
+{%- set state = namespace(calls=0) %}
+{%- if documents is not none %}{{ raise_exception('No documents') }}{% endif %}
+Year: {{ strftime_now('%Y') }}
+    {% if tools is not none %}
+        {% for tool in tools %}
+{{ tool | tojson(indent=4) }} {{ tool.function.parameters | tojson(separators=(',', ':'), sort_keys=True) }}
+        {% endfor %}
+    {% endif %}
+{% for message in messages[::-1][::-1] %}
+    {% if message.role == 'system' and loop.first %}{% continue %}{% endif %}
+<|im_start|>{{ message['role'] }}
+    {% generation %}{{ message.content.split('</think>')[-1] | trim }}{% endgeneration %}
+    {% for call in message.tool_calls | default([]) %}
+        {% set state.calls = state.calls + 1 %}
+{{ state.calls }}. {{ call.function | tojson }}
+    {% endfor %}
+{{- eos_token + '\\n' }}
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}
+"""
+
+
+async def assert_same_prompts(folder, reference):
+    ours = read_tokenizer(folder, [], 10**6)
+    for messages, tools in ((PLAIN, None), (PLAIN[1:], None), (PLAIN, TOOLS), (CALLED, TOOLS)):
+        expected = reference.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"]
+        assert await ours.encode(ours.render_chat(messages, tools), add_special_tokens=False) == expected
+
+
+async def test_a_real_template():
+    await assert_same_prompts(Checkpoint(SMOL).folder, AutoTokenizer.from_pretrained(SMOL))
+
+
+@pytest.mark.parametrize("in_files", [True, False], ids=["in files", "in the config"])
+@pytest.mark.parametrize(
+    "templates", [TEMPLATE, {"default": "{{ messages[-1].content }}", "tool_use": TEMPLATE}], ids=["one", "a list"]
+)
+async def test_a_template_with_tools_however_it_is_saved(tmp_path, templates, in_files):
+    reference = AutoTokenizer.from_pretrained(SMOL)
+    reference.chat_template = templates
+    reference.save_pretrained(tmp_path, save_jinja_files=in_files)
+    assert (tmp_path / "chat_template.jinja").exists() == in_files
+    await assert_same_prompts(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer"])
+async def test_a_vocabulary_with_merges_needs_no_tokenizer_json(tmp_path, kind):
+    model = json.loads((tokenizer_folder(GPT2) / "tokenizer.json").read_bytes())["model"]
+    (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]), "utf-8")
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=kind)
+    edit_json(tmp_path / "added_tokens.json", **{"<|tool|>": 50257, "\t\t": 50258})
+    ours, reference = read_tokenizer(tmp_path, [], 10**6), AutoTokenizer.from_pretrained(tmp_path)
+    assert (ours.vocab_size, ours.eos_token_ids) == (50259, {50256})
+    for text in TEXTS:
+        ids = reference.encode(text)
+        assert await ours.encode(text) == ids
+        assert await ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)
