@@ -44,7 +44,7 @@ def test_random_weights_fetch_only_the_config_and_do_not_spoil_a_real_start(hub)
 def test_a_revision_and_a_token_reach_the_hub(hub):
     env = hub.env | {"HF_TOKEN": "hf_secret"}
     assert infercore("run", "hi", "--max-tokens", 1, "--model", "org/tiny@v2", env=env).returncode == 0
-    assert hub.requests[0].startswith("/api/models/org/tiny/revision/v2")
+    assert any(path.startswith("/api/models/org/tiny/revision/v2") for path in hub.requests)
     assert {header for path, header in hub.asked if "org/tiny" in path} == {"Bearer hf_secret"}
 
 

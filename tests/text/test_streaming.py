@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from infercore.models import Checkpoint
-from infercore.text.huggingface import HuggingFaceTokenizer
+from infercore.models.vocabulary import read_tokenizer
 from infercore.text.stops import StopFilter
 from infercore.text.stream import StreamDecoder
 
@@ -26,7 +26,7 @@ def sentencepiece(tmp_path_factory):
     tokenizer.decoder = decoders.Sequence(steps)
     path = tmp_path_factory.mktemp("sentencepiece") / "tokenizer.json"
     tokenizer.save(str(path))
-    return HuggingFaceTokenizer(path, {}, [], len(pieces))
+    return read_tokenizer(path.parent, [], len(pieces))
 
 
 async def streamed(tokenizer, tokens, prompt=None):

@@ -79,7 +79,7 @@ def place(model_id: str | None, options: Options) -> Placement:
         max_sequences=options.max_sequences,
     )
     return Placement(
-        task, model, shape.n_layers, tuple(engines), registry, chosen_tokenizer(model, owner and file, options)
+        task, model, shape.n_layers, tuple(engines), registry, chosen_tokenizer(model, file if owner else None, options)
     )
 
 

@@ -79,7 +79,7 @@ def _from_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
         raise ModelError(f"{folder} has {what}, for which infercore needs a {TOKENIZER}.")
     try:
         lines = (folder / MERGES).read_text("utf-8-sig").split("\n")
-        merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
         added = read_json(folder / "added_tokens.json")
         described = {int(index): fields for index, fields in config.get("added_tokens_decoder", {}).items()}
         described = {index: {"content": text} for text, index in added.items()} | described

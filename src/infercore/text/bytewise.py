@@ -47,7 +47,7 @@ class ByteTokenizer:
         self.eos_token_ids = frozenset([markers[_END]] if self._markers else [])
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for part in re.split(r"(<\|im_(?:start|end)\|>)", text):
             ids += [self._markers[part]] if part in self._markers else [byte + self._offset for byte in part.encode()]
         return ids

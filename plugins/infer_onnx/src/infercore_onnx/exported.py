@@ -93,7 +93,7 @@ class Export:
         declared = self._inputs[name]
         if (dtype := _TYPES.get(declared.type.removeprefix("tensor(").removesuffix(")"))) is None:
             raise ModelError(f"The input {name} of {self._name} is a {declared.type}, which infercore cannot give.")
-        array = np.array(values, dtype)
+        array: Array = np.array(values, dtype)
         return array.reshape((1,) * (len(declared.shape) - array.ndim) + array.shape if declared.shape else ())
 
 

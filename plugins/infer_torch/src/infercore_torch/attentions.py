@@ -22,7 +22,9 @@ def attentions_of(spec: DecoderSpec, shard: Shard, context: int, device: torch.d
     """One for each layer of the shard."""
 
     def placed(own: AttentionSpec) -> Attention:
-        return Attention(own, own.rotary and torch.from_numpy(np.stack(own.rotary.tables(context), 1)).to(device))
+        if own.rotary is None:
+            return Attention(own, None)
+        return Attention(own, torch.from_numpy(np.stack(own.rotary.tables(context), 1)).to(device))
 
     kinds = {own: placed(own) for own in set(map(spec.attention_of, shard.layers))}
     return [kinds[spec.attention_of(layer)] for layer in shard.layers]

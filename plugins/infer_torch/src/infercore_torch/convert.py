@@ -45,7 +45,7 @@ def convert(model: str, target: Path) -> None:
             path for pattern in _KEPT for path in source.glob(pattern) if not path.name.endswith(".index.json")
         }:
             shutil.copyfile(path, folder / path.name)
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, file in enumerate(files, 1):
             name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
             save_file(tensors := _read(source / file), folder / name, {"format": "pt"})
