@@ -2,6 +2,7 @@
 
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import ZipFile
@@ -20,7 +21,7 @@ PINNED = ("--constraint", str(ROOT / "constraints.txt"))
 PROTO = ROOT / "src/infercore/cluster/wire/node.proto"
 EXAMPLE = "examples/numpy_engine"
 # Most of the cluster's tests only wait, so there are more workers than cores.
-PYTEST = ("pytest", "--numprocesses=4", "--dist=loadfile")
+PYTEST = ("pytest", "--numprocesses=4", "--dist=loadfile", "--no-loadscope-reorder")
 NO_SERVER = "NVIDIA builds the Triton server only for Linux."
 
 
@@ -46,18 +47,20 @@ def lint(session: nox.Session) -> None:
 @nox.session(tags=["matrix"])
 def together(session: nox.Session) -> None:
     """Strict mypy and every test, with all the plugins installed as the README says. It downloads two small models."""
-    session.install(*PINNED, *group("test", "reference", "types"), f".[{EXTRAS}]")
-    session.run("pip", "check")
-    session.run("mypy")
-    if sys.platform == "linux":
-        install_triton_server(session)
+    with ThreadPoolExecutor() as pool:  # each of the two uses one core
+        server = pool.submit(install_triton_server, session) if sys.platform == "linux" else None
+        session.install("--no-compile", *PINNED, *group("test", "reference", "types"), f".[{EXTRAS}]")
+        session.run("pip", "check")
+        session.run("mypy")
+    if server is not None:
+        server.result()
         session.run(*PYTEST, *session.posargs)
     else:
         session.warn(f"{NO_SERVER} The tests that need it are left out.")
         session.run(*PYTEST, "--ignore=plugins/infer_triton", "-k", "not and_triton", *session.posargs)
 
 
-@nox.session(tags=["matrix"])
+@nox.session(default=False, tags=["matrix"])
 def example(session: nox.Session) -> None:
     """The tutorial's engine, as a distribution of its own: the conformance suite, and a stage of a cluster."""
     session.install(*group("test"), ".[onnx]")

@@ -27,7 +27,7 @@ def install(folder: Path) -> None:
         raise SystemExit(f"This Triton server needs one of these Pythons on the path: {', '.join(PYTHONS)}.")
     environment, server = folder / "python", folder / "wheel" / "pytriton" / "tritonserver"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    pip = [str(environment / "bin" / "python"), "-m", "pip", "install", "--quiet"]
+    pip = [str(environment / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-compile"]
     # With numpy 2, its Python backend says that it is ready and then returns empty tensors.
     subprocess.run([*pip, "numpy<2", *(f"--editable={ROOT / project}" for project in HOSTED)], check=True)
     if not server.exists():

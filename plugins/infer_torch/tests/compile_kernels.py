@@ -54,7 +54,7 @@ def launch_all(dtype, hidden, heads, kv_heads, head_dim, is_llama):
         fused.add_norm(empty(2, hidden, dtype=floats), update, norm)
     for activation in ("silu", "gelu", "gelu_tanh", "relu"):
         fused.activate(empty(2, 8 * hidden), MlpSpec(size=4 * hidden, activation=activation, gated=is_llama))
-    window = 1024 if head_dim == 256 else None  # as in Gemma 3
+    window = 1024 if head_dim == 256 or not is_llama else None  # so that both forms are compiled
     spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5, window=window)
     cache, table = empty(9, 2, kv_heads, PAGE_SIZE, head_dim), empty(65, 512, dtype=words)
     for tile_size in (1, 64 * kv_heads // heads):
