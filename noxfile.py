@@ -47,6 +47,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(tags=["matrix"])
 def together(session: nox.Session) -> None:
     """Strict mypy and every test, with all the plugins installed as the README says. It downloads two small models."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # only what is imported is compiled, and only once
     with ThreadPoolExecutor() as pool:  # each of the two uses one core
         server = pool.submit(install_triton_server, session) if sys.platform == "linux" else None
         session.install("--no-compile", *PINNED, *group("test", "reference", "types"), f".[{EXTRAS}]")

@@ -42,5 +42,6 @@ async def test_byte_markers_may_take_the_place_of_control_characters_or_be_absen
     tokenizer = ByteTokenizer("bytes:im_start=2,im_end=3", 256)
     assert (await tokenizer.encode("<|im_start|>a<|im_end|>"), tokenizer.eos_token_ids) == ([2, 97, 3], {3})
     assert (await tokenizer.decode([2, 0xC3, 0xA9, 3]), await tokenizer.token_bytes(3)) == ("é", b"<|im_end|>")
+    assert ByteTokenizer("bytes:im_end=0", 256).eos_token_ids == {0}
     with pytest.raises(RequestError, match="no chat template"):
         ByteTokenizer("bytes", 256).render_chat(MESSAGES)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer, models, normalizers
 from transformers import AutoTokenizer
 
 from infercore.models import Checkpoint
@@ -78,6 +79,19 @@ async def test_a_template_with_tools_however_it_is_saved(tmp_path, templates, in
     reference.chat_template = templates
     reference.save_pretrained(tmp_path, save_jinja_files=in_files)
     assert (tmp_path / "chat_template.jinja").exists() == in_files
+    await assert_same_prompts(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+async def test_a_tokenizer_like_llama_2s_puts_spaces_where_transformers_does(tmp_path, legacy):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "[", "▁["]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "[")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    template = "{% for m in messages %}{{ bos_token }}[INST] {{ m.content }} [/INST]{{ eos_token }}{% endfor %}"
+    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=legacy, **special)
     await assert_same_prompts(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
 
 

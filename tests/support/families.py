@@ -77,7 +77,7 @@ FAMILIES = {
     "gemma3": Family(
         "The text of the larger Gemma 3 models",
         {"text_config": _GEMMA, "vision_config": _IMAGES, "mm_tokens_per_image": 4, "eos_token_id": EOS},
-        {"text": {}},
+        {"text": {}, "untied": {"tie_word_embeddings": False}},
     ),
     "gpt2": Family(
         "GPT-2",

@@ -17,7 +17,7 @@ def chosen_tokenizer(model: Checkpoint | ModelInfo, file: Path | None, options: 
         return None
     if isinstance(model, ModelInfo) and file is None:
         raise ConfigError("This model is built into its engine, with its tokenizer and its chat template.")
-    template = None if options.chat_template is None else read_template(Path(options.chat_template).expanduser())
+    template = None if options.chat_template is None else read_template(Path(os.path.expanduser(options.chat_template)))
     embeddings = (model.spec if isinstance(model, Checkpoint) else model).vocab_size
     named = None if options.tokenizer is None else os.fspath(options.tokenizer)
     if named is not None and named.partition(":")[0] == bytewise.NAME:

@@ -44,6 +44,8 @@ class HubSource:
             return folder
         try:
             return self._download_small_files(revision)
+        except ModelError:
+            raise
         except Exception:
             if not has_tokenizer:
                 raise
@@ -58,7 +60,7 @@ class HubSource:
     def _download_small_files(self, revision: str) -> Path:
         names = _listing(self.repository, revision)
         if CONFIG not in names or not names & {WEIGHTS, WEIGHTS_INDEX}:
-            advice = other_weights(self.repository, names)
+            advice = other_weights(f"{self.repository}@{revision}".removesuffix("@main"), names)
             raise ModelError(f"{self.repository} is not a checkpoint with a {CONFIG} and safetensors. {advice}")
         return _download(self.repository, revision, small_files(names))
 

@@ -24,9 +24,9 @@ SMALL_FILES = (
     TOKENIZER,
     *_WITHOUT_TOKENIZER,
     "special_tokens_map.json",
-    "tokenizer_config.json",
     "chat_template.jinja",
     TOOL_TEMPLATE,
+    "tokenizer_config.json",  # the last of the tokenizer's, for the same reason as the config
     "generation_config.json",
     WEIGHTS_INDEX,
     CONFIG,  # last: after an interrupted download it is missing, and the next start carries on

@@ -31,6 +31,7 @@ def read_tokenizer(
             tokenizer = tokenizers.Tokenizer.from_str((folder / TOKENIZER).read_text("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"Cannot read {folder / TOKENIZER}: {error}. Fetch the file again.") from None
+        _settle_leading_space(tokenizer, config)
     elif (folder / VOCABULARY).is_file() and (folder / MERGES).is_file():
         config = {"eos_token": _END_OF_TEXT} | config
         tokenizer = _from_merges(folder, config)
@@ -54,6 +55,15 @@ def read_template(path: Path) -> str:
     if len(data) > _MAX_TEMPLATE_BYTES or not text.strip():
         raise ConfigError(f"The chat template {path} must be a Jinja file that is not empty, of at most 1 MiB.")
     return text
+
+
+def _settle_leading_space(tokenizer: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """Llama 2's file puts a space after every special token. `transformers` does so only if the config says `legacy`."""
+    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and not config.get("legacy")
+    if is_llama and tokenizer.normalizer is not None and tokenizer.normalizer.normalize_str("a") == "\u2581a":
+        scheme = "never" if config.get("add_prefix_space") is False else "first"
+        tokenizer.normalizer = normalizers.Sequence([])
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
@@ -88,9 +98,8 @@ def _from_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
         tokenizer.add_tokens([tokenizers.AddedToken(**fields) for _, fields in sorted(described.items())])
     except Exception as error:
         raise ModelError(f"Cannot read {VOCABULARY} and {MERGES} in {folder}: {error}. Fetch them again.") from None
-    named = [value for name, value in config.items() if name.endswith("_token")] + config.get(
-        "additional_special_tokens", []
-    )
+    named = [value for name, value in config.items() if name.endswith("_token")]
+    named += further if isinstance(further := config.get("additional_special_tokens"), list) else []
     texts = (value.get("content") if isinstance(value, dict) else value for value in named)
     tokenizer.add_special_tokens([text for text in texts if isinstance(text, str) and text in vocabulary])
     bytes_of = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=kind in _LIKE_GPT2)

@@ -11,7 +11,8 @@ NAME = "bytes"
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% if tools %}{{ raise_exception('plain ChatML has no tools') }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
     "{{ '' }}"  # Jinja drops a line end that comes last
 )
 
@@ -41,10 +42,10 @@ class ByteTokenizer:
                 f"{description} needs two distinct markers and ids up to {highest}. The model has {embeddings}."
             )
         # A model with only the bytes has no markers, and so no chat.
-        self._markers = markers if max(markers.values()) < embeddings else {}
-        self._template = ChatTemplate(template or (_CHATML if self._markers else None))
+        self._markers = {text: token for text, token in markers.items() if token < embeddings}
+        self._template = ChatTemplate(template or (_CHATML if self._markers == markers else None))
         self.vocab_size = 1 + max(offset + 255, *self._markers.values(), 0)
-        self.eos_token_ids = frozenset([markers[_END]] if self._markers else [])
+        self.eos_token_ids = frozenset([markers[_END]] if _END in self._markers else [])
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         ids: list[int] = []

@@ -13,7 +13,7 @@ from infercore_onnx.convert import convert
 from infercore_onnx.decoder import Decoder
 from infercore_onnx.layout import Layout
 from infercore_onnx.precision import PRECISIONS
-from infercore_onnx.session import open_session
+from infercore_onnx.session import WINDOW_EXCESS, open_session
 from infercore_onnx.store import Store
 from infercore_onnx.tables import Table
 
@@ -122,7 +122,7 @@ def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
         return build_graph(spec, layout)
 
     builder = Path(__file__).with_name("graph.py").read_text("utf-8")
-    key = _digest(f"{builder} {spec} {[part.file_name for part in layout.graph_parts]}")
+    key = _digest(f"{builder} {WINDOW_EXCESS} {spec} {[part.file_name for part in layout.graph_parts]}")
     return store.ensure_graph(key, build)
 
 

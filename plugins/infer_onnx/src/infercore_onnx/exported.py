@@ -106,9 +106,10 @@ def describe(path: Path, max_context: int | None) -> ModelInfo:
         raise
     except Exception as error:
         raise ModelError(f"{path.name} does not run on a sequence of token ids: {error}") from None
-    config: Any = {}
-    with suppress(OSError, ValueError):  # as optimum leaves beside an export
-        config = dict(json.loads(path.with_name("config.json").read_bytes()))
+    config: dict[str, Any] = {}
+    for name in ("config.json", "generation_config.json"):  # as optimum leaves beside an export
+        with suppress(OSError, TypeError, ValueError):
+            config |= json.loads(path.with_name(name).read_bytes())
     stated = config.get("max_position_embeddings", config.get("n_positions"))
     limits = (None if export.past else export.fixed_length), stated if type(stated) is int else None, max_context
     listed = config.get("eos_token_id")
@@ -132,8 +133,10 @@ class ExportedEngine(TunedEngine):
         self._export = export = Export(path, config.device or "cpu", config.threads)
         self._caches: dict[str, tuple[list[int], list[Array]]] = {}
         per_token = sum(each.itemsize * int(np.prod(each.shape[:-2])) * each.shape[-1] for each in export.empty_past())
+        # Weights that are kept outside the graph are in a file such as model.onnx.data or model.onnx_data.
+        size = sum(each.stat().st_size for each in path.parent.iterdir() if each.name.startswith(path.name))
         return Capabilities(
-            kv_tokens=config.kv_capacity(path.stat().st_size, 2 * per_token or 8),  # a step copies the past
+            kv_tokens=config.kv_capacity(size, 2 * per_token or 8),  # a step copies the past
             fork=True,
             rewind=True,
             device=config.device or "cpu",

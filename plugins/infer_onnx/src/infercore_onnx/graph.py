@@ -25,6 +25,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 from infercore.models import DecoderSpec, ExpertsSpec
 from infercore_onnx.layout import Layout, Part
 from infercore_onnx.precision import FLOAT_BITS
+from infercore_onnx.session import WINDOW_EXCESS
 
 _MICROSOFT = "com.microsoft"
 _INT8_ACTIVATIONS = 4  # MatMulNBits's accuracy_level
@@ -132,7 +133,7 @@ class _Builder:
                 kv_num_heads=spec.kv_heads,
                 scale=spec.scale,
                 do_rotary=int(bool(rotary)),
-                local_window_size=spec.window or -1,
+                local_window_size=spec.window - WINDOW_EXCESS if spec.window else -1,
             )
         )
         return self.project(part, "attention_out", self.op("GatherND", attended, "collect"))

@@ -10,6 +10,9 @@ from infercore_onnx.huge_pages import huge_pages
 _SUFFIX = "ExecutionProvider"
 _CPU = "CPUExecutionProvider"
 _REMOTE = "AzureExecutionProvider"  # part of every build, and calls a web service: it is no device
+WINDOW_EXCESS = int(tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 24))
+"""Before 1.24, the newest that Python 3.10 has, a sliding window did not count the position itself."""
+
 _FATAL_ONLY = 4  # errors reach us as exceptions, and need not be printed as well
 
 

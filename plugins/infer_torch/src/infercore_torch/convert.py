@@ -28,7 +28,7 @@ def run(arguments: list[str]) -> None:
     command.add_argument("model", help="A folder, or a Hugging Face id with an optional @revision.")
     command.add_argument("target", type=Path, help="A new folder.")
     options = parser.parse_args(arguments)
-    convert(options.model, target := options.target.expanduser())
+    convert(options.model, target := Path(os.path.expanduser(options.target)))
     print(f"Wrote {target}. Give that as --model.", file=sys.stderr)
 
 

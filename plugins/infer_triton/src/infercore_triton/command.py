@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from infercore import ConfigError
+from infercore import ConfigError, EngineError
 from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
 from infercore_triton import repository
@@ -20,9 +20,12 @@ def run(arguments: list[str]) -> None:
         raise ConfigError(f"--engine-option takes KEY=VALUE, not {wrong[0]!r}.")
     machine = {name: getattr(options, name) for name in ("engine", "threads", "memory")}
     machine["engine_options"] = dict(text.split("=", 1) for text in options.engine_option)
-    # All but the device, which the server may have and this machine not.
-    factory = EngineFactory(options.model, **machine, dtype=options.dtype, quantize=options.quantize)
-    if not (isinstance(factory.model, Checkpoint) and factory.spec.reads_weights):
+    try:  # all but the device, which the server may have and this machine not
+        factory = EngineFactory(options.model, **machine, dtype=options.dtype, quantize=options.quantize)
+    except EngineError:
+        print("This machine lacks the engine, so only Triton will check its settings.", file=sys.stderr)
+        factory = EngineFactory(options.model, engine="triton")
+    if not isinstance(factory.model, Checkpoint) or options.engine == "triton":
         raise ConfigError(f"Triton can host only an engine that runs a checkpoint, and {factory.spec.name} does not.")
     is_folder = os.path.isdir(os.path.expanduser(factory.config.model_id))
     model = str(factory.model.folder) if is_folder else factory.config.model_id

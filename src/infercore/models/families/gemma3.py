@@ -56,6 +56,9 @@ def read_text_part(config: Config) -> DecoderSpec:
     """The larger models come with a part for images, which is left unread."""
     if (text := config.section("text_config")) is None:
         raise ModelError("config.json needs a text_config.")
+    text = text.with_values(
+        tie_word_embeddings=config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
+    )
     spec, every = read(text), ("embedding", *NORMS, *MATRICES, "final_norm", "head")
     return replace(
         spec, names=_changed(spec.names, every, lambda part: replace(part, name=f"language_model.{part.name}"))

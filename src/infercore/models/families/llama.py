@@ -8,15 +8,18 @@ from infercore.models.rotary import read_rotary, rope_settings, usable_context
 from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
 
 
-def read(config: Config) -> DecoderSpec:
+def read(config: Config, *, turns_in_part: bool = False) -> DecoderSpec:
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_dim = config.count("head_dim", hidden_size // heads)
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise ModelError(f"config.json has {heads} attention heads, which {kv_heads} key and value heads cannot share.")
     config.require("rope_interleaved", False)
+    config.require("is_causal", True)
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     rope = rope_settings(config)
+    if not turns_in_part:
+        rope.require("partial_rotary_factor", 1)
     embedding = Stored("model.embed_tokens")
     layer = "model.layers.{layer}"
     return DecoderSpec(
