@@ -58,7 +58,7 @@ def read_template(path: Path) -> str:
 
 
 def _settle_leading_space(tokenizer: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Llama 2's file puts a space after every special token. `transformers` does so only if the config says `legacy`."""
+    """Llama 2's file puts a space after every special token. `transformers` does so only with `legacy`."""
     is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and not config.get("legacy")
     if is_llama and tokenizer.normalizer is not None and tokenizer.normalizer.normalize_str("a") == "\u2581a":
         scheme = "never" if config.get("add_prefix_space") is False else "first"

@@ -12,8 +12,8 @@ NAME = "bytes"
 _START, _END = "<|im_start|>", "<|im_end|>"
 _CHATML = (
     "{% if tools %}{{ raise_exception('plain ChatML has no tools') }}{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
-    "{{ '' }}"  # Jinja drops a line end that comes last
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{{ '' }}"  # Jinja drops a line end that comes last
 )
 
 
