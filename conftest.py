@@ -12,6 +12,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Tests run side by side, where a thread that spins while it waits takes a core from another test.
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
     if config.getoption("device") != "cuda":  # before anything imports Triton, which reads this once
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 

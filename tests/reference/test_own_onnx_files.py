@@ -116,7 +116,7 @@ def test_a_cached_export_of_distilgpt2_matches_its_original(tmp_path):
     )
     texts = ["Once upon a time", "The lighthouse keeper climbed the stairs. " * 40]
     expected = greedy(GPT2, [AutoTokenizer.from_pretrained(GPT2).encode(text) for text in texts], PARAMS.max_tokens)
-    with LLM(path, tokenizer=GPT2, max_context=1024) as llm:
+    with LLM(path, tokenizer=GPT2, max_context=1024, threads=1) as llm:
         for result, own in zip(llm.generate(texts, PARAMS), expected, strict=True):
             assert_matches(result, own)
             assert_scores_match(result, own)

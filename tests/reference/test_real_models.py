@@ -40,7 +40,7 @@ def engine(request):
 
 
 def test_one_prompt_at_a_time_matches_transformers(model, engine):
-    with LLM(model.id, engine=engine, device="cpu", dtype="float32") as llm:
+    with LLM(model.id, engine=engine, threads=1, device="cpu", dtype="float32") as llm:
         for text, prompt, expected in zip(PROMPTS, model.prompts, model.expected, strict=True):
             (result,) = llm.generate(text, replace(PARAMS, prompt_logprobs=0))
             assert (list(result.prompt_tokens), result.usage.cached_tokens) == (prompt, 0)
@@ -50,7 +50,7 @@ def test_one_prompt_at_a_time_matches_transformers(model, engine):
 
 @pytest.mark.parametrize("stages", [1, 2, 3])
 def test_a_batch_matches_transformers_cold_and_after_a_prefix_hit(model, engine, stages):
-    with LLM(model.id, engine=engine, device="cpu", dtype="float32", split=SPLITS[model.id][stages]) as llm:
+    with LLM(model.id, engine=engine, threads=1, device="cpu", dtype="float32", split=SPLITS[model.id][stages]) as llm:
         cold, warm = llm.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, PARAMS)
     for result, expected in zip(cold + warm, model.expected * 2, strict=True):
         assert_matches(result, expected)
@@ -79,7 +79,7 @@ def test_torch_in_16_bits_errs_no_more_than_about_as_much_as_transformers(model,
 
 @pytest.mark.parametrize(("quantize", "bound"), [("int8", 0.15), ("int4", 0.8)])
 def test_quantised_log_probabilities_stay_within_the_stated_bound(model, engine, quantize, bound):
-    with LLM(model.id, engine=engine, device="cpu", quantize=quantize) as llm:
+    with LLM(model.id, engine=engine, threads=1, device="cpu", quantize=quantize) as llm:
         results = llm.generate(PROMPTS[:5], SamplingParams(max_tokens=0, prompt_logprobs=0))
     actual = [score.logprob for result in results for score in result.prompt_logprobs]
     exact = [score for expected in model.expected[:5] for score in expected[2]]
@@ -90,7 +90,7 @@ def test_the_openai_client_chats_with_a_real_model(engine):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     with (
-        serving("--model", SMOL, "--engine", engine) as server,
+        serving("--model", SMOL, "--engine", engine, "--threads", 1) as server,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client,
     ):
         whole = client.chat.completions.create(model=SMOL, messages=messages)

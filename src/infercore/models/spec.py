@@ -138,9 +138,8 @@ class DecoderSpec:
     @property
     def activation_width(self) -> int:
         """How many numbers one position has in a layer's projections, for estimates of memory."""
-        return self.qkv_size + (self.mlp.experts.chosen if self.mlp.experts else 1) * (
-            self.mlp_in_size + self.hidden_size
-        )
+        experts = self.mlp.experts
+        return self.qkv_size + (experts.chosen * (self.mlp_in_size + self.hidden_size) if experts else self.mlp_in_size)
 
 
 @dataclass(frozen=True)

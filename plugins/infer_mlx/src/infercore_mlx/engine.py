@@ -156,7 +156,7 @@ class MlxEngine(TunedEngine):
         table = precision.bytes_of(spec.vocab_size * spec.hidden_size, table_bits)
         cache = 2 * spec.attention.kv_size * precision.floats.size
         tokens = min(_PREFILL_CHUNK + config.max_sequences, config.max_context * config.max_sequences)
-        width = 2 * spec.activation_width
+        width = 2 * (spec.activation_width + spec.hidden_size)
         return Costs(
             layer_bytes=self._layer_bytes + GROWTH * cache * config.max_sequences,  # with each cache's unused end
             idle_bytes=precision.bytes_of(spec.idle_parameters, self._bits),

@@ -129,7 +129,7 @@ class TorchEngine(TunedEngine):
         cache = 2 * spec.attention.kv_size * self.cache_dtype.itemsize
         # An estimate of the largest step's activations, and the rotary tables.
         tokens = min(self.prefill_chunk + config.max_sequences, config.max_context * config.max_sequences)
-        width = 2 * spec.activation_width
+        width = 2 * (spec.activation_width + spec.hidden_size)
         workspace = 4 * (tokens * width + (1 + bool(spec.local_layers)) * config.max_context * spec.attention.head_dim)
         return Costs(
             layer_bytes=self._layer_bytes + self.reserved_bytes(cache) - self.reserved_bytes(0),
