@@ -135,7 +135,8 @@ def test_a_server_that_is_away_or_was_restarted_gives_a_503_and_then_recovers(re
         stream.thread.join()
         assert "is not available" in stream.error
         assert server.http.get("/health").status_code == 503
-        triton.signal(signal.SIGCONT)
+        triton.kill()  # its Python backend may abort if it is thawed in the middle of a request
+        triton.start()
         recovers()
 
 
