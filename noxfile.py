@@ -69,6 +69,13 @@ def example(session: nox.Session) -> None:
     session.run("pytest", EXAMPLE, *session.posargs)
 
 
+@nox.session(default=False, tags=["matrix"])
+def lm_eval(session: nox.Session) -> None:
+    """lm-eval gets the same scores and answers from the server as from transformers."""
+    session.install(*PINNED, "httpx", "lm-eval[api,hf]", ".[onnx]")
+    session.run("python", "-m", "tools.check_lm_eval")
+
+
 @nox.session(python=nox.project.python_versions(PROJECT), default=False, tags=["matrix"])
 def core(session: nox.Session) -> None:
     """The core's tests that need no download, on the ONNX and dummy engines. Python 3.10 gets the oldest numpy."""

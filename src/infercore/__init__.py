@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from infercore.engine import EngineConfig, TunedEngine
     from infercore.llm import LLM, AsyncLLM
     from infercore.plugins import EngineSpec, hookimpl
-    from infercore.runtime import Choice, Delta, Generation, Result, Usage
+    from infercore.runtime import Choice, Delta, Generation, Result, Score, ToolCall, Usage
+    from infercore.sampling import LogitProcessor
 
 __version__ = "0.1.0"
 
@@ -49,6 +50,7 @@ __all__ = [
     "Generation",
     "InfercoreError",
     "InferenceEngine",
+    "LogitProcessor",
     "ModelError",
     "ModelInfo",
     "OverloadedError",
@@ -59,10 +61,12 @@ __all__ = [
     "Sampler",
     "SamplerSettings",
     "SamplingParams",
+    "Score",
     "Shard",
     "StepResult",
     "TokenLogprob",
     "Tokenizer",
+    "ToolCall",
     "TunedEngine",
     "UnavailableError",
     "Usage",
@@ -74,7 +78,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         # Names are imported on first use, so that `infercore --help` does not wait for numpy.
         if name in __all__:
-            for package in ("contract", "engine", "plugins", "runtime", "llm"):
+            for package in ("contract", "sampling", "engine", "plugins", "runtime", "llm"):
                 module = import_module(f"infercore.{package}")
                 if name in module.__all__:
                     return getattr(module, name)

@@ -63,7 +63,7 @@ async def assert_same_prompts(folder, reference):
     ours = read_tokenizer(folder, [], 10**6)
     for messages, tools in ((PLAIN, None), (PLAIN[1:], None), (PLAIN, TOOLS), (CALLED, TOOLS)):
         expected = reference.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"]
-        assert await ours.encode(ours.render_chat(messages, tools), add_special_tokens=False) == expected
+        assert await ours.encode(ours.render_chat(messages, {"tools": tools}), add_special_tokens=False) == expected
 
 
 async def test_a_real_template():

@@ -85,8 +85,8 @@ def test_a_seed_is_drawn_when_none_is_given():
 
 
 def test_a_default_that_is_not_applied_is_reported(caplog):
-    read_defaults({"repetition_penalty": 1.1})
-    assert "repetition_penalty" in caplog.text
+    read_defaults({"typical_p": 0.9})
+    assert "typical_p" in caplog.text
 
 
 def test_a_wrong_default_blames_the_file():

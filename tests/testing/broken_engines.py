@@ -118,6 +118,11 @@ class SameNoiseEachStep(ChangesRows):
         return replace(row, sampler=replace(row.sampler, position=row.length))
 
 
+class Unsteered(ChangesRows):
+    def changed(self, row, batch):
+        return replace(row, sampler=replace(row.sampler, steering=None))
+
+
 class NoAlternatives(ChangesRows):
     def changed(self, row, batch):
         return replace(row, logprobs=0)

@@ -24,6 +24,7 @@ CAUGHT_BY = {
     "FirstRowsDice": "each_row_of_a_batch_is_sampled_by_its_own_settings_and_position",
     "SameNoiseEachStep": "each_row_of_a_batch_is_sampled_by_its_own_settings_and_position",
     "NoAlternatives": "each_row_of_a_batch_is_sampled_by_its_own_settings_and_position",
+    "Unsteered": "a_steered_row_draws_what_its_sampler_does_and_reports_the_models_own_log_probability",
     "Eager": "importing_the_plugin_imports_no_framework",
 }
 
@@ -49,7 +50,7 @@ def test_each_fault_is_caught_by_its_check_and_sound_engines_pass(verdicts):
     assert {name: verdicts.pop((name, check)) for name, check in CAUGHT_BY.items()} == dict.fromkeys(
         CAUGHT_BY, "FAILED"
     )
-    assert len(verdicts) == 2 * 13
+    assert len(verdicts) == 2 * 14
     assert {case: word for case, word in verdicts.items() if word != "PASSED"} == {
         ("FourMethods", check): "SKIPPED"
         for check in (

@@ -63,9 +63,9 @@ async def test_token_bytes_spell_the_text(byte_level, sentencepiece):
 def test_text_ends_where_the_stop_string_begins_however_it_is_cut(pieces, stop):
     stops, text = StopFilter([stop]), ""
     for piece in pieces:
-        text += "" if stops.stopped else stops.push(piece)
+        text += "" if stops.matched else stops.push(piece)
     assert text + stops.flush() == "".join(pieces).partition(stop)[0]
-    assert stops.stopped == (stop in "".join(pieces))
+    assert bool(stops.matched) == (stop in "".join(pieces))
 
 
 def test_only_a_possible_beginning_is_held_back():

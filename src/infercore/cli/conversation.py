@@ -1,62 +1,48 @@
 """Prompts from the terminal, and answers to it."""
 
-import codecs
 import importlib
 import io
+import json
 import logging
 import re
-import signal
 import sys
 import time
 from contextlib import closing, suppress
+from dataclasses import asdict
 from typing import Any
 
+from infercore.cli.files import read_text
+from infercore.cli.loading import interruptible
 from infercore.cli.terminal import printable
 from infercore.contract import Message, RequestError, SamplingParams
 from infercore.llm import LLM
 
 logger = logging.getLogger(__name__)
 
-_MAX_PIPE_BYTES = 16 * 2**20
-
 
 def converse(
-    settings: dict[str, Any], params: SamplingParams, prompt: str | None, system: str | None, *, raw: bool
+    settings: dict[str, Any], params: SamplingParams, prompt: str | None, system: str | None, *, raw: bool, scores: bool
 ) -> None:
     if prompt is None and sys.stdin is None:
         raise RequestError("There is no prompt, and no input to read one from.")
     if prompt is None and not sys.stdin.isatty():
-        prompt = _read_pipe()
+        prompt = read_text(sys.stdin.buffer, "The input")
         prompt = prompt if raw else re.sub("\r\n?", "\n", prompt).strip()
-    if prompt == "":
+    if (prompt == "" and not (params.add_bos or params.suffix)) or (prompt is None and scores):
         raise RequestError("The prompt is empty.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can say things that this locale cannot
     history: list[Message] | None = None if raw else [] if system is None else [{"role": "system", "content": system}]
-    with _load(settings) as llm:
-        if prompt is not None:
+    with interruptible():
+        llm = LLM(**settings)
+    with llm:
+        if scores:
+            (score,) = llm.score([prompt or ""], params)
+            print(json.dumps(asdict(score) | {"total": score.total}))
+        elif prompt is not None:
             _take_turn(llm, params, history, prompt)
         else:
             _chat(llm, params, history)
-
-
-def _load(settings: dict[str, Any]) -> LLM:
-    # A loading thread cannot be interrupted, and leaves no file half written. So Ctrl-C ends the process at once.
-    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        return LLM(**settings)
-    finally:
-        signal.signal(signal.SIGINT, handler)
-
-
-def _read_pipe() -> str:
-    data = sys.stdin.buffer.read(_MAX_PIPE_BYTES + 1)
-    if len(data) > _MAX_PIPE_BYTES:
-        raise RequestError(f"The input is larger than the limit of {_MAX_PIPE_BYTES} bytes.")
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RequestError(f"The input is not UTF-8 text, from byte {error.start} on.") from None
 
 
 def _chat(llm: LLM, params: SamplingParams, history: list[Message] | None) -> None:
@@ -85,21 +71,29 @@ def _chat(llm: LLM, params: SamplingParams, history: list[Message] | None) -> No
 def _take_turn(llm: LLM, params: SamplingParams, history: list[Message] | None, text: str) -> None:
     """Print the answer to `text`, and add to `history` as much as was said. No history means no template."""
     question = {"role": "user", "content": text}
-    pieces, times, reason = [], [], None
+    pieces, calls, times, reason, has_reasoned, used = [], [], [], None, False, 0
     to_terminal = sys.stdout.isatty()
     started = time.perf_counter()
     try:
         with closing(llm.stream(text if history is None else [*history, question], params)) as deltas:
             for delta in deltas:
                 print(printable(delta.text) if to_terminal else delta.text, end="", flush=True)
+                print(printable(delta.reasoning_content), end="", file=sys.stderr, flush=True)
                 pieces.append(delta.text)
+                calls += [call.to_dict() for call in delta.tool_calls]
+                has_reasoned |= bool(delta.reasoning_content)
                 times += [time.perf_counter()] * len(delta.tokens)
-                reason = delta.finish_reason
+                reason, used = delta.finish_reason, delta.documents_used
     finally:
+        if has_reasoned:
+            print(file=sys.stderr)
         if pieces:
-            print(flush=True)
+            lines = [*[""] * (any(pieces) or not calls), *map(json.dumps, calls)]
+            print("\n".join(lines), flush=True)
             if history is not None:
                 history += [question, {"role": "assistant", "content": "".join(pieces)}]
+    if params.documents:
+        logger.info("%d of %d documents were used.", used, len(params.documents))
     if reason == "length" and len(times) != params.max_tokens:
         logger.warning("The answer reached the end of the context.")
     if len(times) > 1 and times[-1] > times[0]:

@@ -105,7 +105,7 @@ def cluster_settings(
 
 
 def with_options(*groups: Callable[..., dict[str, Any]]) -> Callable[[_Command], _Command]:
-    """Give a command the options of some groups. Its first parameter receives them as keyword arguments for `LLM`."""
+    """Give a command the options of some groups. Its first parameter receives what they return, in one dict."""
     shared = {group: inspect.signature(group).parameters for group in groups}
 
     def decorate(command: _Command) -> _Command:

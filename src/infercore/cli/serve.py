@@ -26,7 +26,7 @@ def serve(
         int, option("shutdown-timeout", "Seconds for answers to finish after SIGTERM.", "N", min=0, max=86_400)
     ] = 5,
 ) -> None:
-    """Serve a model through the OpenAI API."""
+    """Serve a model through the APIs of OpenAI, Anthropic and others."""
     import asyncio
 
     from infercore.server import serving

@@ -39,6 +39,7 @@ class Capabilities:
         weight_bytes: How many bytes of weights it reads to decode one token. None is unknown.
         generates: Unless it is None, the engine is the only stage, and `generate` takes the place of `step`. It has
             the options that the engine honours, of temperature, top_k, top_p, min_p, seed, ignore_eos and logprobs.
+        logit_processors: For an engine that samples in another process, the names of those installed there.
     """
 
     kv_tokens: int | None = None
@@ -52,6 +53,7 @@ class Capabilities:
     precision: str | None = None
     weight_bytes: int | None = None
     generates: tuple[str, ...] | None = None
+    logit_processors: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,21 +1,63 @@
 """What a caller asks of one generation."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Integral, Real
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
 
+from infercore.contract import checks, structures
 from infercore.contract.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
-MAX_STOP_STRINGS = 16
-MAX_STOP_LENGTH = 256
+MAX_DRY_RANGE = 16_384
+
+RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, 100),
+    "top_k": (int, -1, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "n": (int, 1, MAX_CHOICES),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "min_tokens": (int, 0, math.inf),
+    "repetition_penalty": (float, 0.01, 100),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "dry_multiplier": (float, 0, 100),
+    "dry_base": (float, 1, 100),
+    "dry_allowed_length": (int, 1, MAX_DRY_RANGE),
+    "dry_range": (int, -1, MAX_DRY_RANGE),
+}
+_SWITCHES = (
+    "ignore_eos",
+    "stop_on_eol",
+    "stop_on_double_eol",
+    "add_bos",
+    "parallel_tool_calls",
+    "continue_final_message",
+)
+_LISTS = {
+    "stop": lambda name, value: checks.strings(name, value, most=16, longest=256),
+    "stop_token_ids": checks.token_ids,
+    "banned_token_ids": checks.token_ids,
+    "bad_words": lambda name, value: checks.strings(name, value, most=256, longest=256),
+    "choices": lambda name, value: checks.strings(name, value, most=4096, longest=256),
+    "dry_sequence_breakers": checks.breakers,
+    "logit_bias": checks.biases,
+    "logit_processors": structures.named_values,
+    "chat_template_kwargs": structures.template_variables,
+    "documents": structures.documents,
+    "tools": structures.tools,
+    "response_format": structures.response_format,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Controls for one request. A sampling control left at None takes the model's default.
+    """Every control of one request. A sampling control left at None takes the model's default.
 
     Attributes:
         max_tokens: The most tokens to generate. None runs to the end of the context.
@@ -25,10 +67,37 @@ class SamplingParams:
         min_p: Keeps tokens at least this fraction as likely as the likeliest.
         seed: Makes sampling repeatable. None draws a new one.
         n: How many answers to generate for each prompt.
-        stop: Strings that end an answer. They are not part of its text.
-        ignore_eos: Carries on past end-of-sequence tokens.
         logprobs: Reports each new token's log-probability and this many likeliest alternatives.
         prompt_logprobs: The same for each prompt token after the first.
+        stop: Strings that end an answer. They are not part of its text.
+        stop_token_ids: Tokens that end an answer as an end-of-sequence token does.
+        stop_on_eol: Ends an answer at its first line end.
+        stop_on_double_eol: Ends an answer at its first empty line.
+        ignore_eos: Carries on past end-of-sequence tokens.
+        min_tokens: No end token or stop string ends an answer that has fewer tokens.
+        repetition_penalty: Divides the logit of each token in the prompt or the answer, or multiplies a negative one.
+        presence_penalty: Is taken from the logit of each token in the answer.
+        frequency_penalty: The same, once for each time that it is there.
+        logit_bias: What to add to some tokens' logits, by id.
+        banned_token_ids: Tokens that are never sampled.
+        bad_words: Strings that never appear in an answer, however they are cut into tokens.
+        dry_multiplier: The penalty for a token that would extend a repetition. 0 turns DRY off.
+        dry_base: The penalty grows by this factor with each further token of the repetition.
+        dry_allowed_length: Shorter repetitions are not penalised.
+        dry_range: How many of the last tokens are searched. 0 and -1 are the most.
+        dry_sequence_breakers: Strings and token ids that no repetition includes. Special tokens always are such.
+        logit_processors: The options of each plugin's processor to apply, by its name.
+        response_format: OpenAI's, of type `json_object` or `json_schema`.
+        regex: A regular expression that the whole answer matches.
+        choices: Strings of which the answer is one.
+        tools: Functions that the model may call, in OpenAI's form.
+        tool_choice: `auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
+        parallel_tool_calls: Whether an answer may have several calls.
+        documents: Passages for the prompt, best first: text, token ids, or objects with a `text` and a `title`.
+        suffix: The text that follows the answer, for a model that can fill in the middle.
+        add_bos: Whether the prompt begins with the beginning-of-sequence token. None leaves it to the tokenizer.
+        chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
+        continue_final_message: Carries on the last message, which is the assistant's, and begins no new one.
     """
 
     max_tokens: int | None = None
@@ -38,44 +107,74 @@ class SamplingParams:
     min_p: float | None = None
     seed: int | None = None
     n: int = 1
-    stop: str | Sequence[str] = ()
-    ignore_eos: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    stop_on_eol: bool = False
+    stop_on_double_eol: bool = False
+    ignore_eos: bool = False
+    min_tokens: int = 0
+
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    banned_token_ids: Sequence[int] = ()
+    bad_words: Sequence[str] = ()
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_range: int = 1024
+    dry_sequence_breakers: Sequence[str | int] = ("\n", ":", '"', "*")
+    logit_processors: Mapping[str, Any] = field(default_factory=dict)
+
+    response_format: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choices: Sequence[str] = ()
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+
+    documents: Sequence[str | Sequence[int] | Mapping[str, str]] = ()
+    suffix: str | None = None
+    add_bos: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+
     def __post_init__(self) -> None:
-        self._check("max_tokens", int, 0, math.inf)
-        self._check("temperature", float, 0, 100)
-        self._check("top_k", int, -1, math.inf)
-        self._check("top_p", float, 0, 1)
-        self._check("min_p", float, 0, 1)
-        self._check("seed", int, -(2**63), 2**64 - 1)
-        self._check("n", int, 1, MAX_CHOICES, optional=False)
-        self._check("logprobs", int, 0, MAX_LOGPROBS)
-        self._check("prompt_logprobs", int, 0, MAX_LOGPROBS)
-        if not isinstance(self.ignore_eos, bool):
-            raise RequestError(f"ignore_eos must be true or false, not {self.ignore_eos!r:.40}.", "ignore_eos")
-        object.__setattr__(self, "stop", _stop_strings(self.stop))
-
-    def _check(self, name: str, kind: type, low: float, high: float, *, optional: bool = True) -> None:
-        value = getattr(self, name)
-        if value is None and optional:
-            return
-        is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
-        if not (is_number and low <= value <= high):
-            noun = "an integer" if kind is int else "a number"
-            bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise RequestError(f"{name} must be {noun} {bounds}, not {value!r:.40}.", name)
-        object.__setattr__(self, name, kind(value))  # numpy scalars become plain numbers
+        for name, default in _DEFAULTS.items():
+            if (value := getattr(self, name)) is not default:
+                object.__setattr__(self, name, _checked(name, value))
+        object.__setattr__(self, "tool_choice", structures.tool_choice(self.tool_choice, self.tools))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError("min_tokens is more than max_tokens.", "min_tokens")
+        if len(given := [name for name in ("response_format", "regex", "choices") if getattr(self, name)]) > 1:
+            raise RequestError(f"Give only one of {' and '.join(given)}.", given[1])
 
 
-def _stop_strings(stop: object) -> tuple[str, ...]:
-    strings = (stop,) if isinstance(stop, str) else stop
-    if not isinstance(strings, Sequence) or not all(isinstance(string, str) for string in strings):
-        raise RequestError("stop must be a string or a list of strings.", "stop")
-    if len(strings) > MAX_STOP_STRINGS:
-        raise RequestError(f"stop has {len(strings)} strings, and the limit is {MAX_STOP_STRINGS}.", "stop")
-    for string in strings:
-        if not 1 <= len(string) <= MAX_STOP_LENGTH:
-            raise RequestError(f"A stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(string)}.", "stop")
-    return tuple(strings)
+_DEFAULTS = {each.name: each.default for each in fields(SamplingParams)}
+CONTROLS = tuple(_DEFAULTS)
+PROMPT_CONTROLS = (
+    "tools",
+    "tool_choice",
+    "documents",
+    "suffix",
+    "add_bos",
+    "chat_template_kwargs",
+    "continue_final_message",
+)
+"""Those that change what the model is given."""
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in RANGES:
+        return checks.number(name, value, *RANGES[name])
+    if name in _SWITCHES and not isinstance(value, bool):
+        raise RequestError(f"{name} must be true or false, not {value!r:.40}.", name)
+    if name == "regex":
+        return checks.text(name, value, 1, 16_384)
+    if name == "suffix":
+        return checks.text(name, value, 0, math.inf) or None
+    return _LISTS[name](name, value) if name in _LISTS else value

@@ -34,8 +34,8 @@ class SamplerSettings:
 class Sampler(Protocol):
     """Chooses the token at one position of one sequence.
 
-    The choice is a pure function of `settings`, `position` and the logits. So a replay draws the same
-    token, and an engine may compute it on its own device without calling `sample`.
+    The choice is a pure function of the sampler and the logits, so a replay draws the same token. Unless it
+    `is_steered`, `settings` and `position` say it all, and an engine may draw on its own device without `sample`.
     """
 
     @property
@@ -44,6 +44,10 @@ class Sampler(Protocol):
     @property
     def position(self) -> int:
         """The index that the new token will have, counting the prompt."""
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether penalties, masks or the like apply too, so that only `sample` can choose."""
 
     def sample(self, logits: Array) -> Array:
         """Take float logits `(..., V)` and return the token that follows the last position, as int64 `(1,)`."""

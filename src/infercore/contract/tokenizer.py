@@ -18,6 +18,10 @@ class Tokenizer(Protocol):
     def eos_token_ids(self) -> frozenset[int]:
         """Each of these ends an answer."""
 
+    @property
+    def bos_token_id(self) -> int | None:
+        """The beginning-of-sequence token, if the model has one."""
+
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of `text`, with the model's beginning-of-sequence token at most once."""
 
@@ -27,5 +31,5 @@ class Tokenizer(Protocol):
     async def token_bytes(self, token: int) -> bytes:
         """Return the bytes of one token, which may be special, or only part of a character."""
 
-    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
-        """Apply the chat template, ending where the assistant's answer begins. `tools` are JSON schemas."""
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        """Apply the chat template, ending where the assistant's answer begins. `variables` has `tools` and the like."""

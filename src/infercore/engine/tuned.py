@@ -92,6 +92,30 @@ class TunedEngine(InferenceEngine):
         """What `measure_device` returns."""
         return None
 
+    def check_inputs(self, batch: Batch) -> None:
+        """Raise an EngineError unless the batch fits the checkpoint, for a device that would read out of bounds."""
+        spec = self.checkpoint.spec
+        if batch.hidden is None and not 0 <= batch.tokens.min() <= batch.tokens.max() < spec.vocab_size:
+            raise EngineError(f"Token ids must be from 0 to {spec.vocab_size - 1}.")
+        shape = None if batch.shard.is_first_layer() else (len(batch.tokens), spec.hidden_size)
+        if (given := None if batch.hidden is None else batch.hidden.shape) != shape:
+            raise EngineError(f"{batch.shard} takes hidden states of the shape {shape}, not {given}.")
+
+    def next_rows(self, batch: Batch) -> tuple[Row, ...]:
+        """Return the rows of the next step if every sequence goes on, for an engine that launches it early.
+
+        There are none unless this stage has the whole model, and each row samples without steering.
+        """
+        following = []
+        for row in batch.rows:
+            end = row.start + row.length
+            if row.sampler is None or row.sampler.is_steered or end >= self.config.max_context:
+                return ()
+            following.append(
+                Row(row.sequence_id, end, 1, NumpySampler(row.sampler.settings, end + 1), (), row.logprobs)
+            )
+        return tuple(following) if batch.shard.is_first_layer() else ()
+
     @property
     def checkpoint(self) -> Checkpoint:
         if self.config.checkpoint is None:

@@ -4,24 +4,32 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, UnavailableError
+from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, UnavailableError, checks
 from infercore.llm.choosing import place
 from infercore.llm.loaded import LoadedModel
 from infercore.llm.loading import load
 from infercore.llm.options import Options
 from infercore.runtime.generation import Generation
-from infercore.runtime.prompts import EncodedPrompt, Prompt, encode_prompt
-from infercore.runtime.results import Delta, Result
+from infercore.runtime.intake import Order
+from infercore.runtime.prompts import Prompt
+from infercore.runtime.results import Delta, Result, Score, score_of
 from infercore.runtime.stage import LOCAL
+from infercore.text.pieces import paced, spelt_out
 
 if TYPE_CHECKING:
     from infercore.cluster.head.supervisor import Supervisor
 
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+"""The controls of all the prompts, or those of each."""
+
 _NOT_LOADED = "The model is loading, or has been closed."
+_ONLY_SCORES: dict[str, Any] = {"max_tokens": 0, "min_tokens": 0, "n": 1, "prompt_logprobs": 0}
+_MAX_DETOKENIZED = 2**18
 
 
 class AsyncLLM:
@@ -86,6 +94,11 @@ class AsyncLLM:
         return self._loaded.context_length
 
     @property
+    def max_sequences(self) -> int:
+        """How many answers are generated at once."""
+        return self._loaded.driver.scheduler.limits.max_sequences
+
+    @property
     def tokenizer(self) -> Tokenizer:
         return self._loaded.tokenizer
 
@@ -101,27 +114,43 @@ class AsyncLLM:
         }
         return {"model": self.model_id, **self._loaded.driver.status(), **alone}
 
-    async def generate(self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | None = None) -> list[Result]:
+    async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
         """Return a result for each prompt, in order. However many there are, they do not overfill the queue."""
-        params = _checked(params)
-        is_single = not isinstance(prompts, Sequence) or isinstance(prompts, str) or _is_one_prompt(prompts)
-        batch: Any = [prompts] if is_single else prompts
-        encoded = await self._encode(batch, params)
+        batch = _listed(prompts)
+        orders = await self._orders(batch, _for_each(params, batch))
         results: dict[int, Result] = {}
-        pending = enumerate(encoded)
+        pending = enumerate(orders)
 
         async def work() -> None:
-            for index, prompt in pending:
-                (results[index],) = await self._queue([prompt], params).results()
+            for index, order in pending:
+                (results[index],) = await self._queue([order]).results()
 
-        at_once = max(self._loaded.driver.scheduler.limits.max_sequences // params.n, 1)
-        workers = [asyncio.create_task(work()) for _ in range(min(at_once, len(encoded)))]
+        at_once = max(self.max_sequences // max((order.params.n for order in orders), default=1), 1)
+        workers = [asyncio.create_task(work()) for _ in range(min(at_once, len(orders)))]
         try:
             await asyncio.gather(*workers)
         finally:
             for worker in workers:
                 worker.cancel()
-        return [results[index] for index in range(len(encoded))]
+        return [results[index] for index in range(len(orders))]
+
+    async def score(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Score]:
+        """Return each prompt's tokens with their log-probabilities. Of `params`, only what shapes a prompt counts."""
+        batch = _listed(prompts)
+        only_scores = [replace(each, **_ONLY_SCORES) for each in _for_each(params, batch)]
+        return [await score_of(result, self.tokenizer) for result in await self.generate(batch, only_scores)]
+
+    async def tokenize(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
+        """Return the ids that the model would be given, even if they are more than the context holds."""
+        (checked,) = _for_each(params, [prompt])
+        if isinstance(prompt, str) and not (prompt or checked.add_bos or checked.suffix):
+            return []
+        return list((await self._loaded.intake.encoder.encode(prompt, checked, self.context_length)).tokens)
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        """Return the text of `tokens`, with any special ones."""
+        checked = checks.listed("tokens", tokens, _MAX_DETOKENIZED)
+        return await spelt_out(self.tokenizer, checks.in_vocabulary("tokens", checked, self.tokenizer.vocab_size))
 
     async def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
         """Return the assistant's next turn."""
@@ -136,11 +165,11 @@ class AsyncLLM:
             async for delta in generation:
                 yield delta
 
-    async def submit(self, prompts: Sequence[Prompt], params: SamplingParams | None = None) -> Generation:
+    async def submit(self, prompts: Sequence[Prompt], params: Params = None) -> Generation:
         """Check and queue all the prompts, or none, and return at once. A full queue raises OverloadedError."""
-        params = _checked(params)
-        self._loaded.driver.scheduler.check_room(len(prompts) * params.n)
-        return self._queue(await self._encode(prompts, params), params)
+        each = _for_each(params, prompts)
+        self._loaded.driver.scheduler.check_room(sum(own.n for own in each))
+        return self._queue(await self._orders(prompts, each))
 
     @property
     def _loaded(self) -> LoadedModel:
@@ -156,25 +185,23 @@ class AsyncLLM:
 
         return await load_cluster(placement, self._options, self._resources, partial(setattr, self, "_cluster"))
 
-    async def _encode(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[EncodedPrompt]:
-        model = self._loaded
-        model.check(params)
-        generates = params.max_tokens != 0
-        return [
-            await encode_prompt(prompt, model.tokenizer, model.context_length, generates=generates)
-            for prompt in prompts
-        ]
+    async def _orders(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Order]:
+        return [await self._loaded.order(*pair) async for pair in paced(zip(prompts, params, strict=True))]
 
-    def _queue(self, prompts: list[EncodedPrompt], params: SamplingParams) -> Generation:
-        model = self._loaded
-        return Generation(model.driver, model.tokenizer, prompts, params, model.defaults, model.context_length)
+    def _queue(self, orders: list[Order]) -> Generation:
+        return Generation(self._loaded.driver, self.tokenizer, orders)
 
 
-def _checked(params: SamplingParams | None) -> SamplingParams:
-    if not isinstance(params, SamplingParams | None):
-        raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}.", "params")
-    return params or SamplingParams()
+def _for_each(params: Params, prompts: Sequence[Prompt]) -> Sequence[SamplingParams]:
+    if isinstance(params, SamplingParams | None):
+        return [params or SamplingParams()] * len(prompts)
+    is_listed = isinstance(params, Sequence) and len(params) == len(prompts)
+    if not (is_listed and all(isinstance(each, SamplingParams) for each in params)):
+        raise RequestError("params must be a SamplingParams, or a list with one for each prompt.", "params")
+    return params
 
 
-def _is_one_prompt(items: Sequence[object]) -> bool:
-    return len(items) > 0 and isinstance(items[0], Integral | Mapping)
+def _listed(prompts: Any) -> Sequence[Prompt]:
+    is_list = isinstance(prompts, Sequence) and not isinstance(prompts, str)
+    several: Sequence[Prompt] = prompts
+    return several if is_list and not (prompts and isinstance(prompts[0], Integral | Mapping)) else [prompts]

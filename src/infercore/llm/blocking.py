@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
 from typing import Any, TypeVar
 
 from infercore.contract import Message, SamplingParams, UnavailableError
-from infercore.llm.asynchronous import AsyncLLM
+from infercore.llm.asynchronous import AsyncLLM, Params
 from infercore.runtime.prompts import Prompt
-from infercore.runtime.results import Delta, Result
+from infercore.runtime.results import Delta, Result, Score
 
 _Result = TypeVar("_Result")
 
@@ -48,9 +48,21 @@ class LLM:
         """The most tokens in a prompt and its answer together."""
         return self._llm.context_length
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | None = None) -> list[Result]:
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
         """Return a result for each prompt, in order."""
         return self._wait(self._llm.generate(prompts, params))
+
+    def score(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Score]:
+        """Return each prompt's tokens with their log-probabilities."""
+        return self._wait(self._llm.score(prompts, params))
+
+    def tokenize(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
+        """Return the ids that the model would be given."""
+        return self._wait(self._llm.tokenize(prompt, params))
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        """Return the text of `tokens`, with any special ones."""
+        return self._wait(self._llm.detokenize(tokens))
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
         """Return the assistant's next turn."""

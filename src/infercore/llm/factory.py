@@ -4,10 +4,10 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from infercore.cluster.survey import survey
 from infercore.contract import ConfigError, Costs, InferenceEngine, Shard
 from infercore.llm.choosing import place
 from infercore.llm.options import Options
+from infercore.runtime.survey import survey
 
 
 class EngineFactory:

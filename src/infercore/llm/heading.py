@@ -12,6 +12,7 @@ from infercore.llm.choosing import Placement
 from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
 from infercore.models import Checkpoint
+from infercore.runtime.intake import Intake
 from infercore.runtime.stage import open_stage
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ async def load_cluster(
         model=placement.model,
         max_context=head.task.max_context,
         tokenizer=tokenizer,
-        defaults=defaults,
+        intake=Intake(tokenizer, defaults, placement.registry.logit_processors),
         driver=await supervisor.start(),
     )
 

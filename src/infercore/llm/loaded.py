@@ -1,15 +1,16 @@
 """A model that is ready for requests, wherever its stages are."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from infercore.contract import ModelInfo, RequestError, SamplingParams, Tokenizer
+from infercore.contract import ModelInfo, SamplingParams, Tokenizer
 from infercore.llm.choosing import Placement
 from infercore.models import Checkpoint
-from infercore.runtime.delegation import check_honoured
 from infercore.runtime.driver import Driver
+from infercore.runtime.intake import Intake, Order
+from infercore.runtime.prompts import Prompt
 from infercore.runtime.stage import Stage
-from infercore.sampling.defaults import read_defaults, resolve
+from infercore.sampling.defaults import read_defaults
 from infercore.text.borrowed import EngineTokenizer
 from infercore.text.template import ChatTemplate
 
@@ -22,21 +23,18 @@ class LoadedModel:
     model: Checkpoint | ModelInfo
     max_context: int
     tokenizer: Tokenizer
-    defaults: SamplingParams
+    intake: Intake
     driver: Driver
 
     @property
     def context_length(self) -> int:
         return min(self.max_context, self.driver.scheduler.limits.kv_tokens)
 
-    def check(self, params: SamplingParams) -> None:
-        """Refuse what the last stage cannot do."""
+    async def order(self, prompt: Prompt, params: SamplingParams) -> Order:
         able = self.driver.pipeline.stages[-1].capabilities
-        has_logits = able.logits and (isinstance(self.model, Checkpoint) or self.model.has_logits)
-        if able.generates is not None:
-            check_honoured(able.generates, params, resolve(params, self.defaults, 0, self.tokenizer.vocab_size)[0])
-        elif not has_logits and (params.logprobs, params.prompt_logprobs) != (None, None):
-            raise RequestError(f"{self.model_id} has no log-probabilities.", "logprobs")
+        if isinstance(self.model, ModelInfo) and not self.model.has_logits:
+            able = replace(able, logits=False)
+        return await self.intake.order(prompt, params, able, self.context_length)
 
 
 async def read_small_files(placement: Placement) -> SamplingParams:

@@ -13,6 +13,7 @@ from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
 from infercore.runtime.delegation import Delegate
 from infercore.runtime.driver import Driver
+from infercore.runtime.intake import Intake
 from infercore.runtime.pipeline import LocalPipeline, limits_of
 from infercore.runtime.stage import open_stage
 
@@ -49,7 +50,7 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
         model=placement.model,
         max_context=task.max_context,
         tokenizer=tokenizer,
-        defaults=defaults,
+        intake=Intake(tokenizer, defaults, placement.registry.logit_processors),
         driver=driver,
     )
 

@@ -10,6 +10,7 @@ from infercore.contract import InferenceEngine, ModelInfo
 from infercore.engine import EngineConfig
 from infercore.models import Family
 from infercore.partitioning import Strategy
+from infercore.sampling import LogitProcessor
 
 PROJECT = "infercore"
 API_VERSION = 1
@@ -78,6 +79,12 @@ def infercore_model_families() -> Iterable[Family]:
 @_hookspec
 def infercore_partitioning_strategies() -> Iterable[Strategy]:
     """Return this plugin's ways to share a model's layers among machines."""
+    return ()
+
+
+@_hookspec
+def infercore_logit_processors() -> Iterable[LogitProcessor]:
+    """Return this plugin's logit processors. The head needs the plugin, and so does the node of the last stage."""
     return ()
 
 

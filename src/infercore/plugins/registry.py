@@ -12,6 +12,7 @@ from infercore.models.families import BUILT_IN
 from infercore.partitioning import Strategy, strategies
 from infercore.plugins import hooks
 from infercore.plugins.hooks import API_VERSION, PROJECT, Command, EngineSpec
+from infercore.sampling import LogitProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ EXTRAS = ("onnx", "torch", "mlx", "triton", "dummy")
 
 
 class Registry:
-    """The engines, model families, partitioning strategies and commands of some plugins.
+    """The engines, model families, partitioning strategies, logit processors and commands of some plugins.
 
     Attributes:
         failures: Why each plugin that could not be loaded failed, by its name.
@@ -33,6 +34,7 @@ class Registry:
         self.engines: dict[str, EngineSpec] = {}
         self.families: list[Family] = list(BUILT_IN)
         self.strategies: dict[str, Strategy] = {strategy.name: strategy for strategy in strategies.BUILT_IN}
+        self.logit_processors: dict[str, LogitProcessor] = {}
         self.commands: dict[str, Command] = {}
         self.failures: dict[str, str] = {}
         self.origins: dict[str, object] = {}
@@ -65,15 +67,18 @@ class Registry:
         families = _collect(manager.hook.infercore_model_families(), Family)
         offered = _collect(manager.hook.infercore_partitioning_strategies(), Strategy)
         commands = _collect(manager.hook.infercore_commands(), Command)
+        processors = _collect(manager.hook.infercore_logit_processors(), LogitProcessor)
         taken = [f"engine {engine.name!r}" for engine in engines if engine.name in self.engines]
         taken += [f"strategy {strategy.name!r}" for strategy in offered if strategy.name in self.strategies]
         taken += [f"command {command.name!r}" for command in commands if command.name in self.commands]
+        taken += [f"logit processor {each.name!r}" for each in processors if each.name in self.logit_processors]
         if taken:
             raise EngineError(f"Another plugin already has the {taken[0]}.")
         self.strategies.update((strategy.name, strategy) for strategy in offered)
         self.engines.update((engine.name, engine) for engine in engines)
         self.origins.update((engine.name, plugin) for engine in engines)
         self.commands.update((command.name, command) for command in commands)
+        self.logit_processors.update((each.name, each) for each in processors)
         self.families += families
 
     def engine(self, name: str) -> EngineSpec:

@@ -18,8 +18,9 @@ from infercore.contract import (
 )
 from infercore.runtime.driver import Driver
 from infercore.runtime.pipeline import LocalPipeline
+from infercore.runtime.results import FinishReason
 from infercore.runtime.scheduler import Limits
-from infercore.runtime.sequence import FinishReason, Progress, Sequence
+from infercore.runtime.sequence import Progress, Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,9 @@ class Delegate(Driver):
         return "stop"
 
 
-def check_honoured(honoured: tuple[str, ...], params: SamplingParams, settings: SamplerSettings) -> None:
+def check_honoured(
+    honoured: tuple[str, ...], params: SamplingParams, settings: SamplerSettings, steering: list[str]
+) -> None:
     """Refuse, by name, an option that such an engine would ignore. `settings` has the model's defaults filled in."""
     samples = not settings.is_greedy
     used = {
@@ -103,6 +106,7 @@ def check_honoured(honoured: tuple[str, ...], params: SamplingParams, settings: 
         "logprobs": params.logprobs is not None,
         "top_logprobs": bool(params.logprobs),
         "prompt_logprobs": params.prompt_logprobs is not None,
+        **dict.fromkeys(steering, True),
     }
     for name in (name for name, is_used in used.items() if is_used and name not in honoured):
         listed = ", ".join(honoured) or "none"

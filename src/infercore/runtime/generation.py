@@ -1,31 +1,18 @@
-"""One request from the caller's side: its sequences' tokens, read back as text."""
+"""One request from the caller's side."""
 
 import asyncio
 import uuid
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 from functools import partial
 
-from infercore.contract import RequestError, SamplingParams, Tokenizer, TokenLogprob, UnavailableError
+from infercore.contract import RequestError, Tokenizer, UnavailableError
+from infercore.runtime.answer import Answer
 from infercore.runtime.driver import Driver
-from infercore.runtime.prompts import EncodedPrompt
+from infercore.runtime.intake import Order
 from infercore.runtime.results import Choice, Delta, Result, Usage
 from infercore.runtime.sequence import Progress, Sequence
-from infercore.sampling.defaults import resolve
-from infercore.text.stops import StopFilter
-from infercore.text.stream import StreamDecoder
 
 MAX_LOGPROBS_IN_ALL = 1_000_000
-
-
-@dataclass
-class _Answer:
-    sequence: Sequence
-    decoder: StreamDecoder
-    stops: StopFilter
-    scores: list[TokenLogprob] = field(default_factory=list)
-    length: int = 0
-    done: bool = False
 
 
 class Generation:
@@ -34,44 +21,40 @@ class Generation:
     Leaving its `with` block cancels whatever is unfinished.
 
     Attributes:
-        prompts: The token ids of each prompt.
+        prompts: The token ids of each prompt, as in its `Result`.
+        documents_used: For each prompt, how many of the documents fitted.
     """
 
-    def __init__(
-        self,
-        driver: Driver,
-        tokenizer: Tokenizer,
-        prompts: list[EncodedPrompt],
-        params: SamplingParams,
-        defaults: SamplingParams,
-        context_length: int,
-    ) -> None:
-        self.prompts = [prompt.tokens for prompt in prompts]
+    def __init__(self, driver: Driver, tokenizer: Tokenizer, orders: list[Order]) -> None:
+        self.prompts = [order.prompt.own_tokens for order in orders]
+        self.documents_used = [order.prompt.documents_used for order in orders]
         self._driver = driver
-        self._encoded = prompts
-        self._n = params.n
         # Unbounded, but a sequence puts in no more than a context of tokens, however slow its reader is.
         self._inbox: asyncio.Queue[tuple[int, Progress] | None] = asyncio.Queue()
-        self._answers: list[_Answer] = []
+        self._answers: list[Answer] = []
+        self._sequences: list[Sequence] = []
+        self._spans: list[range] = []  # each prompt's answers
         request_id = uuid.uuid4().hex
-        budget = context_length if params.max_tokens is None else params.max_tokens
-        for tokens in self.prompts:
-            for settings in resolve(params, defaults, len(tokens), tokenizer.vocab_size):
-                index = len(self._answers)
+        for order in orders:
+            self._spans.append(span := range(len(self._answers), len(self._answers) + order.params.n))
+            for index, settings in zip(span, order.settings, strict=True):
+                self._answers.append(Answer(index, order, tokenizer))
                 sequence = Sequence(
                     id=f"{request_id}-{index}",
-                    tokens=list(tokens),
-                    max_length=min(len(tokens) + budget, context_length),
+                    tokens=list(order.prompt.tokens),
+                    max_length=order.max_length,
                     settings=settings,
                     notify=partial(_deliver, self._inbox, index),
-                    end_ids=frozenset() if params.ignore_eos else tokenizer.eos_token_ids,
-                    logprobs=params.logprobs,
-                    prompt_logprobs=params.prompt_logprobs,
+                    end_ids=order.end_ids,
+                    logprobs=order.params.logprobs,
+                    prompt_logprobs=order.params.prompt_logprobs,
+                    scored=order.prompt.unscored,
+                    guide=order.guide(),
                 )
-                self._answers.append(_Answer(sequence, StreamDecoder(tokenizer), StopFilter(params.stop)))
-        _check_logprob_count([answer.sequence for answer in self._answers])
+                self._sequences.append(sequence)
+        _check_logprob_count(self._sequences)
         self._unfinished = len(self._answers)
-        driver.submit([answer.sequence for answer in self._answers])
+        driver.submit(self._sequences)
 
     def __enter__(self) -> "Generation":
         return self
@@ -85,27 +68,31 @@ class Generation:
     async def __anext__(self) -> Delta:
         while self._unfinished and (item := await self._inbox.get()) is not None:
             index, progress = item
-            if self._answers[index].done:  # tokens that were sampled past a stop string
+            if (answer := self._answers[index]).is_done:  # tokens that were sampled past a stop string
                 continue
             if progress.error is not None:
                 self.cancel()
                 raise progress.error
-            self._answers[index].scores += progress.output.scores
+            answer.scores += progress.output.scores
             if progress.output.tokens or progress.finish_reason:
-                return await self._read(index, progress)
+                delta = await answer.read(progress)
+                if delta.finish_reason:
+                    self._driver.stop(self._sequences[index], keep_cache=True)
+                    self._unfinished = max(self._unfinished - 1, 0)
+                return delta
         raise StopAsyncIteration
 
     @property
     def usage(self) -> Usage:
         """The counts over all prompts, for what has been read so far."""
-        return self._usage(self._answers)
+        return self._usage(self._spans)
 
     def cancel(self) -> None:
         """Stop all unfinished answers, and free their caches."""
         self._unfinished = 0
         self._inbox.put_nowait(None)
-        for answer in self._answers:
-            self._driver.stop(answer.sequence, keep_cache=False)
+        for sequence in self._sequences:
+            self._driver.stop(sequence, keep_cache=False)
 
     async def results(self) -> list[Result]:
         """Wait for every answer, and return one result for each prompt."""
@@ -113,34 +100,22 @@ class Generation:
         with self:
             async for delta in self:
                 pieces[delta.index].append(delta)
-        results = []
-        for first, prompt in zip(range(0, len(pieces), self._n), self.prompts, strict=True):
-            own = slice(first, first + self._n)
-            choices = tuple(map(_join, pieces[own]))
-            results.append(Result(prompt, tuple(self._answers[first].scores), choices, self._usage(self._answers[own])))
-        return results
+        return [
+            Result(
+                prompt,
+                tuple(self._answers[span.start].scores),
+                tuple(_join(pieces[index]) for index in span),
+                self._usage([span]),
+                documents_used=used,
+            )
+            for span, prompt, used in zip(self._spans, self.prompts, self.documents_used, strict=True)
+        ]
 
-    async def _read(self, index: int, progress: Progress) -> Delta:
-        answer, output, reason = self._answers[index], progress.output, progress.finish_reason
-        is_first = answer.length == 0
-        if is_first and not (prompt := self._encoded[index // self._n]).is_chat:
-            await answer.decoder.follow(prompt.tokens)
-        text = "".join([answer.stops.push(await answer.decoder.push(token)) for token in output.tokens])
-        answer.length += len(output.tokens)
-        if answer.stops.stopped:
-            reason = "stop"
-            self._driver.stop(answer.sequence, keep_cache=True)
-        if reason:
-            text += answer.stops.flush()
-            answer.done = True
-            self._unfinished = max(self._unfinished - 1, 0)
-        return Delta(index, text, output.tokens, output.logprobs, tuple(answer.scores) if is_first else (), reason)
-
-    def _usage(self, answers: list[_Answer]) -> Usage:
-        firsts = [answer.sequence for answer in answers[:: self._n]]
+    def _usage(self, spans: list[range]) -> Usage:
+        firsts = [self._sequences[span.start] for span in spans]
         return Usage(
             prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
-            completion_tokens=sum(answer.length for answer in answers),
+            completion_tokens=sum(self._answers[index].length for span in spans for index in span),
             cached_tokens=sum(sequence.reused or 0 for sequence in firsts),
         )
 
@@ -165,11 +140,15 @@ def _deliver(inbox: "asyncio.Queue[tuple[int, Progress] | None]", index: int, pr
 
 
 def _join(deltas: list[Delta]) -> Choice:
-    if not deltas or deltas[-1].finish_reason is None:
+    if not deltas or (last := deltas[-1]).finish_reason is None:
         raise UnavailableError("The request was cancelled before its answers were finished.")
     return Choice(
         text="".join(delta.text for delta in deltas),
         tokens=tuple(token for delta in deltas for token in delta.tokens),
         logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
-        finish_reason=deltas[-1].finish_reason,
+        finish_reason=last.finish_reason,
+        reasoning_content="".join(delta.reasoning_content for delta in deltas),
+        tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+        stop_string=last.stop_string,
+        end_logprob=last.end_logprob,
     )

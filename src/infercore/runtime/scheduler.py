@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from infercore.contract import Fork, OverloadedError, RequestError, Row, RowOutput, UnavailableError
 from infercore.runtime.accounts import CacheAccounts
-from infercore.runtime.sequence import FinishReason, Progress, Sequence
+from infercore.runtime.results import FinishReason
+from infercore.runtime.sequence import Progress, Sequence
 from infercore.sampling import NumpySampler
 
 # A prompt waits for another's prefill if that would save it this many tokens.
@@ -201,15 +202,20 @@ class Scheduler:
             output = replace(output, scores=output.scores[sequence.scored - row.start :])
             sequence.scored += len(output.scores)
         reason: FinishReason | None = None
+        end_logprob = None
         if output.tokens and output.tokens[0] in sequence.end_ids:
-            output, reason = RowOutput(scores=output.scores), "stop"
+            output, reason, end_logprob = RowOutput(scores=output.scores), "stop", next(iter(output.logprobs), None)
         elif not sequence.uncached:
-            sequence.tokens += output.tokens
-            reason = "length" if len(sequence.tokens) >= sequence.max_length else None
+            try:
+                reason = sequence.extend(output.tokens)
+            except RequestError as error:
+                self._retire(sequence, keep_cache=True)
+                sequence.notify(Progress(error=error))
+                return
         if reason:
             self._retire(sequence, keep_cache=True)
         if reason or output.tokens or output.scores:
-            sequence.notify(Progress(output, reason))
+            sequence.notify(Progress(output, reason, end_logprob=end_logprob))
 
     def _retire(self, sequence: Sequence, *, keep_cache: bool) -> None:
         # A row may still be in flight. Its release follows it down the pipeline, and forks take only `cached`.
@@ -223,8 +229,9 @@ class Scheduler:
 
 def _row(sequence: Sequence, start: int, length: int) -> Row:
     end = start + length
-    samples = end == len(sequence.tokens) < sequence.max_length
-    sampler = NumpySampler(sequence.settings, end) if samples else None
+    samples = end == len(sequence.tokens) and sequence.finish_reason is None
+    steering = sequence.guide.steering if sequence.guide else None
+    sampler = NumpySampler(sequence.settings, end, steering) if samples else None
     if sequence.prompt_logprobs is None or min(end, sequence.prompt_length - 1) <= sequence.scored:
         return Row(sequence.id, start, length, sampler, logprobs=sequence.logprobs)
     targets = tuple(sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)])

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 
-from infercore.contract import RowOutput, SamplerSettings
-
-FinishReason: TypeAlias = Literal["stop", "length"]
+from infercore.contract import RowOutput, SamplerSettings, TokenLogprob
+from infercore.runtime.guide import Guide
+from infercore.runtime.results import FinishReason
 
 
 @dataclass(frozen=True)
@@ -16,6 +15,7 @@ class Progress:
     output: RowOutput = field(default_factory=RowOutput)
     finish_reason: FinishReason | None = None
     error: Exception | None = None
+    end_logprob: TokenLogprob | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,7 +28,7 @@ class Sequence:
         notify: Is told of each step's progress. It must not call the scheduler.
         cached: Leading tokens that every stage is known to have cached.
         planned: Leading tokens that have been sent to the stages.
-        scored: Leading positions whose next prompt token has been scored.
+        scored: Leading positions whose next prompt token has been scored, or need not be.
         reused: Prompt tokens that came from another sequence's cache at first admission.
     """
 
@@ -40,11 +40,12 @@ class Sequence:
     end_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    scored: int = 0
+    guide: Guide | None = None
 
     prompt_length: int = field(init=False)
     cached: int = field(init=False, default=0)
     planned: int = field(init=False, default=0)
-    scored: int = field(init=False, default=0)
     reused: int | None = field(init=False, default=None)
     finished: bool = field(init=False, default=False)
 
@@ -66,6 +67,21 @@ class Sequence:
         """How many leading tokens a fork may supply. Positions whose logits are needed must be computed."""
         unscored = self.prompt_logprobs is not None and self.scored < self.prompt_length - 1
         return self.scored if unscored else len(self.tokens) - 1
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Why it can have no more tokens, if that is so."""
+        if self.guide is not None and self.guide.is_complete:
+            return "stop"
+        return "length" if len(self.tokens) >= self.max_length else None
+
+    def extend(self, tokens: tuple[int, ...]) -> FinishReason | None:
+        """Append what was sampled. It raises a RequestError if the request then allows no token."""
+        self.tokens += tokens
+        if self.guide is not None:
+            for token in tokens:
+                self.guide.accept(token)
+        return self.finish_reason
 
     def shared_prefix(self, other: "Sequence", limit: int) -> int:
         """Count the leading tokens that both have, up to `limit`, which neither is shorter than."""

@@ -1,6 +1,8 @@
 """Sampling on the host, in numpy."""
 
 from infercore.sampling.noise import noise_key
+from infercore.sampling.processors import LogitProcessor
 from infercore.sampling.sampler import NumpySampler
+from infercore.sampling.steering import Steering
 
-__all__ = ["NumpySampler", "noise_key"]
+__all__ = ["LogitProcessor", "NumpySampler", "Steering", "noise_key"]

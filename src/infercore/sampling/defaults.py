@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 _CONTROLS = ("temperature", "top_k", "top_p", "min_p")
 # Settings of transformers' that infercore lacks, each with the value that asks for nothing.
 _NEUTRAL_WHEN: dict[str, object] = {
-    **dict.fromkeys(("num_beams", "repetition_penalty", "typical_p"), 1),
+    **dict.fromkeys(("num_beams", "typical_p"), 1),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
     **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings", "suppress_tokens"), ()),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "max_new_tokens", "penalty_alpha")),
@@ -21,15 +21,14 @@ _NEUTRAL_WHEN: dict[str, object] = {
 
 
 def read_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
-    """Return the sampling controls that the model's authors chose. There are none if they chose greedy."""
+    """Return the sampling controls that the model's authors chose. If they chose greedy, only a penalty counts."""
     for name, neutral in _NEUTRAL_WHEN.items():
         if generation_config.get(name) not in (None, [], neutral):
             logger.warning("generation_config.json suggests %s, which infercore does not apply.", name)
     controls = {name: generation_config[name] for name in _CONTROLS if generation_config.get(name) is not None}
-    if not generation_config.get("do_sample", bool(controls)):
-        return SamplingParams()
+    controls = {"temperature": 1.0, **controls} if generation_config.get("do_sample", bool(controls)) else {}
     try:
-        return SamplingParams(**{"temperature": 1.0, **controls})
+        return SamplingParams(**controls, repetition_penalty=generation_config.get("repetition_penalty"))
     except RequestError as error:
         raise ModelError(f"generation_config.json is wrong: {error}") from None
 

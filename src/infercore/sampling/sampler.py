@@ -6,6 +6,7 @@ import numpy as np
 
 from infercore.contract import Array, EngineError, SamplerSettings
 from infercore.sampling.noise import gumbel_noise
+from infercore.sampling.steering import Steering
 from infercore.sampling.truncation import candidates
 
 
@@ -15,6 +16,11 @@ class NumpySampler:
 
     settings: SamplerSettings = SamplerSettings()  # noqa: RUF009
     position: int = 0
+    steering: Steering | None = None
+
+    @property
+    def is_steered(self) -> bool:
+        return self.steering is not None
 
     def sample(self, logits: Array) -> Array:
         """Take float logits `(..., V)` and return the token that follows the last position, as int64 `(1,)`."""
@@ -23,6 +29,11 @@ class NumpySampler:
         token = last.argmax()  # this finds a NaN too, if there is one
         if not np.isfinite(last[token]):
             raise EngineError(f"The model gave a logit of {last[token]}. Its weights may be damaged.")
+        if self.steering is not None:
+            last = self.steering.apply(last, settings.prompt_length)
+            token = last.argmax()
+            if last[token] == -np.inf:
+                raise EngineError("The model gave no chance to any token that the request allows.")
         if not settings.is_greedy:
             with np.errstate(over="ignore"):  # a masked logit may become -inf, as it should
                 scaled = (last - last[token]) / np.float32(settings.temperature)

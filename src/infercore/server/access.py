@@ -6,9 +6,11 @@ from collections.abc import Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from infercore.server.errors import HttpError, error_response
+from infercore.server.routes import presented_keys
 
 
 class Access:
@@ -23,17 +25,17 @@ class Access:
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
-        await (self._app if refusal is None else error_response(refusal))(scope, receive, send)
+        refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
+        await (self._app if refusal is None else error_response(refusal, scope["path"]))(scope, receive, send)
 
-    def _refusal(self, path: str, headers: Headers) -> HttpError | None:
-        origin = headers.get("origin")
+    def _refusal(self, request: Request) -> HttpError | None:
+        headers, origin = request.headers, request.headers.get("origin")
         if not (origin is None or origin in self._origins or "*" in self._origins or _is_own(origin, headers)):
             message = f"The origin {origin!r:.100} is not allowed. Name it with --allow-origin."
             return HttpError(403, message, code="origin_not_allowed")
-        if self._api_key is not None and path != "/health":
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()):
+        if self._api_key is not None and request.scope["path"] != "/health":
+            keys = (key.encode("latin-1") for key in presented_keys(request))
+            if not any(hmac.compare_digest(key, self._api_key.encode()) for key in keys):
                 message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
                 return HttpError(401, message, code="invalid_api_key")
         return None

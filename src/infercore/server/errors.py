@@ -1,4 +1,4 @@
-"""Errors as OpenAI's clients expect them."""
+"""Errors as each dialect's clients expect them."""
 
 import json
 from collections.abc import Mapping
@@ -8,6 +8,14 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from infercore.contract import InfercoreError, OverloadedError, RequestError, UnavailableError
+
+ANTHROPIC_PATH = "/v1/messages"
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 
 
 class HttpError(RequestError):
@@ -23,14 +31,18 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
+def is_anthropic(path: str) -> bool:
+    return path.startswith(ANTHROPIC_PATH)
+
+
+def error_response(error: Exception, path: str) -> Response:
+    status, body = describe(error, path)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}.get(status)
     return json_response(body, status, error.headers if isinstance(error, HTTPException) else headers)
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """Return the status and the body for an error."""
+def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
+    """Return the status and the body for an error. It has OpenAI's form on every route but Anthropic's."""
     message, param, code = str(error), None, None
     match error:
         case RequestError():
@@ -46,4 +58,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case _:
             status, message = 500, "The server failed unexpectedly. Its log has the details."
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    if is_anthropic(path):
+        kind = "api_error" if status >= 500 else _ANTHROPIC_KINDS.get(status, kind)
+        return status, {"type": "error", "error": {"type": kind, "message": message}}
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any, TypeAlias
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -19,22 +20,30 @@ logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 2
 
+_Event: TypeAlias = dict[str, Any]
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
 
 class Reply(Response):
     """Starlette's own responses notice a lost client only when they write, which may be minutes later."""
 
     def __init__(
-        self, generation: Generation, content: AsyncIterator[object] | Callable[[], Awaitable[object]]
+        self,
+        generation: Generation,
+        content: AsyncIterator[_Event] | Callable[[], Awaitable[object]],
+        failure: Callable[[Exception], _Event] | None = None,
     ) -> None:
-        """`content` yields server-sent events, or returns the whole body."""
+        """`content` yields server-sent events, or returns the whole body.
+
+        A dialect that names each event by its `type` has a `failure` event. The others end with `[DONE]`.
+        """
         super().__init__()
-        self._generation = generation
-        self._content = content
+        self._generation, self._content, self._failure = generation, content, failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         if isinstance(self._content, AsyncIterator):
-            respond = partial(_send_events, self._content, send)
+            respond = partial(_send_events, self._content, self._failure, send)
         else:
             respond = partial(_send_whole, self._content, scope, receive, send)
         responding, hang_up = asyncio.create_task(respond()), asyncio.create_task(_disconnection(receive))
@@ -54,18 +63,24 @@ class Reply(Response):
         )
 
 
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
+
+
 async def _send_whole(content: Callable[[], Awaitable[object]], scope: Scope, receive: Receive, send: Send) -> str:
     await json_response(await content())(scope, receive, send)
     return "done"
 
 
-async def _send_events(events: AsyncIterator[object], send: Send) -> str:
+async def _send_events(events: AsyncIterator[_Event], failure: Callable[[Exception], _Event] | None, send: Send) -> str:
     is_quiet = True
 
-    async def emit(data: str, *, more: bool = True) -> None:
+    async def emit(event: _Event) -> None:
         nonlocal is_quiet
         is_quiet = False
-        await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+        name = f"event: {event['type']}\n" if failure else ""
+        body = f"{name}data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def keep_alive() -> None:
         """Clients and proxies hang up on silence, as in a queue or while a cluster recovers. They skip a comment."""
@@ -81,15 +96,15 @@ async def _send_events(events: AsyncIterator[object], send: Send) -> str:
     outcome, keeping = "done", asyncio.create_task(keep_alive())
     try:
         async for event in events:
-            await emit(json.dumps(event, separators=(",", ":")))
+            await emit(event)
     except Exception as error:  # the status has been sent, so the error must travel as an event
         if not isinstance(error, InfercoreError):
             logger.exception("A stream failed.")
-        await emit(json.dumps(describe(error)[1]))
+        await emit(failure(error) if failure else describe(error)[1])
         outcome = "failed"
     finally:
         keeping.cancel()
-    await emit("[DONE]", more=False)
+    await send({"type": "http.response.body", "body": b"" if failure else b"data: [DONE]\n\n"})
     return outcome
 
 

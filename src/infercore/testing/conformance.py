@@ -19,7 +19,7 @@ from infercore.contract import EngineError, Fork, SamplerSettings, SamplingParam
 from infercore.engine import machine
 from infercore.llm import LLM, EngineFactory
 from infercore.plugins import Registry
-from infercore.sampling import NumpySampler
+from infercore.sampling import NumpySampler, Steering
 from infercore.testing.checkpoint import write_checkpoint
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Answer, Piece, Rig, rigged
@@ -200,6 +200,23 @@ class EngineConformance:
                 row = logits[piece.sequence_id][end - 1]
                 exact = TokenLogprob.from_logits(row, NumpySampler(chosen[index], end).sample(row).item(), index)
                 _same([answer], [Answer(exact.token, (exact.logprob,), tuple(token for token, _ in exact.top))])
+
+    def test_a_steered_row_draws_what_its_sampler_does_and_reports_the_models_own_log_probability(
+        self, loaded: Rig
+    ) -> None:
+        _require(loaded.has_logits, "It has no logits.")
+        text, size = _text(loaded, 12), loaded.vocab_size
+        logits = [loaded.infer("whole", [token])[-1] for token in text]
+        loaded.wait(loaded.stage.engine.release("whole"))
+        for start, end in pairwise([0, *range(4, 12)]):
+            settings = SamplerSettings(temperature=end % 2, seed=end, vocab_size=size)
+            allowed = np.packbits(np.arange(size) % 11 == end - 1, bitorder="little")
+            steering = Steering(repeated=np.arange(0, size, 2), repetition_penalty=3, allowed=allowed)
+            steerings = {"a": steering if end % 3 else None, "b": None}  # a guess at the next row would be wrong
+            pieces = [Piece(n, text[:end], start, settings, steering=steerings[n]) for n in _names(loaded)[:2]]
+            for piece, answer in zip(pieces, loaded.answers(*pieces), strict=True):
+                token = NumpySampler(settings, end, piece.steering).sample(logits[end - 1]).item()
+                _same([answer], [Answer(token, (TokenLogprob.from_logits(logits[end - 1], token).logprob,))])
 
     def test_a_batch_through_the_scheduler_equals_each_prompt_alone(self, llm_options: dict[str, Any]) -> None:
         prompts, params = ["One", "Two words", "Two more words " * 8], SamplingParams(max_tokens=12, temperature=0)

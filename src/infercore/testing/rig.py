@@ -11,7 +11,7 @@ import numpy as np
 from infercore.contract import Array, Batch, Fork, Row, SamplerSettings, Shard, StepResult
 from infercore.llm import EngineFactory
 from infercore.runtime.stage import Stage, open_stage
-from infercore.sampling import NumpySampler
+from infercore.sampling import NumpySampler, Steering
 
 _Result = TypeVar("_Result")
 
@@ -27,6 +27,7 @@ class Piece:
     scores: bool = False
     alternatives: int = 0
     following: int | None = None
+    steering: Steering | None = None
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Rig:
 
     def _row(self, piece: Piece) -> Row:
         length = len(piece.text) - piece.start
-        sampler = None if piece.settings is None else NumpySampler(piece.settings, len(piece.text))
+        sampler = None if piece.settings is None else NumpySampler(piece.settings, len(piece.text), piece.steering)
         after = () if piece.following is None else (piece.following,)
         targets = (*piece.text[piece.start + 1 :], *after) if piece.scores and self.has_logits else ()
         return Row(

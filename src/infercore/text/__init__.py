@@ -1,3 +1,3 @@
-"""Tokenizers, chat templates, streaming decode and stop strings."""
+"""Tokenizers, chat templates, tool calls, grammars, streaming decode and stop strings."""
 
 __all__: list[str] = []

@@ -17,7 +17,7 @@ class EngineTokenizer:
     shard: Shard
     vocab_size: int
     eos_token_ids: frozenset[int]
-    template: Callable[[Sequence[Message], Sequence[Mapping[str, Any]] | None], str]
+    template: Callable[[Sequence[Message], Mapping[str, Any] | None], str]
     bos_token_id: int | None = None
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -30,5 +30,5 @@ class EngineTokenizer:
     async def token_bytes(self, token: int) -> bytes:
         return (await self.decode([token])).encode()
 
-    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
-        return self.template(messages, tools)
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        return self.template(messages, variables)

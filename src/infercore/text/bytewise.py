@@ -11,7 +11,6 @@ NAME = "bytes"
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _CHATML = (
-    "{% if tools %}{{ raise_exception('plain ChatML has no tools') }}{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n{{ '' }}"  # Jinja drops a line end that comes last
 )
@@ -61,5 +60,5 @@ class ByteTokenizer:
         marker = next((text.encode() for text, own in self._markers.items() if own == token), None)
         return marker or (bytes([token - self._offset]) if 0 <= token - self._offset < 256 else b"")
 
-    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
-        return self._template.render(messages, tools)
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        return self._template.render(messages, variables)

@@ -61,8 +61,9 @@ class HuggingFaceTokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
 
-    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
-        return (self._template if tools is None else self._tool_template).render(messages, tools)
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        has_tools = (variables or {}).get("tools") is not None
+        return (self._tool_template if has_tools else self._template).render(messages, variables)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike encode, encode_batch lets go of the GIL.

@@ -27,5 +27,5 @@ class NumberTokenizer:
     async def token_bytes(self, token: int) -> bytes:
         return f" {token}".encode()
 
-    def render_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         return " ".join(message["content"] for message in messages)

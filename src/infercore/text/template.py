@@ -21,11 +21,10 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens or {}
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
         try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=True, **self._special_tokens
-            )
+            return self._template.render({**usual, **(variables or {}), "messages": messages})
         except RequestError:
             raise
         except Exception as error:  # a template can fail in any way that Python can

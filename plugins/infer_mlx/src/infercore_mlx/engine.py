@@ -7,7 +7,6 @@ import numpy as np
 
 from infercore import Batch, Capabilities, EngineConfig, EngineError, Row, RowOutput, Shard, TunedEngine
 from infercore.contract import Array, Costs
-from infercore.sampling import NumpySampler
 from infercore_mlx import devices, sampling
 from infercore_mlx.cache import GROWTH
 from infercore_mlx.decoder import Decoder
@@ -75,7 +74,7 @@ class MlxEngine(TunedEngine):
             if step is None or step.rows != batch.rows or step.inputs.tolist() != batch.tokens.tolist():
                 step = self._launch(batch.rows, self._inputs(batch), mx.array(wanted.astype(np.int32)))
             # A wrong guess only writes one position past each sequence's end, which the right step writes again.
-            if batch.hidden is None and (following := self._guess(batch.rows)):
+            if following := self.next_rows(batch):
                 self._ahead = self._launch(following, step.drawn, None)
             return self._read(step)
 
@@ -102,14 +101,9 @@ class MlxEngine(TunedEngine):
         mx.clear_cache()
 
     def _inputs(self, batch: Batch) -> mx.array:
-        """MLX does not check an index, so a wrong id would read any memory."""
-        spec = self.checkpoint.spec
-        if not batch.shard.is_first_layer():
-            if batch.hidden is None or batch.hidden.shape != (len(batch.tokens), spec.hidden_size):
-                raise EngineError(f"{batch.shard} takes {len(batch.tokens)} hidden states of {spec.hidden_size}.")
+        self.check_inputs(batch)  # MLX does not check an index, so a wrong id would read any memory
+        if batch.hidden is not None:
             return devices.from_host(batch.hidden, mx.float32)
-        if not 0 <= batch.tokens.min() <= batch.tokens.max() < spec.vocab_size:
-            raise EngineError(f"Token ids must be from 0 to {spec.vocab_size - 1}.")
         return mx.array(batch.tokens.astype(np.int32))
 
     def _launch(self, rows: tuple[Row, ...], inputs: mx.array, wanted: mx.array | None) -> _Queued:
@@ -122,16 +116,6 @@ class MlxEngine(TunedEngine):
 
     def _queue(self, rows: tuple[Row, ...], *results: mx.array) -> None:
         mx.async_eval(*results, *(self._decoder.cache.arrays[row.sequence_id] for row in rows))
-
-    def _guess(self, rows: tuple[Row, ...]) -> tuple[Row, ...]:
-        """The rows that come next if every sequence goes on. There are none unless each is sampling."""
-        following = []
-        for row in rows:
-            if row.sampler is None or (end := row.start + row.length) >= self.config.max_context:
-                return ()
-            sampler = NumpySampler(row.sampler.settings, end + 1)
-            following.append(Row(row.sequence_id, end, 1, sampler, logprobs=row.logprobs))
-        return tuple(following)
 
     def _read(self, step: _Queued) -> tuple[RowOutput, ...]:
         tokens = np.array(step.drawn).tolist()

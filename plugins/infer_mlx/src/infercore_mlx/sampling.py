@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from infercore import Sampler, SamplerSettings
 from infercore.sampling import noise_key
@@ -13,7 +14,7 @@ BROKEN = -1
 
 
 def sample(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
-    """Take `[N, V]`, and return int32 `[N]`."""
+    """Take `[N, V]`, and return int32 `[N]`. A steered row is drawn on the host, which waits for its logits."""
     settings = [sampler.settings for sampler in samplers]
     ids = mx.arange(logits.shape[1], dtype=mx.uint32)
     scores = logits.astype(mx.float32)
@@ -27,7 +28,11 @@ def sample(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
         noisy = scaled + _gumbel(mx.array(keys, mx.uint32)[:, None], ids)
         noisy = mx.where(scaled >= _floor(scaled, settings), noisy, -math.inf)
         scores = mx.where(_column([each.is_greedy for each in settings]), scores, noisy)
-    return mx.where(is_sound, scores.argmax(axis=1).astype(mx.int32), BROKEN)
+    tokens = mx.where(is_sound, scores.argmax(axis=1).astype(mx.int32), BROKEN)
+    for index, sampler in enumerate(samplers):
+        if sampler.is_steered:
+            tokens[index] = sampler.sample(np.array(logits[index].astype(mx.float32))).item()
+    return tokens
 
 
 def _floor(scaled: mx.array, settings: Sequence[SamplerSettings]) -> mx.array:

@@ -89,14 +89,6 @@ class TorchEngine(TunedEngine):
             vars(self).pop("decoder", None)
             devices.return_unused_memory(self.device)
 
-    def check_inputs(self, batch: Batch) -> None:
-        """On a GPU, a read out of bounds would break every later step too."""
-        if batch.hidden is None and not 0 <= batch.tokens.min() <= batch.tokens.max() < self.spec.vocab_size:
-            raise EngineError(f"Token ids must be from 0 to {self.spec.vocab_size - 1}.")
-        shape = None if batch.shard.is_first_layer() else (len(batch.tokens), self.spec.hidden_size)
-        if (given := None if batch.hidden is None else batch.hidden.shape) != shape:
-            raise EngineError(f"{batch.shard} takes hidden states of the shape {shape}, not {given}.")
-
     def guarded(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Run `work`. If the memory runs out, give back what it took, and say what the user can do."""
         try:

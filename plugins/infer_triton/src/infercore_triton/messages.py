@@ -1,7 +1,9 @@
 """What the engine and a hosted stage say to each other: a JSON object, and at most one array, each as raw bytes."""
 
+import base64
 import importlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -21,7 +23,7 @@ from infercore import (
     UnavailableError,
 )
 from infercore.contract import Array
-from infercore.sampling import NumpySampler
+from infercore.sampling import LogitProcessor, NumpySampler, Steering
 
 PROTOCOL = 1
 """Both ends must have the same."""
@@ -63,7 +65,11 @@ class Message:
 
 def batch_fields(batch: Batch) -> dict[str, Any]:
     def row_fields(row: Row) -> dict[str, Any]:
-        return vars(row) | {"sampler": row.sampler and [vars(row.sampler.settings), row.sampler.position]}
+        if (sampler := row.sampler) is None:
+            return vars(row)
+        steering = sampler.steering if isinstance(sampler, NumpySampler) else None
+        spelt = steering and base64.b64encode(steering.to_bytes()).decode()
+        return vars(row) | {"sampler": [vars(sampler.settings), sampler.position, spelt]}
 
     return {
         "rows": [row_fields(row) for row in batch.rows],
@@ -73,10 +79,14 @@ def batch_fields(batch: Batch) -> dict[str, Any]:
     }
 
 
-def read_batch(message: Message, shard: Shard) -> Batch:
+def read_batch(message: Message, shard: Shard, processors: Mapping[str, LogitProcessor]) -> Batch:
+    def read_sampler(fields: dict[str, Any], position: int, spelt: str | None) -> NumpySampler:
+        settings = SamplerSettings(**fields)
+        steering = Steering.from_bytes(base64.b64decode(spelt), settings.vocab_size or 0, processors) if spelt else None
+        return NumpySampler(settings, position, steering)
+
     def read_row(sampler: Any, targets: list[int], **fields: Any) -> Row:
-        sampler = sampler and NumpySampler(SamplerSettings(**sampler[0]), sampler[1])
-        return Row(**fields, sampler=sampler, targets=tuple(targets))
+        return Row(**fields, sampler=sampler and read_sampler(*sampler), targets=tuple(targets))
 
     fields = message.fields
     rows, tokens = tuple(read_row(**row) for row in fields["rows"]), np.array(fields["tokens"], np.int64)

@@ -17,7 +17,6 @@ from infercore.cluster.head.roster import MAX_PEERS, Roster
 from infercore.cluster.net.addresses import Address
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.trust import Trust, require_token
-from infercore.cluster.survey import Offer, survey
 from infercore.cluster.weights.library import Library
 from infercore.cluster.wire import facts
 from infercore.cluster.wire.jobs import bounds_of, encode_job
@@ -28,6 +27,7 @@ from infercore.partitioning import Strategy
 from infercore.plugins import EngineSpec
 from infercore.runtime.lending import Lending, Task
 from infercore.runtime.stage import LOCAL
+from infercore.runtime.survey import Offer, survey
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ async def open_head(setup: Setup, resources: AsyncExitStack, *, looks_only: bool
     assert model is not None
     job = await asyncio.to_thread(encode_job, greeting, task, model)
     shape = setup.model.spec if isinstance(setup.model, Checkpoint) else setup.model
-    bounds = bounds_of(job, shape)
+    bounds = bounds_of(job, shape, {})  # only outputs come back, and they have no sampler
     brief = Brief(
         model_id=task.model_id,
         n_layers=shape.n_layers,

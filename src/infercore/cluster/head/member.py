@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Protocol, TypeVar
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError, NodeError
 from infercore.cluster.step import Step
-from infercore.cluster.survey import Offer
 from infercore.contract import Capabilities, InfercoreError, Shard
+from infercore.runtime.survey import Offer
 
 _Result = TypeVar("_Result")
 

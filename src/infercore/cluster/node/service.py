@@ -17,10 +17,10 @@ from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.transport import messages, send_all
 from infercore.cluster.node.session import Session
 from infercore.cluster.node.terms import Lender, Terms
-from infercore.cluster.survey import survey
 from infercore.cluster.wire import facts
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import InfercoreError
+from infercore.runtime.survey import survey
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class Service:
 
     @_refusing
     async def Load(self, request: pb.Layers, context: _Context) -> pb.Capabilities:
-        return facts.encode_capabilities(await self._held(context).session.load(request))
+        return facts.encode_capabilities(await self._held(context).session.load(request), self._lender.processors)
 
     @_refusing
     async def Unload(self, request: pb.Nothing, context: _Context) -> pb.Nothing:

@@ -31,7 +31,7 @@ class Lender:
     """The node's own settings. With a `model`, it runs only that one, from its own copy. Its methods block."""
 
     def __init__(self, registry: Registry, engine: str | None, model: str | None, lending: Lending) -> None:
-        self.lending = lending
+        self.lending, self.processors = lending, registry.logit_processors
         self._registry, self._engines, self._model = registry, [engine] if engine else [], model
         spec = self._choose(model, None, None)  # so that a mistake shows before any head comes
         self._own = None if model is None or model in spec.models else Checkpoint(model, registry.families)
@@ -72,7 +72,8 @@ class Lender:
             max_context=job.max_context,
             max_sequences=job.max_sequences,
         )
-        return Terms(spec, task, self.lending.configure(spec, task), shape.n_layers, bounds_of(job, shape), holdings)
+        bounds = bounds_of(job, shape, self.processors)
+        return Terms(spec, task, self.lending.configure(spec, task), shape.n_layers, bounds, holdings)
 
     def _choose(self, model: str | None, dtype: str | None, quantize: str | None) -> EngineSpec:
         wishes = Wishes(device=self.lending.device, dtype=dtype, quantize=quantize, options=self.lending.engine_options)

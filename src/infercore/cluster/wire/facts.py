@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,12 +10,12 @@ from google.protobuf.message import Message
 
 import infercore
 from infercore.cluster.errors import NodeError, plain
-from infercore.cluster.survey import Offer
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import Capabilities, Costs
 from infercore.partitioning import Link
+from infercore.runtime.survey import Offer
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Machines work together only if they have the same."""
 
 SESSION_KEY = "infercore-session"
@@ -45,12 +46,15 @@ def decode_offer(offer: pb.Offer) -> Offer:
     return Offer(engine=plain(offer.engine), memory=offer.memory, bandwidth=offer.bandwidth, costs=costs)
 
 
-def encode_capabilities(capabilities: Capabilities) -> pb.Capabilities:
+def encode_capabilities(capabilities: Capabilities, installed: Collection[str]) -> pb.Capabilities:
+    """`installed` names this node's logit processors."""
+    if capabilities.logit_processors is None:
+        capabilities = replace(capabilities, logit_processors=tuple(installed))
     return pb.Capabilities(**{name: value for name, value in vars(capabilities).items() if name != "generates"})
 
 
 def decode_capabilities(capabilities: pb.Capabilities) -> Capabilities:
-    return Capabilities(**_fields(capabilities))
+    return replace(Capabilities(**_fields(capabilities)), logit_processors=tuple(capabilities.logit_processors))
 
 
 def decode_link(path: pb.Path) -> Link:

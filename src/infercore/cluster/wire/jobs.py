@@ -1,11 +1,14 @@
 """The job that a head puts to its nodes."""
 
+from collections.abc import Mapping
+
 from infercore.cluster.weights.library import Library
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.steps import Bounds
 from infercore.contract import ModelInfo
 from infercore.models import DecoderSpec
 from infercore.runtime.lending import Task
+from infercore.sampling import LogitProcessor
 
 
 def encode_job(head: pb.Greeting, task: Task, model: Library | ModelInfo) -> pb.Job:
@@ -25,10 +28,11 @@ def built_in_fingerprint(model_id: str, model: ModelInfo) -> str:
     return f"{model_id}-{model.n_layers}-{model.vocab_size}"
 
 
-def bounds_of(job: pb.Job, shape: DecoderSpec | ModelInfo) -> Bounds:
+def bounds_of(job: pb.Job, shape: DecoderSpec | ModelInfo, processors: Mapping[str, LogitProcessor]) -> Bounds:
     return Bounds(
         vocab_size=shape.vocab_size,
         hidden_size=shape.hidden_size if isinstance(shape, DecoderSpec) else None,
         max_context=job.max_context,
         max_sequences=job.max_sequences,
+        processors=processors,
     )

@@ -126,7 +126,7 @@ class Costs(_message.Message):
     def __init__(self, layer_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., first_bytes: _Optional[int] = ..., last_bytes: _Optional[int] = ..., tied_bytes: _Optional[int] = ..., stage_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., idle_bytes: _Optional[int] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes")
+    __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes", "logit_processors")
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     PREFILL_CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +137,7 @@ class Capabilities(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     kv_tokens: int
     max_sequences: int
     prefill_chunk: int
@@ -147,7 +148,8 @@ class Capabilities(_message.Message):
     device: str
     precision: str
     weight_bytes: int
-    def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
+    logit_processors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ToNode(_message.Message):
     __slots__ = ("job", "step")
@@ -264,7 +266,7 @@ class Row(_message.Message):
     def __init__(self, sequence_id: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., targets: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., target_logprobs: _Optional[int] = ...) -> None: ...
 
 class Sampler(_message.Message):
-    __slots__ = ("position", "temperature", "top_k", "top_p", "min_p", "seed", "choice", "prompt_length", "vocab_size")
+    __slots__ = ("position", "temperature", "top_k", "top_p", "min_p", "seed", "choice", "prompt_length", "vocab_size", "steering")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -274,6 +276,7 @@ class Sampler(_message.Message):
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEERING_FIELD_NUMBER: _ClassVar[int]
     position: int
     temperature: float
     top_k: int
@@ -283,7 +286,8 @@ class Sampler(_message.Message):
     choice: int
     prompt_length: int
     vocab_size: int
-    def __init__(self, position: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., prompt_length: _Optional[int] = ..., vocab_size: _Optional[int] = ...) -> None: ...
+    steering: bytes
+    def __init__(self, position: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., prompt_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., steering: _Optional[bytes] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data")

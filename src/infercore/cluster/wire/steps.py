@@ -2,7 +2,8 @@
 
 import importlib
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from infercore.cluster.step import Step, Tally
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import Array, Fork, Row, RowOutput, Sampler, SamplerSettings, TokenLogprob
 from infercore.contract.params import MAX_LOGPROBS
-from infercore.sampling import NumpySampler
+from infercore.sampling import LogitProcessor, NumpySampler, Steering
 
 MAX_PREFILL_CHUNK = 2048
 
@@ -28,6 +29,7 @@ class Bounds:
     hidden_size: int | None
     max_context: int
     max_sequences: int
+    processors: Mapping[str, LogitProcessor] = field(default_factory=dict)
 
 
 def encode(step: Step, sender: str) -> pb.Step:
@@ -108,7 +110,12 @@ def _decode_row(row: pb.Row, bounds: Bounds) -> Row:
 def _encode_sampler(sampler: Sampler) -> pb.Sampler:
     settings = sampler.settings
     top_k = settings.top_k if 0 < settings.top_k < 2**32 else 0  # any other keeps every token too
-    return pb.Sampler(position=sampler.position, **vars(settings) | {"top_k": top_k})
+    steering = sampler.steering if isinstance(sampler, NumpySampler) else None
+    return pb.Sampler(
+        position=sampler.position,
+        steering=steering.to_bytes() if steering else None,
+        **vars(settings) | {"top_k": top_k},
+    )
 
 
 def _decode_sampler(sampler: pb.Sampler, bounds: Bounds) -> Sampler:
@@ -124,7 +131,13 @@ def _decode_sampler(sampler: pb.Sampler, bounds: Bounds) -> Sampler:
     )
     is_sound = 0 <= settings.temperature <= 100 and 0 <= settings.top_p <= 1 and 0 <= settings.min_p <= 1
     _require(is_sound and sampler.vocab_size <= bounds.vocab_size, "sampler")
-    return NumpySampler(settings, sampler.position)
+    if not sampler.steering:
+        return NumpySampler(settings, sampler.position)
+    try:
+        steering = Steering.from_bytes(sampler.steering, sampler.vocab_size or bounds.vocab_size, bounds.processors)
+    except ValueError:
+        raise NodeError("was sent a step with a wrong steering.") from None
+    return NumpySampler(settings, sampler.position, steering)
 
 
 def _encode_tensor(array: Array) -> pb.Tensor:

@@ -1,63 +1,75 @@
 """`POST /v1/chat/completions`."""
 
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias
 
-from infercore.contract import Message, RequestError, Tokenizer, TokenLogprob
-from infercore.llm import AsyncLLM
+from pydantic import Field
+
+from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, TokenLogprob
 from infercore.runtime import Generation
-from infercore.server.openai.envelope import finite, paced, reply, token_text
-from infercore.server.openai.requests import ChatMessage, ChatRequest
-from infercore.server.replies import Reply
+from infercore.server.bodies import Count, Object, Text
+from infercore.server.openai.envelope import Alternatives, GenerationRequest, reply, sketch, token_text
+from infercore.server.replies import Reply, finite
+from infercore.server.routes import Operation, Service
+from infercore.text.chat.messages import MAX_MESSAGES
+from infercore.text.pieces import paced
 
 
-async def chat(llm: AsyncLLM, model: str, body: ChatRequest) -> Reply:
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    limits = {body.max_tokens, body.max_completion_tokens} - {None}
-    if len(limits) > 1:
-        raise RequestError("max_tokens and max_completion_tokens differ. Give only one.", "max_completion_tokens")
-    params = body.params(max_tokens=next(iter(limits), None), logprobs=body.top_logprobs if body.logprobs else None)
-    messages = [_message(message, f"messages[{index}].content") for index, message in enumerate(body.messages)]
-    tokenizer = llm.tokenizer if body.logprobs else None
-    generation = await llm.submit([messages], params)
+class ChatMessage(Object):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text | None = None
+
+
+Messages: TypeAlias = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class ChatRequest(GenerationRequest):
+    messages: Messages
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    reasoning_effort: str | None = None
+
+    def translate(self, defaults: Mapping[str, Any]) -> tuple[list[Message], SamplingParams]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return [dict(message) for message in self.messages], self.params(
+            defaults,
+            max_tokens=self.max_completion_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            chat_template_kwargs=effort_variables(self.reasoning_effort),
+        )
+
+
+def effort_variables(effort: str | None) -> dict[str, Any] | None:
+    """Only a template can tell a model how much to reason, and these are the two names that templates use."""
+    return None if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+
+async def _chat(service: Service, body: ChatRequest) -> Reply:
+    model, (messages, params) = service.name(body.model), body.translate({})
+    tokenizer = service.llm.tokenizer if body.logprobs else None
+    generation = await service.llm.submit([messages], params)
     choices = (_streamed if body.stream else _whole)(generation, tokenizer)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return reply(body, generation, choices, model=model, id_prefix="chatcmpl", kind=kind)
 
 
-def _message(message: ChatMessage, field: str) -> Message:
-    content = message.content
-    if content is None and message.role == "assistant":  # a turn that only called tools
-        content = ""
-    elif isinstance(content, list):
-        content = "\n".join(_text_of(part, f"{field}[{index}]") for index, part in enumerate(content))
-    elif not isinstance(content, str):
-        raise RequestError(f"{field} must be a string or a list of text parts.", field)
-    extra = {name: value for name, value in (message.model_extra or {}).items() if value is not None}
-    return {**extra, "role": "system" if message.role == "developer" else message.role, "content": content}
-
-
-def _text_of(part: object, field: str) -> str:
-    kind, text = (part.get("type"), part.get("text")) if isinstance(part, dict) else (None, None)
-    if kind not in ("text", None):
-        raise RequestError(
-            f"{field} is of type {kind!r:.40}. This model takes only text: no image, audio or file.", field
-        )
-    if not isinstance(text, str):
-        raise RequestError(f'{field} must be like {{"type": "text", "text": "..."}}.', field)
-    return text
-
-
 async def _streamed(generation: Generation, tokenizer: Tokenizer | None) -> AsyncIterator[dict[str, Any]]:
-    begun: set[int] = set()
+    calls: Counter[int] = Counter()  # it has each answer that has begun
     async for delta in generation:
         choice = {"index": delta.index, "logprobs": None, "finish_reason": None}
-        if delta.index not in begun:
-            begun.add(delta.index)
+        if delta.index not in calls:
+            calls[delta.index] = 0
             yield {**choice, "delta": {"role": "assistant", "content": ""}}
+        if delta.reasoning_content:
+            yield {**choice, "delta": {"reasoning_content": delta.reasoning_content}}
         if delta.text or delta.logprobs:
             yield {**choice, "delta": {"content": delta.text}, "logprobs": await _logprobs(delta.logprobs, tokenizer)}
+        for call in delta.tool_calls:
+            yield {**choice, "delta": {"tool_calls": [{"index": calls[delta.index], **call.to_dict()}]}}
+            calls[delta.index] += 1
         if delta.finish_reason:
             yield {**choice, "delta": {}, "finish_reason": delta.finish_reason}
 
@@ -67,7 +79,7 @@ async def _whole(generation: Generation, tokenizer: Tokenizer | None) -> AsyncIt
     for index, choice in enumerate(result.choices):
         yield {
             "index": index,
-            "message": {"role": "assistant", "content": choice.text, "refusal": None},
+            "message": choice.message | {"refusal": None},
             "logprobs": await _logprobs(choice.logprobs, tokenizer),
             "finish_reason": choice.finish_reason,
         }
@@ -87,3 +99,12 @@ async def _logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer | Non
             await entry(each.token, each.logprob) | {"top_logprobs": [await entry(*top) for top in each.top]}
         )
     return {"content": content, "refusal": None}
+
+
+_CALL = {"id": str, "type": "function", "function": {"name": str, "arguments": str}}
+_MESSAGE = {"role": "assistant", "content": (str, None), "reasoning_content?": str, "tool_calls?": [_CALL]}
+_ENTRY = {"token": str, "logprob": float, "bytes": [int]}
+_LOGPROBS = {"content": [{**_ENTRY, "top_logprobs": [_ENTRY]}]}
+_REPLY = sketch("chat.completion", {"message": _MESSAGE, "logprobs": (_LOGPROBS, None)})
+
+OPERATIONS = [Operation("POST", "/v1/chat/completions", "The assistant's next turn", _chat, _REPLY, ChatRequest)]

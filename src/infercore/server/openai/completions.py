@@ -1,25 +1,39 @@
 """`POST /v1/completions`."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from infercore.contract import RequestError, Tokenizer, TokenLogprob
+from pydantic import SkipValidation
+
+from infercore.contract import RequestError, SamplingParams, Tokenizer, TokenLogprob
 from infercore.contract.params import MAX_CHOICES
-from infercore.llm import AsyncLLM
 from infercore.runtime import Choice, Delta, Generation
-from infercore.server.openai.envelope import finite, paced, reply, token_text
-from infercore.server.openai.requests import CompletionRequest
-from infercore.server.replies import Reply
+from infercore.server.openai.envelope import Alternatives, GenerationRequest, reply, sketch, token_text
+from infercore.server.replies import Reply, finite
+from infercore.server.routes import Operation, Service
+from infercore.text.pieces import is_special, paced
 
 
-async def complete(llm: AsyncLLM, model: str, body: CompletionRequest) -> Reply:
-    params = body.params(logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
-    prompts = _prompts(body.prompt)
+class CompletionRequest(GenerationRequest):
+    prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
+    logprobs: Alternatives | None = None
+    echo: bool = False
+
+    def translate(self, defaults: Mapping[str, Any]) -> tuple[list[Any], SamplingParams]:
+        params = self.params(defaults, logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
+        if self.echo and params.suffix:
+            raise RequestError("echo cannot go with suffix.", "suffix")
+        return _prompts(self.prompt), params
+
+
+async def complete(service: Service, body: CompletionRequest) -> Reply:
+    model, least = service.name(body.model), (body.model_extra or {}).get("min_tokens")
+    prompts, params = body.translate({"max_tokens": max(16, least) if type(least) is int else 16})  # OpenAI's default
     if (answers := len(prompts) * params.n) > MAX_CHOICES:
         raise RequestError(f"The prompts times n make {answers} answers, and the limit is {MAX_CHOICES}.", "prompt")
-    tokenizer = llm.tokenizer
-    generation = await llm.submit(prompts, params)
+    tokenizer = service.llm.tokenizer
+    generation = await service.llm.submit(prompts, params)
     writers = [
         _ChoiceWriter(body, tokenizer, index, prompts[index // params.n], generation.prompts[index // params.n])
         for index in range(answers)
@@ -51,6 +65,8 @@ class _ChoiceWriter:
     async def write(self, piece: Choice | Delta, prompt_logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
         text = piece.text
         scored: list[tuple[int, TokenLogprob | None]] = [(each.token, each) for each in piece.logprobs]
+        if self.body.echo and piece.end_logprob:  # evaluators ask for one token, and drop the last entry unseen
+            scored.append((piece.end_logprob.token, piece.end_logprob))
         if self.offset is None:
             prompt = self.prompt if isinstance(self.prompt, str) else await self.tokenizer.decode(self.prompt)
             self.offset = 0 if self.body.echo else len(prompt)
@@ -77,8 +93,8 @@ class _ChoiceWriter:
 
     async def _is_shown(self, token: int, raw: bytes, offset: int) -> bool:
         """A special token is part of the text only where the prompt spelt it out."""
-        is_special = bool(raw.strip()) and not await self.tokenizer.decode([token])
-        return not is_special or (isinstance(self.prompt, str) and self.prompt.startswith(token_text(raw), offset))
+        is_spelt = isinstance(self.prompt, str) and self.prompt.startswith(token_text(raw), offset)
+        return is_spelt or not await is_special(self.tokenizer, token)
 
 
 async def _streamed(generation: Generation, writers: list[_ChoiceWriter]) -> AsyncIterator[dict[str, Any]]:
@@ -92,3 +108,9 @@ async def _whole(generation: Generation, writers: list[_ChoiceWriter]) -> AsyncI
     answers = [(choice, result) for result in await generation.results() for choice in result.choices]
     for writer, (choice, result) in zip(writers, answers, strict=True):
         yield await writer.write(choice, result.prompt_logprobs)
+
+
+_LOGPROBS = {"tokens": [str], "token_logprobs": [(float, None)], "top_logprobs": [(dict, None)], "text_offset": [int]}
+REPLY = sketch("text_completion", {"text": str, "logprobs": (_LOGPROBS, None)})
+
+OPERATIONS = [Operation("POST", "/v1/completions", "A continuation of each prompt", complete, REPLY, CompletionRequest)]

@@ -1,17 +1,40 @@
-"""What the replies of both routes have in common."""
+"""What chats and completions have in common."""
 
-import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Mapping
+from typing import Annotated, Any, ClassVar, TypeAlias
 
+from pydantic import Field
+
+from infercore.contract.params import MAX_LOGPROBS
 from infercore.runtime import Generation
-from infercore.server.openai.requests import GenerationRequest
+from infercore.server.bodies import Body, Object
 from infercore.server.replies import Reply
 
-_Item = TypeVar("_Item")
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+WITHOUT_EFFECT = (
+    *("metadata", "service_tier", "store", "user", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
+
+
+class StreamOptions(Object):
+    include_usage: bool | None = None
+
+
+class GenerationRequest(Body):
+    without_effect: ClassVar[tuple[str, ...]] = WITHOUT_EFFECT
+    neutral: ClassVar[Mapping[str, list[object]]] = {
+        "best_of": [1],
+        "function_call": ["none", "auto"],
+        "functions": [[]],
+        "modalities": [["text"]],
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
 
 
 def reply(
@@ -25,8 +48,9 @@ def reply(
 ) -> Reply:
     """Send each of `choices` as a chunk if the request streams, and otherwise all of them in one body."""
     head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    head |= body.documents_used(generation)
 
-    async def chunks() -> AsyncIterator[object]:
+    async def chunks() -> AsyncIterator[dict[str, Any]]:
         no_usage_yet = {"usage": None} if body.stream_options.include_usage else {}
         async for choice in choices:
             yield {**head, "choices": [choice], **no_usage_yet}
@@ -39,16 +63,17 @@ def reply(
     return Reply(generation, chunks() if body.stream else whole)
 
 
-async def paced(items: Iterable[_Item]) -> AsyncIterator[_Item]:
-    """Let the event loop turn now and then, so that a long list of log-probabilities holds up no other stream."""
-    for count, item in enumerate(items, 1):
-        yield item
-        if count % 16 == 0:
-            await asyncio.sleep(0)
-
-
-def finite(logprob: float) -> float:
-    return max(logprob, _LOWEST_LOGPROB)
+def sketch(kind: str, choice: dict[str, object]) -> dict[str, object]:
+    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), int)
+    return {
+        "id": str,
+        "object": kind,
+        "created": int,
+        "model": str,
+        "documents_used?": (int, [int]),
+        "choices": [{"index": int, **choice, "finish_reason": ("stop", "length", "tool_calls")}],
+        "usage": {**counts, "prompt_tokens_details": {"cached_tokens": int}},
+    }
 
 
 def token_text(raw: bytes) -> str:

@@ -1,6 +1,6 @@
 """The tuned engine. While the host reads one decoding step's tokens, the GPU is already running the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infercore import Batch, EngineConfig, EngineError, Row, RowOutput, SamplerSettings, Shard
+from infercore import Batch, EngineConfig, EngineError, RowOutput, SamplerSettings, Shard
 from infercore.contract import Array
 from infercore.sampling import NumpySampler
 from infercore_torch.attentions import Attention
@@ -142,8 +142,7 @@ class PagedEngine(TorchEngine):
         return outputs
 
     def _launch_next(self, batch: Batch, answers: Answers, order: list[int]) -> Answers | None:
-        rows = _next_rows(batch.rows, self.config.max_context) if batch.shard.is_first_layer() else None
-        if rows is None:
+        if len(batch.tokens) > len(batch.rows) or not (rows := self.next_rows(batch)):
             return None
 
         def launch() -> Answers:
@@ -169,14 +168,3 @@ class PagedEngine(TorchEngine):
             logits = torch.zeros(1, self.spec.vocab_size, dtype=self.precision.dtype, device=self.device)
             draw(logits, [NumpySampler(settings)], self.kernels)
         torch.cuda.synchronize(self.device)
-
-
-def _next_rows(rows: Sequence[Row], max_context: int) -> list[Row] | None:
-    """The rows one position on, if all of them are decoding and can go on."""
-    following = []
-    for row in rows:
-        if row.length > 1 or row.sampler is None or row.targets or row.start + 2 > max_context:
-            return None
-        sampler = NumpySampler(row.sampler.settings, row.sampler.position + 1)
-        following.append(Row(row.sequence_id, row.start + 1, 1, sampler, logprobs=row.logprobs))
-    return following

@@ -1,4 +1,4 @@
-"""Sampling on the device. It draws the token that the core's sampler would, and never waits for a result."""
+"""Sampling on the device. It draws the token that the core's sampler would, and waits only for steered rows."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,12 @@ def draw(logits: Tensor, samplers: Sequence[Sampler], kernels: Kernels) -> tuple
         is_padding = torch.arange(max(sizes), device=logits.device) >= upload(np.array(sizes), logits.device)[:, None]
         logits = logits.masked_fill(is_padding, -torch.inf)
     best, tokens = logits.max(1)
-    warm = [index for index, sampler in enumerate(samplers) if not sampler.settings.is_greedy]
+    if steered := [index for index, sampler in enumerate(samplers) if sampler.is_steered]:
+        rows = upload(np.array(steered, np.int64), logits.device)
+        on_host = logits.index_select(0, rows).float().cpu().numpy()
+        drawn = [samplers[index].sample(own) for index, own in zip(steered, on_host, strict=True)]
+        tokens.index_copy_(0, rows, upload(np.concatenate(drawn), logits.device))
+    warm = [index for index, each in enumerate(samplers) if not (each.settings.is_greedy or each.is_steered)]
     for start in range(0, len(warm), ROWS_AT_ONCE):
         indexes = warm[start : start + ROWS_AT_ONCE]
         rows = upload(np.array(indexes, np.int64), logits.device)

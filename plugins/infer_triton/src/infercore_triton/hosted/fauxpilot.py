@@ -9,7 +9,7 @@ from infercore import Batch, Capabilities, InferenceEngine, RequestError, Row, S
 from infercore.contract import Array
 from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
-from infercore.sampling import NumpySampler
+from infercore.sampling import NumpySampler, Steering
 from infercore_triton.hosted.orders import Order, Terms, read_orders
 from infercore_triton.parameters import read_machine
 
@@ -67,7 +67,7 @@ class Completer:
             await self._prefill(order.prompt[:-1])
             while len(answer) < order.max_tokens and not is_cancelled():
                 logits = (await self.engine.infer_tensor(_SEQUENCE, self.shard, np.array([text[-1:]])))[0, -1]
-                token = NumpySampler(order.settings, len(text)).sample(_steered(logits, text, order)).item()
+                token = NumpySampler(order.settings, len(text), _steering(text, order)).sample(logits).item()
                 if token in order.end_ids:
                     break
                 text.append(token)
@@ -86,16 +86,13 @@ class Completer:
             await self.engine.step(Batch(self.shard, (Row(_SEQUENCE, start, len(chunk)),), chunk))
 
 
-def _steered(logits: Array, text: list[int], order: Order) -> Array:
-    steered = logits[: order.settings.vocab_size].astype(np.float32)
-    if (penalty := order.repetition_penalty) != 1:
-        seen = steered[text]
-        steered[text] = np.where(seen > 0, seen / penalty, seen * penalty)
-    banned = {word[-1] for word in order.bad_words if 0 <= word[-1] < len(steered) and _ends_with(text, word[:-1])}
-    if len(banned) == len(steered):
+def _steering(text: list[int], order: Order) -> Steering:
+    allowed = np.ones(order.settings.vocab_size or 0, bool)
+    allowed[[word[-1] for word in order.bad_words if 0 <= word[-1] < len(allowed) and _ends_with(text, word[:-1])]] = 0
+    if not allowed.any():
         raise RequestError("bad_words_list bans every token.")
-    steered[list(banned)] = -np.inf
-    return steered
+    mask = np.packbits(allowed, bitorder="little")
+    return Steering(repeated=np.array(text), repetition_penalty=order.repetition_penalty, allowed=mask)
 
 
 def _ends_with(text: list[int], word: tuple[int, ...]) -> bool:

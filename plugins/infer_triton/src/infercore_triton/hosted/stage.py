@@ -12,6 +12,7 @@ from infercore import ConfigError, InferenceEngine, ModelError, Shard, Unavailab
 from infercore.contract import Array
 from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
+from infercore.plugins import Registry
 from infercore_triton.messages import ERRORS, Message, output_fields, read_batch
 from infercore_triton.parameters import read_layers, read_machine
 
@@ -34,6 +35,7 @@ class Host:
     def __init__(self, parameters: Mapping[str, str]) -> None:
         self._model, self._machine = parameters["model"], read_machine(parameters)
         self._whole = EngineFactory(self._model, **self._machine).whole  # so that a mistake shows as Triton starts
+        self._processors = Registry.installed().logit_processors
         self._layers = read_layers(parameters["layers"], self._whole.n_layers) if "layers" in parameters else None
         self._lease_seconds = float(parameters["lease_seconds"])
         self._lease: _Lease | None = None
@@ -79,7 +81,7 @@ class Host:
             raise UnavailableError("It has lost this client's caches, as when the server is restarted.")
         match fields["call"]:
             case "step":
-                result = await lease.engine.step(read_batch(message, lease.shard))
+                result = await lease.engine.step(read_batch(message, lease.shard, self._processors))
                 return Message({"outputs": output_fields(result.outputs)}, result.hidden)
             case "infer_tensor" if message.array is not None:
                 return Message({}, await lease.engine.infer_tensor(fields["request_id"], lease.shard, message.array))
@@ -99,7 +101,7 @@ class Host:
         await self._free("The client starts again")
         shard, engine = replace(self._whole, start_layer=first, end_layer=last), self._factory(fields).create()
         try:
-            capabilities = await engine.load(shard)
+            capabilities = replace(await engine.load(shard), logit_processors=tuple(self._processors))
         except BaseException:
             await engine.close()
             raise

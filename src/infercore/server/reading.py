@@ -13,8 +13,6 @@ MAX_BODY_BYTES = 4 * 2**20
 MAX_NESTING = 32
 BODY_TIMEOUT_S = 60
 
-_TOO_DEEP = f"The body is nested deeper than the limit of {MAX_NESTING} levels."
-
 
 async def read_json(request: Request) -> dict[str, Any]:
     _check_size(int(request.headers.get("content-length", 0)))
@@ -24,20 +22,25 @@ async def read_json(request: Request) -> dict[str, Any]:
         raise HttpError(408, f"The whole body did not arrive within {BODY_TIMEOUT_S} s.") from None
     except asyncio.CancelledError:  # only the end of a shutdown cancels a request
         raise UnavailableError("The server stopped before the whole body arrived.") from None
+    return parse_json(raw, "The body")
+
+
+def parse_json(raw: str | bytearray, what: str) -> dict[str, Any]:
+    too_deep = f"{what} is nested deeper than the limit of {MAX_NESTING} levels."
     try:
         value = json.loads(raw, parse_constant=_refuse_constant)
     except RecursionError:
-        raise RequestError(_TOO_DEEP) from None
+        raise RequestError(too_deep) from None
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
+        raise RequestError(f"{what} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
-        raise RequestError("The body must be a JSON object.")
+        raise RequestError(f"{what} must be a JSON object.")
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         members = (member for item in level for member in (item.values() if isinstance(item, dict) else item))
         if not (level := [member for member in members if type(member) in (dict, list)]):
             return value
-    raise RequestError(_TOO_DEEP)
+    raise RequestError(too_deep)
 
 
 async def _read(request: Request) -> bytearray:

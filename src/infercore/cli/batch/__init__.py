@@ -1,0 +1,3 @@
+"""`infercore run --input`."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Anthropic's dialect."""
+
+__all__: list[str] = []

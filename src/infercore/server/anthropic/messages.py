@@ -1,0 +1,100 @@
+"""`POST /v1/messages`, and its `count_tokens`."""
+
+import json
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+from infercore.server.anthropic.requests import CountRequest, MessageRequest
+from infercore.server.errors import ANTHROPIC_PATH, describe
+from infercore.server.parts import Block, Blocks
+from infercore.server.replies import Reply
+from infercore.server.routes import Operation, Service
+
+_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+async def _answer(service: Service, body: MessageRequest) -> Reply:
+    model, (messages, params) = service.name(body.model), body.translate()
+    generation = await service.llm.submit([messages], params)
+    blocks = Blocks(generation)
+    head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+    head |= body.documents_used(generation)
+
+    def usage() -> dict[str, int]:
+        return {"input_tokens": generation.usage.prompt_tokens, "output_tokens": generation.usage.completion_tokens}
+
+    def ending() -> dict[str, str | None]:
+        reason = blocks.last.finish_reason
+        stop = blocks.last.stop_string if reason == "stop" else None
+        return {"stop_reason": "stop_sequence" if stop else reason and _REASONS[reason], "stop_sequence": stop}
+
+    async def events() -> AsyncIterator[dict[str, Any]]:
+        yield {"type": "message_start", "message": {**head, "content": [], **ending(), "usage": usage()}}
+        async for action, block, text in blocks:
+            if action == "open":
+                yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+            elif action == "add":
+                kind, key = _DELTAS[block.kind]
+                yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+            else:
+                yield {"type": "content_block_stop", "index": block.index}
+        yield {"type": "message_delta", "delta": ending(), "usage": usage()}
+        yield {"type": "message_stop"}
+
+    async def whole() -> object:
+        async for _ in blocks:
+            pass
+        return {**head, "content": list(map(_content, blocks.all)), **ending(), "usage": usage()}
+
+    return Reply(
+        generation, events() if body.stream else whole, failure=lambda error: describe(error, ANTHROPIC_PATH)[1]
+    )
+
+
+async def _count(service: Service, body: CountRequest) -> dict[str, Any]:
+    service.name(body.model)
+    return {"input_tokens": len(await service.llm.tokenize(*body.translate()))}
+
+
+def _content(block: Block) -> dict[str, Any]:
+    if call := block.call:
+        return {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(block.text or "{}")}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
+
+
+_BLOCKS = (
+    {"type": "text", "text": str},
+    {"type": "thinking", "thinking": str, "signature": str},
+    {"type": "tool_use", "id": str, "name": str, "input": dict},
+)
+_REPLY = {
+    "id": str,
+    "type": "message",
+    "role": "assistant",
+    "model": str,
+    "documents_used?": int,
+    "content": [_BLOCKS],
+    "stop_reason": (*_REASONS.values(), "stop_sequence"),
+    "stop_sequence": (str, None),
+    "usage": {"input_tokens": int, "output_tokens": int},
+}
+
+OPERATIONS = [
+    Operation("POST", ANTHROPIC_PATH, "The assistant's next turn, as blocks", _answer, _REPLY, MessageRequest),
+    Operation(
+        "POST",
+        f"{ANTHROPIC_PATH}/count_tokens",
+        "The length of a chat's prompt",
+        _count,
+        {"input_tokens": int},
+        CountRequest,
+    ),
+]

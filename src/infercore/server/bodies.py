@@ -1,0 +1,83 @@
+"""What the requests of every dialect share. A field that would change the output is honoured or refused."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+
+from infercore.contract import RequestError, SamplingParams
+from infercore.contract.params import CONTROLS
+from infercore.runtime import Generation
+
+_Body = TypeVar("_Body", bound="Body")
+
+Count: TypeAlias = Annotated[int, Field(ge=0)]
+
+
+class Object(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+class _TextPart(Object):
+    type: Literal["text"]
+    text: str
+
+
+Text: TypeAlias = SkipValidation[str | list[_TextPart]]
+"""The type is for the OpenAPI document. `text_of` checks the value, with better messages."""
+
+
+class Body(Object):
+    """Beside its dialect's fields, a body takes the controls of `SamplingParams` by their own names.
+
+    Attributes:
+        lacking: The controls that it cannot take.
+        without_effect: Fields for accounting and routing, which no answer depends on.
+        neutral: Features that infercore lacks, with the values that ask for nothing. Clients often send those.
+    """
+
+    lacking: ClassVar[Collection[str]] = ("prompt_logprobs",)
+    without_effect: ClassVar[Collection[str]] = ()
+    neutral: ClassVar[Mapping[str, list[object]]] = {}
+
+    model: str | None = None
+
+    @classmethod
+    def controls(cls) -> list[str]:
+        return [name for name in CONTROLS if name not in cls.lacking and name not in cls.model_fields]
+
+    def params(self, defaults: Mapping[str, Any] | None = None, **translated: Any) -> SamplingParams:
+        """`translated` has what the dialect's own fields ask for, or None where they ask for nothing."""
+        given = {name: value for name, value in translated.items() if value is not None}
+        for name, value in (self.model_extra or {}).items():
+            if name == "chat_template_kwargs" and isinstance(value, dict):
+                given[name] = given.get(name, {}) | value
+            elif given.setdefault(name, value) != value:
+                raise RequestError(f"{name} is given twice, under two names. Give only one.", name)
+        return SamplingParams(**{**(defaults or {}), **given})
+
+    def documents_used(self, generation: Generation) -> dict[str, Any]:
+        """The reply's field, if the request had documents: a count, or with several prompts a list of them."""
+        used = generation.documents_used
+        return (
+            {"documents_used": used[0] if len(used) == 1 else used} if "documents" in (self.model_extra or {}) else {}
+        )
+
+
+def parse(kind: type[_Body], body: dict[str, Any]) -> _Body:
+    """A null is the same as a missing field."""
+    known, given = {*kind.model_fields, *kind.controls()}, {}
+    for name, value in body.items():
+        if value is None or name in kind.without_effect or value in kind.neutral.get(name, ()):
+            continue
+        if name not in known:
+            raise RequestError(
+                f"infercore does not support {name!r:.80} here. Leave it out.", name[:80], "unsupported_parameter"
+            )
+        given[name] = value
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
+        raise RequestError(f"{field}: {first['msg']}.", field) from None

@@ -1,0 +1,58 @@
+"""What a dialect tells the app, and the OpenAPI document, about a route."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from infercore.contract import UnavailableError
+from infercore.llm import AsyncLLM
+from infercore.server.bodies import Body
+from infercore.server.errors import HttpError
+
+
+@dataclass(frozen=True)
+class Service:
+    """`llm` may still be loading."""
+
+    llm: AsyncLLM
+    served_name: str | None
+    created: int
+
+    def name(self, requested: str | None = None) -> str:
+        """Return the model's name in the API, or raise the reason that it cannot answer."""
+        if (reason := self.llm.waiting_for) is not None:
+            raise UnavailableError(reason)
+        name = self.served_name or self.llm.model_id
+        if requested not in (None, "", name):
+            message = f"The model {requested!r:.100} is not served here. This server has: {name}."
+            raise HttpError(404, message, "model", "model_not_found")
+        return name
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`answer` is given the parsed `body`, or with none the request. It returns a response, or what to send as JSON.
+
+    `reply` sketches that JSON: a type, a constant, a list of one sketch, a dict of them, or a tuple of alternatives.
+    A key that ends in `?` may be missing.
+    """
+
+    method: str
+    path: str
+    summary: str
+    answer: Callable[[Service, Any], Awaitable[Response | dict[str, Any]]]
+    reply: object
+    body: type[Body] | None = None
+
+    @property
+    def streams(self) -> bool:
+        return self.body is not None and "stream" in self.body.model_fields
+
+
+def presented_keys(request: Request) -> list[str]:
+    """OpenAI's clients send a bearer token, Copilot's first call a `token`, and Anthropic's a header of their own."""
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return [*[key] * (scheme.lower() in ("bearer", "token")), *request.headers.getlist("x-api-key")]

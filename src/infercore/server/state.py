@@ -1,0 +1,23 @@
+"""How the server is doing."""
+
+from typing import Any
+
+from infercore.server.routes import Operation, Service
+
+
+async def _health(service: Service, _: object) -> dict[str, Any]:
+    service.name()
+    return {"status": "ok"}
+
+
+async def _cluster(service: Service, _: object) -> dict[str, Any]:
+    return service.llm.status()
+
+
+_STAGE = {"node": str, "engine": str, "start_layer": int, "end_layer": int}
+_CLUSTER = {"stages": [_STAGE], "nodes": [dict], "running": int, "waiting": int, "recoveries": int}
+
+OPERATIONS = [
+    Operation("GET", "/health", "Whether requests can be served", _health, {"status": "ok"}),
+    Operation("GET", "/cluster", "The stages, the nodes, the queue and the cache", _cluster, _CLUSTER),
+]

@@ -1,0 +1,108 @@
+import asyncio
+import json
+import re
+import threading
+
+import jsonschema
+import pytest
+
+from infercore import LLM, RequestError, SamplingParams
+from infercore.text.constraints import matching
+from tests.support.engines import Stateful, until
+
+PAIR = {
+    "type": "object",
+    "properties": {"a": {"$ref": "#/$defs/digit"}, "é": {"type": "string", "maxLength": 3}},
+    "required": ["a", "é"],
+    "additionalProperties": False,
+    "$defs": {"digit": {"type": "integer", "minimum": 0, "maximum": 9}},
+}
+
+
+def shaped(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "any", "schema": schema}}}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama):
+    with LLM(tiny_llama, engine="onnx", dtype="float32", threads=1) as model:
+        yield model
+
+
+def texts(llm, **controls):
+    (result,) = llm.generate("Go", SamplingParams(**{"max_tokens": 300, "n": 12, "seed": 1} | controls))
+    assert {choice.finish_reason for choice in result.choices} == {"stop"}
+    return [choice.text for choice in result.choices]
+
+
+def test_a_random_model_keeps_to_a_schema(llm):
+    for text in texts(llm, **shaped(PAIR), ignore_eos=True):
+        jsonschema.validate(json.loads(text), PAIR)
+
+
+def test_json_object_gives_an_object(llm):
+    closing = {ord(character) - ord("!"): 4 for character in '"}]1'}
+    assert all(
+        type(json.loads(t)) is dict for t in texts(llm, response_format={"type": "json_object"}, logit_bias=closing)
+    )
+
+
+@pytest.mark.parametrize("pattern", [r"\d{3}/[a-c]+\n", "(?i)yes|no", "[😀é]{2}", "a{0}"])
+def test_a_regular_expression_is_matched_whole(llm, pattern):
+    assert all(re.fullmatch(pattern, text) for text in texts(llm, regex=pattern))
+
+
+def test_choices_may_be_any_text_and_may_begin_one_another(llm):
+    choices = ["a", "ab", 'say "\\"\n\x00\x7f', "中", "</s>"]
+    assert set(texts(llm, choices=choices, n=64, temperature=100)) == set(choices)
+
+
+def test_a_complete_answer_stops_at_once_and_a_cut_one_says_so(llm):
+    assert texts(llm, choices=["abc"], max_tokens=3, min_tokens=3, n=1) == ["abc"]
+    assert texts(llm, choices=["abc"], min_tokens=9, n=1) == ["abc"]
+    assert llm.generate("Go", SamplingParams(choices=["abc"], max_tokens=2))[0].finish_reason == "length"
+
+
+async def test_a_dead_end_fails_only_its_own_request():
+    async with Stateful() as llm:
+        doomed, other = SamplingParams(choices=["abc"], bad_words=["bc"]), SamplingParams(max_tokens=9)
+        error, (result,) = await asyncio.gather(
+            *(llm.generate("Go", p) for p in (doomed, other)), return_exceptions=True
+        )
+    assert isinstance(error, RequestError)
+    assert len(result.tokens) == 9
+
+
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(4000)} | {"4000": {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"type": "text"}, "Invalid type: text"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"$ref": "other.json"}, "does not fetch"),
+        ({"$ref": "#"}, "No text can match"),
+        ({"description": "x" * 2**17}, "the limit is 131072"),
+        (CHAIN, "too intricate"),  # in this process, it would overflow the stack
+    ],
+    ids=range(7),
+)
+def test_a_bad_schema_is_refused(llm, schema, message):
+    with pytest.raises(RequestError, match=message) as raised:
+        texts(llm, **shaped(schema))
+    assert raised.value.param == "response_format"
+    assert "%json" not in str(raised.value)
+
+
+async def test_other_answers_go_on_while_a_schema_compiles(monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(matching, "_try_out", lambda _: began.set() or may_end.wait(60))
+    async with Stateful() as llm:
+        slow = asyncio.create_task(llm.generate("Go", SamplingParams(**shaped({"type": "null"}))))
+        await until(began.is_set)
+        assert (await llm.generate("Go", SamplingParams(choices=["other"])))[0].text == "other"
+        assert not slow.done()
+        may_end.set()
+        assert (await slow)[0].text == "null"
