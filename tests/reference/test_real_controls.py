@@ -41,13 +41,13 @@ def server():
 
 
 def test_dry_breaks_a_loop_that_greedy_decoding_falls_into(gpt2):
-    def variety(**controls):
-        (result,) = gpt2.generate("I went to the store and", SamplingParams(max_tokens=64, min_tokens=64, **controls))
-        runs = [result.tokens[i : i + 4] for i in range(60)]
-        return len(set(runs)) / len(runs)
+    def longest_repeat(**controls):
+        tokens = gpt2.generate("I went to the store and", SamplingParams(max_tokens=64, **controls))[0].tokens
+        assert len(tokens) == 64
+        return max(n for n in range(64) if len({tokens[i : i + n] for i in range(65 - n)}) < 65 - n)
 
-    assert variety() < 0.5
-    assert variety(dry_multiplier=0.8) > 0.8
+    assert longest_repeat() > 32
+    assert longest_repeat(dry_multiplier=0.8) < 10
 
 
 def test_the_repetition_penalty_is_that_of_transformers(gpt2):

@@ -17,7 +17,7 @@ EXPECTED = [("weather", {"city": "Oslo"}), ("clock", {})]
 # What the model must be given once the calls have been answered.
 HISTORY = (
     f"user: {QUESTION['content']}\nassistant: One moment.\n<tool_call>{CALLS}</tool_call>\n"
-    "user: <tool_response>Rain</tool_response>\n<tool_response>Noon</tool_response>\nassistant:"
+    "user: Function result: Rain\nFunction result: Noon\nassistant:"
 )
 RESULTS = ("Rain", "Noon")
 

@@ -19,9 +19,10 @@ _Chat: TypeAlias = list[dict[str, Any]]
 _TOOL_PROMPT = """You can call these functions:
 <tools>{tools}</tools>
 
-To call functions, reply in exactly this form, with one object for each call and no other text:
+If the question needs them, reply in exactly this form, with one object for each call and no other text:
 <tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
-Their results come back in <tool_response> tags. Once you have them, or if you need none, answer in plain words."""
+If it needs none of them, or you have been given their results, answer in plain words."""
+_BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}  # some templates need both
 
 
 def offered_tools(params: SamplingParams) -> list[Mapping[str, Any]]:
@@ -57,7 +58,9 @@ def write_chat(
     elif conventions.format in (MISTRAL, MISTRAL_NAMED):
         _shorten_ids(chat)
     if (tools := offered_tools(params)) and conventions.takes_tools:
-        variables["tools"] = tools
+        functions = (tool["function"] for tool in tools)
+        filled = (each | {key: value for key, value in _BARE_FUNCTION.items() if key not in each} for each in functions)
+        variables["tools"] = [{"type": "function", "function": each} for each in filled]
     elif tools:
         _instruct(chat, _TOOL_PROMPT.format(tools=json.dumps(tools, ensure_ascii=False)), conventions)
     return tokenizer.render_chat(chat, variables) + begun
@@ -87,7 +90,7 @@ def _calls_as_text(chat: _Chat, tool_format: ToolFormat) -> _Chat:
     follows_results = False
     for is_result, group in groupby(chat, lambda message: message["role"] == "tool"):
         if is_result:
-            results = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in group)
+            results = "\n".join(f"Function result: {message['content']}" for message in group)
             plain.append({"role": "user", "content": results})
             follows_results = True
             continue
