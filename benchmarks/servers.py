@@ -14,7 +14,7 @@ import httpx
 
 INFERCORE = (sys.executable, "-m", "infercore")
 
-_PROMPT = "Here is a long story about a lighthouse keeper and the storm that changed her life.\n\nChapter {}\n\n"
+STORY = "Here is a long story about a lighthouse keeper and the storm that changed her life.\n\nChapter {}\n\n"
 _START_TIMEOUT_S = 900
 _SETTLE_S = 0.5  # a server's threads spin for a moment after an answer
 
@@ -47,38 +47,66 @@ def node(*options: object, address: str | None = None) -> Iterator[Node]:
         yield Node(process, address)
 
 
+class Client(httpx.Client):
+    """`pid` is the server's process."""
+
+    pid: int
+
+
 @contextmanager
-def server(*command: object) -> Iterator[httpx.Client]:
+def server(*command: object) -> Iterator[Client]:
     port = free_port()
     with (
         running(*command, "--host", "127.0.0.1", "--port", port) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
+        Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False) as client,
     ):
         deadline = time.monotonic() + _START_TIMEOUT_S
         while not _is_ready(client):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"This server did not start: {' '.join(map(str, command))}")
             time.sleep(0.2)
+        client.pid = process.pid
         yield client
 
 
-def arrivals(client: httpx.Client, number: int, tokens: int) -> list[float]:
-    """Stream a greedy answer to the prompt of that `number`, and return the time at which each piece came."""
-    body = {
-        "prompt": _PROMPT.format(number + 1),
-        "max_tokens": tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    with client.stream("POST", "/v1/completions", json=body) as response:
+@dataclass(frozen=True)
+class Answer:
+    """When a request was sent, and when each piece of its answer came."""
+
+    sent: float
+    arrivals: list[float]
+    tokens: int
+    text: str
+
+    @property
+    def wait(self) -> float:
+        return self.arrivals[0] - self.sent
+
+    @property
+    def speed(self) -> float:
+        """Tokens a second, after the first."""
+        return (self.tokens - 1) / (self.arrivals[-1] - self.arrivals[0])
+
+
+def stream(client: httpx.Client, prompt: str | list[int], tokens: int, **changes: object) -> Answer:
+    """The answer is greedy, and has just that many `tokens` unless `ignore_eos` is turned off."""
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True} | changes
+    sent = time.perf_counter()
+    with client.stream("POST", "/v1/completions", json=body | {"stream_options": {"include_usage": True}}) as response:
         response.raise_for_status()
         lines = [(time.perf_counter(), line) for line in response.iter_lines() if line.startswith("data: {")]
     chunks = [(arrival, json.loads(line.removeprefix("data: "))) for arrival, line in lines]
-    if (chunks[-1][1].get("usage") or {}).get("completion_tokens") != tokens:
+    count = (chunks[-1][1].get("usage") or {}).get("completion_tokens")
+    if not count or (body["ignore_eos"] and count != tokens):
         raise SystemExit(f"An answer of {tokens} tokens ended with {chunks[-1][1]}.")
-    return [arrival for arrival, chunk in chunks if chunk["choices"]]
+    pieces = [(arrival, chunk["choices"][0]["text"]) for arrival, chunk in chunks if chunk["choices"]]
+    times = [arrival for arrival, text in pieces if text] or [pieces[0][0]]
+    return Answer(sent, times, count, "".join(text for _, text in pieces))
+
+
+def arrivals(client: httpx.Client, number: int, tokens: int) -> list[float]:
+    """Stream an answer to the prompt of that `number`, and return the time at which each piece came."""
+    return stream(client, STORY.format(number + 1), tokens).arrivals
 
 
 def decode_speed(clients: Sequence[httpx.Client], run: int, tokens: int) -> float:

@@ -83,9 +83,11 @@ def test_an_interrupted_run_resumes(files, expected, fault):
 
 def test_version_1_results_resume_and_no_other_file_is_touched(files, expected):
     source, target, command = files
-    stored = '{"version": 1, "line": 1, "digest": "63847eff46bf0766", "id": "é0", "text": "kept"}\n'
+    stored = '{"version": 1, "line": 1, "digest": "63847eff46bf0766", "settings": "f6a533ce", "text": "kept"}\n'
     for content, message in (
         ("My notes", "something other"),
+        ('{"version": "2.1", "data": []}', "something other"),
+        (stored.replace("f6a533ce", "0"), "other options"),
         (stored.replace("63847eff46bf0766", "0"), "another line 1"),
         (stored.replace('"version": 1', '"version": 2'), "version 2"),
     ):
@@ -95,4 +97,4 @@ def test_version_1_results_resume_and_no_other_file_is_touched(files, expected):
     assert "not the input" in error_of(infercore(*command[:-1], source))
     target.write_text(stored, "utf-8")
     assert infercore(*command).returncode == 0
-    assert answers(target) == [("é0", "kept"), *expected[1:]]
+    assert [record["text"] for record in records(target)] == ["kept", *(text for _, text in expected[1:])]

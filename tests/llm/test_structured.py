@@ -60,12 +60,14 @@ def test_choices_may_be_any_text_and_may_begin_one_another(llm):
 def test_a_complete_answer_stops_at_once_and_a_cut_one_says_so(llm):
     assert texts(llm, choices=["abc"], max_tokens=3, min_tokens=3, n=1) == ["abc"]
     assert texts(llm, choices=["abc"], min_tokens=9, n=1) == ["abc"]
+    assert texts(llm, choices=["cat", "dog"], bad_words=["at"]) == ["dog"] * 12
+    assert llm.generate("Go", SamplingParams(regex="ab", bad_words=["b"], max_tokens=1))[0].text == "a"
     assert llm.generate("Go", SamplingParams(choices=["abc"], max_tokens=2))[0].finish_reason == "length"
 
 
 async def test_a_dead_end_fails_only_its_own_request():
     async with Stateful() as llm:
-        doomed, other = SamplingParams(choices=["abc"], bad_words=["bc"]), SamplingParams(max_tokens=9)
+        doomed, other = SamplingParams(regex="abc", bad_words=["bc"]), SamplingParams(max_tokens=9)
         error, (result,) = await asyncio.gather(
             *(llm.generate("Go", p) for p in (doomed, other)), return_exceptions=True
         )

@@ -97,3 +97,29 @@ def test_a_format_waits_for_the_reasoning_that_the_template_opens(tmp_path, is_s
             result = llm.chat([QUESTION], params)
             assert (result.text, result.finish_reason) == ("yes", "stop")
             assert "a" in result.reasoning_content
+
+
+async def test_stop_strings_are_not_looked_for_in_reasoning_or_calls():
+    async with Stateful(reply='<think>a\nb</think><tool_call>[{"name": "clock"}\n]</tool_call>One\nTwo') as llm:
+        result = await llm.chat([QUESTION], SamplingParams(tools=TOOLS, stop_on_eol=True))
+    assert (result.reasoning_content, result.text, result.tool_calls[0].name) == ("a\nb", "One", "clock")
+
+
+async def test_a_function_that_is_not_strict_may_have_what_cannot_be_enforced():
+    properties = {"x": {"type": "string", "pattern": "^(?!x).*$", "format": "path", "maxLength": 2}}
+    tool = {"name": "f", "parameters": {"properties": properties, "required": ["x", "y"]}}
+    async with Stateful(reply='<tool_call>[{"name": "f", "arguments": {"x": "a", "y": 1}}]</tool_call>') as llm:
+        result = await llm.chat([QUESTION], SamplingParams(tools=[tool], tool_choice="required"))
+    assert json.loads(result.tool_calls[0].arguments) == {"x": "a", "y": 1}
+
+
+def test_a_continued_message_is_inside_the_templates_reasoning_only_if_it_says_so(tmp_path):
+    params = SamplingParams(continue_final_message=True, max_tokens=2, logit_bias={64: 100})
+    with opened(write_with(tmp_path, PLAIN + "<think>")) as llm:
+        for begun, ending, parts in (
+            ("So", "<think>\n</think>\n\nSo", ("", "aa")),
+            ("<think>Hm", "]<think>Hm", ("aa", "")),
+        ):
+            result = llm.chat([QUESTION, {"role": "assistant", "content": begun}], params)
+            assert llm.detokenize(result.prompt_tokens).endswith(ending)
+            assert (result.reasoning_content, result.text) == parts

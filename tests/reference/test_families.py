@@ -72,7 +72,7 @@ def test_lower_precisions_stay_near_float32(tmp_path, case):
     save_random(tmp_path, CASES[case])
     exact = logits_of(tmp_path, {"engine": "onnx"}, [4])
     for engine in ENGINES:
-        for precision in [{"quantize": "int8"}] + [{"dtype": "float16"}] * (engine != "onnx"):
+        for precision in [{"quantize": "int8"}] + [{"dtype": "float16"}] * (engine in ("torch", "mlx")):
             errors = np.abs(logits_of(tmp_path, {"engine": engine, **precision}, [4]) - exact).mean(1)
             assert 0 < np.median(errors) < 0.1 * exact.std(), (engine, precision)  # a near-tie of experts may flip
 

@@ -30,13 +30,13 @@ PERSON = record(
 
 @pytest.fixture(scope="module")
 def gpt2():
-    with LLM(GPT2, engine="onnx", dtype="float32", threads=1) as llm:
+    with LLM(GPT2, engine="native", dtype="float32", threads=1) as llm:
         yield llm
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("--model", SMOL, "--engine", "onnx", "--threads", 1) as started:
+    with serving("--model", SMOL, "--engine", "native", "--threads", 1) as started:
         yield started
 
 
@@ -82,7 +82,7 @@ def test_a_bad_word_is_not_spelt_in_other_tokens_and_a_line_end_inside_a_token_s
 def test_a_hundred_seeds_give_a_hundred_valid_objects():
     layout = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
     params = [SamplingParams(seed=seed, temperature=1, max_tokens=300, response_format=layout) for seed in range(100)]
-    with LLM(SMOL, engine="onnx", threads=1) as llm:
+    with LLM(SMOL, engine="native", threads=1) as llm:
         results = llm.generate([[{"role": "user", "content": "Invent a person with pets, as JSON."}]] * 100, params)
     for result in results:
         jsonschema.validate(json.loads(result.text), PERSON)

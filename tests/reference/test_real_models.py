@@ -34,7 +34,7 @@ def model(request):
     )
 
 
-@pytest.fixture(params=["onnx", "torch"])
+@pytest.fixture(params=["native", "onnx", "torch"])
 def engine(request):
     return request.param
 

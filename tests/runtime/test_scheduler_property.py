@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -11,6 +11,7 @@ import pytest
 from infercore import Batch, EngineConfig, OverloadedError, Row, SamplerSettings, Shard
 from infercore.runtime.scheduler import Limits, Scheduler
 from infercore.runtime.sequence import Sequence
+from infercore.runtime.speculation.policy import MAX_DRAFTS, Speculation
 from infercore.sampling import NumpySampler
 from infercore_dummy import StatefulEngine
 
@@ -58,19 +59,24 @@ class World:
             prefill_chunk=draw.choice([1, 5, 16, 64]),
             fork=draw.random() < 0.8,
             depth=len(self.shards),
+            draft_cost=draw.choice([None, 0.01]),
+            draft_rows=8,
         )
         self.scheduler = Scheduler(self.limits)
+        self.scheduler.speculation = Speculation()
         # Each raises if it is ever made to hold more than the limits.
         self.engines = [
             make_engine(tmp_path, self.limits.max_sequences, kv_tokens=str(self.limits.kv_tokens)) for _ in self.shards
         ]
         self.requests, self.flights, self.seen = [], deque(), Counter()
-        self.failed = set()
+        self.failed, self.oracle = set(), make_engine(tmp_path, 1)
 
     def arrive(self):
         draw = self.random
         earlier = draw.choice(self.requests).sequence.tokens if self.requests and draw.random() < 0.7 else []
         prompt = earlier[: draw.randint(0, 2 * len(earlier))] + draw.choices(b"ab", k=draw.choice([0, 1, 3, 20]))
+        if earlier and draw.random() < 0.3:
+            prompt = earlier * 2
         request = Request(prompt[: self.limits.kv_tokens - 1] or [97])
         request.sequence = Sequence(
             id=str(len(self.requests)),
@@ -97,6 +103,7 @@ class World:
 
     def launch(self):
         if len(self.flights) < self.limits.depth and (plan := self.scheduler.schedule()):
+            plan = self.with_good_guesses(plan)
             assert sum(row.length for row in plan.rows if row.length > 1) <= self.limits.prefill_chunk
             self.seen["copies"] += sum(fork.source not in plan.releases for fork in plan.forks)
             self.seen["moves"] += sum(fork.source in plan.releases for fork in plan.forks)
@@ -105,6 +112,21 @@ class World:
                 assert len(plan.rows) == 1
                 self.seen["chunks sent ahead"] += 1
             self.flights.append(plan)
+
+    def with_good_guesses(self, plan):
+        """Nothing in this model's text predicts it, so most drafts are put right here."""
+        tokens, offset = list(plan.tokens), 0
+        for sequence, row in zip(plan.sequences, plan.rows, strict=True):
+            offset += row.length
+            text = list(sequence.tokens)
+            for place in range(offset - row.drafts, offset):
+                if self.random.random() < 0.2:
+                    break
+                asked = Batch(Shard("m", 0, 7, 8), (Row("oracle", 0, len(text)),), np.array(text))
+                logits = self.oracle.forward(asked, np.array([len(text) - 1]))
+                tokens[place] = NumpySampler(sequence.settings, len(text)).sample(logits).item()
+                text.append(tokens[place])
+        return replace(plan, tokens=tokens)
 
     async def restart(self):
         """What a cluster does when it loses a node."""
@@ -150,17 +172,20 @@ class World:
                 break
             await self.land()
         self.seen["pre-emptions"] += self.scheduler.preemptions
+        self.seen["drafts accepted"] += self.scheduler.accepted
+        self.seen["drafts rejected"] += self.scheduler.drafted - self.scheduler.accepted
 
 
 async def check(world, reference):
     scheduler, accounts = world.scheduler, world.scheduler.accounts
+    most_drafts = 0 if world.limits.draft_cost is None else MAX_DRAFTS
     assert (len(scheduler.running), len(scheduler.waiting), accounts.running_tokens) == (0, 0, 0)
-    assert accounts.idle_tokens <= sum(len(sequence.tokens) for sequence in accounts)
+    assert accounts.idle_tokens <= sum(len(sequence.tokens) + most_drafts for sequence in accounts)
     assert world.limits.fork or not accounts.idle_tokens
     for engine in world.engines:
         assert sum(map(len, engine.caches.values())) <= accounts.idle_tokens
         assert set(engine.caches) == {sequence.id for sequence in accounts}
-        assert all(each.cached <= len(engine.caches[each.id]) <= len(each.tokens) for each in accounts)
+        assert all(each.cached <= len(engine.caches[each.id]) <= len(each.tokens) + most_drafts for each in accounts)
     for request in world.requests:
         tokens, scores, reason = await alone(reference, request)
         said = [token for progress in request.progress for token in progress.output.tokens]
@@ -186,6 +211,6 @@ async def test_answers_and_accounts_are_right_whatever_happens(tmp_path):
                 await engine.close()
         seen += world.seen
     await reference.close()
-    usual = "refusals", "copies", "moves", "faults", "pre-emptions"
+    usual = "refusals", "copies", "moves", "faults", "pre-emptions", "drafts accepted", "drafts rejected"
     for event in (*usual, "cancellations in flight", "chunks sent ahead", "restarts in flight"):
         assert seen[event] > 20, f"Too few {event} to show anything."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tests.support.checkpoints import BOS, EOS, LLAMA, VOCABULARY, write_tokenizer
 
-ENGINES = ("onnx", "torch", "mlx")
+ENGINES = ("onnx", "native", "torch", "mlx")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+DRAFTS = "drafts_are_accepted_as_far_as_they_are_what_single_steps_draw"
 CAUGHT_BY = {
     "WrongNorm": "it_matches_the_reference",
     "NormsBetweenStages": "split_equals_whole",
@@ -50,12 +51,13 @@ def test_each_fault_is_caught_by_its_check_and_sound_engines_pass(verdicts):
     assert {name: verdicts.pop((name, check)) for name, check in CAUGHT_BY.items()} == dict.fromkeys(
         CAUGHT_BY, "FAILED"
     )
-    assert len(verdicts) == 2 * 14
+    assert len(verdicts) == 2 * 15
     assert {case: word for case, word in verdicts.items() if word != "PASSED"} == {
         ("FourMethods", check): "SKIPPED"
         for check in (
             "a_fork_equals_a_cold_run",
             "a_rewind_equals_a_cold_run",
             "importing_the_plugin_imports_no_framework",
+            DRAFTS,
         )
-    }
+    } | {("Sound", DRAFTS): "SKIPPED"}

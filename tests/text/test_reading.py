@@ -27,6 +27,7 @@ def read(tool_format, pieces, names=("f", "g"), parallel=True, is_thinking=False
         (LLAMA3, f"{F}; {G}".replace("arguments", "parameters"), ""),
         (LLAMA3, f"<|python_tag|>{F}\n{G}", ""),
         (MISTRAL, f'[TOOL_CALLS] [{F}, {{"name": "g", "arguments": "{{}}", "id": "123456789"}}]', ""),
+        (MISTRAL, f'[TOOL_CALLS][{F}, {{"name": "g", "arguments": null}}] Let me see.', "Let me see."),
         (MISTRAL_NAMED, 'So[TOOL_CALLS]f[ARGS]{"x": "é"}[TOOL_CALLS]g[CALL_ID]123456789[ARGS]{}', "So"),
     ],
 )
@@ -49,12 +50,14 @@ def test_what_a_format_writes_it_reads_even_with_its_markers_in_a_string(tool_fo
         (HERMES, '<tool_call>{"name": "h", "arguments": {}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"x": 1e999}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "args": {"x": 1}}</tool_call>'),
+        (LLAMA3, '{"name": "f", "age": 3}'),
         (HERMES, "<tool_call>" + "[" * 5000),
         (SMOLLM2, "<tool_call>[1]</tool_call> a <tool_"),
         (LLAMA3, ' {"city": "Oslo"}'),
         (MISTRAL_NAMED, "[TOOL_CALLS]"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_markup_that_does_not_parse_comes_back_as_content(tool_format, text):
     assert read(tool_format, text) == ("", text, [])

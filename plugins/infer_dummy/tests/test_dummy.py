@@ -24,7 +24,7 @@ async def test_the_four_methods_alone_give_the_same():
 
 
 def test_log_probabilities_are_refused_and_not_made_up():
-    with LLM(engine="dummy") as llm, pytest.raises(RequestError, match="no log-probabilities"):
+    with LLM(engine="dummy") as llm, pytest.raises(RequestError, match="no logits or log-probabilities"):
         llm.generate("hi", SamplingParams(logprobs=0))
 
 

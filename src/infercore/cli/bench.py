@@ -23,5 +23,5 @@ def bench(
 
     concurrencies = tuple(integers("concurrency", concurrency))
     workload = Workload(concurrencies=concurrencies, prompt_tokens=prompt_tokens, new_tokens=new_tokens, runs=runs)
-    report = asyncio.run(measure({**settings, "random_weights": random_weights}, workload))
+    report = asyncio.run(measure({**settings, "random_weights": random_weights, "speculate": False}, workload))
     print(report.to_json() if as_json else printable(report.to_table()))

@@ -2,10 +2,8 @@
 
 from typing import Annotated, Any
 
-import typer
-
 from infercore.cli.files import json_option
-from infercore.cli.options import integers, option, repeatable
+from infercore.cli.options import either, integers, option, repeatable
 
 _JSON = (
     *("logit_bias", "dry_sequence_breakers", "logit_processors", "response_format"),
@@ -15,10 +13,6 @@ _JSON = (
 
 def _json(name: str, text: str) -> Any:
     return option(name, text, "JSON|@FILE")
-
-
-def _either(name: str, text: str) -> Any:
-    return typer.Option(f"--{name}/--no-{name}", help=text, envvar=f"INFERCORE_{name.upper().replace('-', '_')}")
 
 
 def control_settings(
@@ -51,14 +45,17 @@ def control_settings(
     choices: Annotated[list[str] | None, repeatable("choices", "The answer is one of these.", "TEXT")] = None,
     tools: Annotated[str | None, _json("tools", "A list of functions. Calls are printed as JSON.")] = None,
     tool_choice: Annotated[str | None, option("tool-choice", "auto, none, required, or a function.", "NAME")] = None,
-    parallel_tool_calls: Annotated[bool | None, _either("parallel-tool-calls", "Allow several calls.")] = None,
+    parallel_tool_calls: Annotated[bool | None, either("parallel-tool-calls", "Allow several calls.")] = None,
     documents: Annotated[str | None, _json("documents", "A list of passages, the best first.")] = None,
     suffix: Annotated[str | None, option("suffix", "With --raw, the text after the answer.", "TEXT")] = None,
-    add_bos: Annotated[bool | None, _either("add-bos", "Begin with the beginning-of-sequence token.")] = None,
+    add_bos: Annotated[bool | None, either("add-bos", "Begin with the beginning-of-sequence token.")] = None,
     chat_template_kwargs: Annotated[str | None, _json("chat-template-kwargs", "The template's variables.")] = None,
 ) -> dict[str, Any]:
     """Return those that were given, under the one key `controls`."""
     given = {name: value for name, value in locals().items() if value not in (None, [])}
+    for name in ("stop_on_eol", "stop_on_double_eol", "ignore_eos"):
+        if not given[name]:
+            del given[name]
     for name, value in given.items():
         if name in _JSON:
             given[name] = json_option(name.replace("_", "-"), value)

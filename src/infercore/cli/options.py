@@ -21,6 +21,11 @@ def option(name: str, text: str, metavar: str | None = None, **settings: Any) ->
     return typer.Option(f"--{name}", help=text, metavar=metavar, envvar=_variable(name), **settings)
 
 
+def either(name: str, text: str) -> Any:
+    """The same for `--name` and `--no-name`."""
+    return typer.Option(f"--{name}/--no-{name}", help=text, envvar=_variable(name))
+
+
 def repeatable(name: str, text: str, metavar: str) -> Any:
     """The same for a list. Its variable holds one value or a JSON list, where the parser would split it at spaces."""
 
@@ -102,6 +107,13 @@ def cluster_settings(
 ) -> dict[str, Any]:
     counts = None if split is None else integers("split", split)
     return {"peers": peer, "discover": discover, "strategy": strategy, "split": counts}
+
+
+def speculation_settings(
+    speculate: Annotated[bool | None, either("speculate", "Check guessed tokens, which is the default.")] = None,
+    draft_model: Annotated[str | None, option("draft-model", "A small model that guesses.", "ID_OR_PATH")] = None,
+) -> dict[str, Any]:
+    return {"speculate": speculate, "draft_model": draft_model}
 
 
 def with_options(*groups: Callable[..., dict[str, Any]]) -> Callable[[_Command], _Command]:

@@ -7,10 +7,17 @@ import typer
 
 import infercore
 from infercore.cli.controls import control_settings
-from infercore.cli.options import cluster_settings, machine_settings, model_settings, option, with_options
+from infercore.cli.options import (
+    cluster_settings,
+    machine_settings,
+    model_settings,
+    option,
+    speculation_settings,
+    with_options,
+)
 
 
-@with_options(control_settings, model_settings, machine_settings, cluster_settings)
+@with_options(control_settings, model_settings, machine_settings, cluster_settings, speculation_settings)
 def run(
     settings: dict[str, Any],
     prompt: Annotated[str | None, typer.Argument(help="Without one, read a pipe, or chat in the terminal.")] = None,

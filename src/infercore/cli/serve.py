@@ -5,12 +5,20 @@ import os
 from typing import Annotated, Any
 
 import infercore
-from infercore.cli.options import cluster_settings, machine_settings, model_settings, option, repeatable, with_options
+from infercore.cli.options import (
+    cluster_settings,
+    machine_settings,
+    model_settings,
+    option,
+    repeatable,
+    speculation_settings,
+    with_options,
+)
 
 logger = logging.getLogger(__name__)
 
 
-@with_options(model_settings, machine_settings, cluster_settings)
+@with_options(model_settings, machine_settings, cluster_settings, speculation_settings)
 def serve(
     settings: dict[str, Any],
     host: Annotated[str, option("host", "The address to listen on.", "ADDRESS")] = "127.0.0.1",

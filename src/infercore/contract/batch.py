@@ -20,6 +20,8 @@ class Row:
         targets: Asks for scores: `targets[i]` is the token that follows position `start + i`.
         logprobs: How many alternatives to report with the sampled token. None reports no log-probability.
         target_logprobs: How many alternatives to report with each target.
+        drafts: How many of the last positions are guesses. The sampler is for the first of them, and a token is drawn
+            for one position after another until it is not the guess. Only an engine with a `draft_cost` gets any.
     """
 
     sequence_id: str
@@ -29,11 +31,12 @@ class Row:
     targets: tuple[int, ...] = ()
     logprobs: int | None = None
     target_logprobs: int = 0
+    drafts: int = 0
 
     @property
     def logit_count(self) -> int:
-        """How many of its positions need logits: those of the targets, and the last if there is a sampler."""
-        return min(len(self.targets) + (self.sampler is not None), self.length)
+        """How many of its positions need logits: those of the targets, the sampler and the drafts."""
+        return min(len(self.targets) + (self.sampler is not None) + self.drafts, self.length)
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class RowOutput:
     """The last stage's answer to one row.
 
     Attributes:
-        tokens: What was sampled. Empty if the row had no sampler.
+        tokens: What was sampled. Empty if the row had no sampler. With drafts, those that were right and one more.
         logprobs: One for each of `tokens`, if the row asked.
         scores: One for each of the row's `targets`.
     """

@@ -39,6 +39,8 @@ class Capabilities:
         weight_bytes: How many bytes of weights it reads to decode one token. None is unknown.
         generates: Unless it is None, the engine is the only stage, and `generate` takes the place of `step`. It has
             the options that the engine honours, of temperature, top_k, top_p, min_p, seed, ignore_eos and logprobs.
+        draft_cost: The time that each further position adds to a decoding step, which takes 1. None is sent no drafts.
+        draft_rows: The most rows that a step with drafts should have. None is no limit.
         logit_processors: For an engine that samples in another process, the names of those installed there.
     """
 
@@ -53,6 +55,8 @@ class Capabilities:
     precision: str | None = None
     weight_bytes: int | None = None
     generates: tuple[str, ...] | None = None
+    draft_cost: float | None = None
+    draft_rows: int | None = None
     logit_processors: tuple[str, ...] | None = None
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 from infercore.contract import checks, structures
@@ -10,7 +10,7 @@ from infercore.contract.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
-MAX_DRY_RANGE = 16_384
+MAX_DRY_RANGE = 8192
 
 RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, math.inf),
@@ -31,6 +31,7 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "dry_allowed_length": (int, 1, MAX_DRY_RANGE),
     "dry_range": (int, -1, MAX_DRY_RANGE),
 }
+SHAPES = ("response_format", "regex", "choices")
 _SWITCHES = (
     "ignore_eos",
     "stop_on_eol",
@@ -95,7 +96,7 @@ class SamplingParams:
         parallel_tool_calls: Whether an answer may have several calls.
         documents: Passages for the prompt, best first: text, token ids, or objects with a `text` and a `title`.
         suffix: The text that follows the answer, for a model that can fill in the middle.
-        add_bos: Whether the prompt begins with the beginning-of-sequence token. None leaves it to the tokenizer.
+        add_bos: Whether to put a beginning-of-sequence token before a prompt that lacks one. None is up to the model.
         chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
         continue_final_message: Carries on the last message, which is the assistant's, and begins no new one.
     """
@@ -145,12 +146,14 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, default in _DEFAULTS.items():
-            if (value := getattr(self, name)) is not default:
+            if (value := getattr(self, name)) is None and name in _LISTS:
+                object.__setattr__(self, name, {} if default is MISSING else default)
+            elif value is not default:
                 object.__setattr__(self, name, _checked(name, value))
         object.__setattr__(self, "tool_choice", structures.tool_choice(self.tool_choice, self.tools))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens is more than max_tokens.", "min_tokens")
-        if len(given := [name for name in ("response_format", "regex", "choices") if getattr(self, name)]) > 1:
+        if len(given := [name for name in SHAPES if getattr(self, name)]) > 1:
             raise RequestError(f"Give only one of {' and '.join(given)}.", given[1])
 
 

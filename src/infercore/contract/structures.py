@@ -68,7 +68,7 @@ def documents(name: str, value: object) -> tuple[str | tuple[int, ...] | dict[st
         if isinstance(item, Mapping):
             if "text" not in item or not set(item) <= {"text", "title"}:
                 raise RequestError(f"An object in {name} has a text, and may have a title.", name)
-            return {key: checks.text(name, part) for key, part in item.items()}
+            return {key: checks.text(name, part) for key, part in item.items() if part is not None or key == "text"}
         return checks.token_ids(name, item) if isinstance(item, list | tuple) else checks.text(name, item)
 
     return tuple(map(document, checks.listed(name, value, _MAX_DOCUMENTS)))

@@ -1,6 +1,8 @@
 """What a tuned engine builds on."""
 
 from infercore.engine.config import EngineConfig
+from infercore.engine.embeddings import Embeddings
+from infercore.engine.store import Store
 from infercore.engine.tuned import TunedEngine
 
-__all__ = ["EngineConfig", "TunedEngine"]
+__all__ = ["Embeddings", "EngineConfig", "Store", "TunedEngine"]

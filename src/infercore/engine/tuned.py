@@ -4,6 +4,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from infercore.contract import (
     SamplerSettings,
     Shard,
     StepResult,
+    TokenLogprob,
 )
 from infercore.engine.config import EngineConfig
 from infercore.models import Checkpoint
@@ -71,12 +73,16 @@ class TunedEngine(InferenceEngine):
         """Run the last shard and return one output for each row. This default samples `forward`'s logits on the host.
 
         An engine that samples on its device overrides it. `wanted` has, row after row, the positions of
-        the row's targets, and then its last position if it has a sampler and that is not among them.
+        the row's targets, and then its last position if it has a sampler and that is not among them. A batch with
+        drafts always goes to this default.
         """
         logits = self.forward(batch, wanted)
         outputs = []
-        for row in batch.rows:
+        for row, span in batch.spans():
             own, logits = logits[: row.logit_count], logits[row.logit_count :]
+            if row.drafts:
+                outputs.append(_verified(row, batch.tokens[span][-row.drafts :].tolist(), own))
+                continue
             token = None if row.sampler is None else int(row.sampler.sample(own)[0])
             outputs.append(RowOutput.from_logits(row, own, token))
         return tuple(outputs)
@@ -187,7 +193,8 @@ class TunedEngine(InferenceEngine):
         if not batch.shard.is_last_layer():
             return StepResult(hidden=self.__checked(self.forward, batch, np.empty(0, np.int64)))
         wanted = [index for row, span in batch.spans() for index in _wanted_positions(row, span)]
-        return StepResult(outputs=self.__checked(self.answer, batch, np.array(wanted, np.int64)))
+        answer = partial(TunedEngine.answer, self) if any(row.drafts for row in batch.rows) else self.answer
+        return StepResult(outputs=self.__checked(answer, batch, np.array(wanted, np.int64)))
 
     def __checked(self, run: Callable[[Batch, Array], _Result], batch: Batch, wanted: Array) -> _Result:
         for row in batch.rows:
@@ -233,6 +240,16 @@ class TunedEngine(InferenceEngine):
 
 def _wanted_positions(row: Row, span: slice) -> list[int]:
     positions = list(range(span.start, span.start + len(row.targets)))
-    if len(positions) < row.logit_count:
-        positions.append(span.stop - 1)
-    return positions
+    return [*positions, *range(span.stop - (row.logit_count - len(positions)), span.stop)]
+
+
+def _verified(row: Row, drafts: list[int], logits: Array) -> RowOutput:
+    """Each token is the one that a step of its own would draw, so a draft can save time and change nothing."""
+    assert row.sampler is not None
+    tokens: list[int] = []
+    for own in logits:
+        tokens.append(NumpySampler(row.sampler.settings, row.sampler.position + len(tokens)).sample(own).item())
+        if tokens[-1:] != drafts[len(tokens) - 1 : len(tokens)]:
+            break
+    reported = () if row.logprobs is None else zip(logits, tokens, strict=False)
+    return RowOutput(tuple(tokens), tuple(TokenLogprob.from_logits(*pair, row.logprobs or 0) for pair in reported))

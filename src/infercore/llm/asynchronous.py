@@ -9,8 +9,9 @@ from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, UnavailableError, checks
-from infercore.llm.choosing import place
+from infercore.contract import ConfigError, Message, RequestError, SamplingParams, Tokenizer, UnavailableError, checks
+from infercore.llm.choosing import Placement, place
+from infercore.llm.drafting import load_draft
 from infercore.llm.loaded import LoadedModel
 from infercore.llm.loading import load
 from infercore.llm.options import Options
@@ -18,6 +19,7 @@ from infercore.runtime.generation import Generation
 from infercore.runtime.intake import Order
 from infercore.runtime.prompts import Prompt
 from infercore.runtime.results import Delta, Result, Score, score_of
+from infercore.runtime.speculation.policy import Speculation
 from infercore.runtime.stage import LOCAL
 from infercore.text.pieces import paced, spelt_out
 
@@ -143,7 +145,7 @@ class AsyncLLM:
     async def tokenize(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
         """Return the ids that the model would be given, even if they are more than the context holds."""
         (checked,) = _for_each(params, [prompt])
-        if isinstance(prompt, str) and not (prompt or checked.add_bos or checked.suffix):
+        if isinstance(prompt, str) and not (prompt or checked.add_bos or checked.suffix or checked.documents):
             return []
         return list((await self._loaded.intake.encoder.encode(prompt, checked, self.context_length)).tokens)
 
@@ -179,6 +181,16 @@ class AsyncLLM:
 
     async def _load(self) -> LoadedModel:
         placement = await asyncio.to_thread(place, self._requested, self._options)
+        has_draft = self._options.draft_model is not None
+        draft, cost = await load_draft(placement, self._options, self._resources) if has_draft else (None, None)
+        model = await self._load_stages(placement)
+        if has_draft and model.driver.scheduler.limits.draft_cost is None:
+            raise ConfigError("The draft model is of no use, since a stage's engine cannot check drafts.")
+        model.driver.draft_model = draft
+        model.driver.scheduler.speculation = Speculation(cost) if self._options.speculate else None
+        return model
+
+    async def _load_stages(self, placement: Placement) -> LoadedModel:
         if not self._options.has_nodes:
             return await load(placement, self._options, self._resources)
         from infercore.llm.heading import load_cluster

@@ -36,6 +36,8 @@ class Options:
         discover: Find nodes on the local network.
         strategy: How to share the layers among the nodes, where there is no `split`.
         recovery_timeout: The seconds that answers wait for a new pipeline, after a node is lost.
+        speculate: Guess tokens, and check several in one step. It changes no answer.
+        draft_model: A small model with the same tokens, to guess where looking them up in the context cannot.
         random_weights: Make up the weights, to time a model of which only `config.json` is at hand.
         registry: The plugins to use. By default those that are installed.
     """
@@ -57,6 +59,8 @@ class Options:
     discover: bool = False
     strategy: str = "latency"
     recovery_timeout: float = 120
+    speculate: bool = True
+    draft_model: str | os.PathLike[str] | None = None
     random_weights: bool = False
     registry: Registry | None = None
 
@@ -71,16 +75,18 @@ class Options:
             is_optional = name in ("threads", "max_context")
             if not (value is None and is_optional) and (type(value) is not int or not low <= value <= high):
                 raise ConfigError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
-        for name in ("tokenizer", "chat_template"):
+        for name in ("tokenizer", "chat_template", "draft_model"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):
                 raise ConfigError(f"{name} must be a name or a path, not {value!r:.60}.")
         if not isinstance(self.device, str | None):
             raise ConfigError(f"device must be a name such as 'cpu', not {self.device!r}.")
         if not isinstance(self.memory, str | None) and (type(self.memory) is not int or self.memory < 0):
             raise ConfigError(f"memory must be a number of bytes or text such as '4GiB', not {self.memory!r}.")
-        for name in ("random_weights", "discover"):
+        for name in ("random_weights", "discover", "speculate"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, not {value!r}.")
+        if self.draft_model is not None and not self.speculate:
+            raise ConfigError("A draft model is for speculation, which is turned off.")
         split = () if self.split is None else self.split
         if not isinstance(split, Sequence) or any(type(count) is not int or count < 0 for count in split):
             raise ConfigError(f"split must be a list of layer counts, not {self.split!r}.")

@@ -4,7 +4,7 @@ from infercore.models.checkpoint import Checkpoint
 from infercore.models.config import Config
 from infercore.models.names import Stored, WeightNames
 from infercore.models.packed import PackedMatrix
-from infercore.models.quantization import QuantizedMatrix, quantize
+from infercore.models.quantization import QuantizedMatrix, level_outliers, quantize
 from infercore.models.rotary import Rotary
 from infercore.models.spec import AttentionSpec, DecoderSpec, ExpertsSpec, Family, MlpSpec, NormSpec
 from infercore.models.weights import Affine, DecoderWeights
@@ -25,5 +25,6 @@ __all__ = [
     "Rotary",
     "Stored",
     "WeightNames",
+    "level_outliers",
     "quantize",
 ]

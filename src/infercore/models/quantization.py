@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from infercore.contract import Array
+from infercore.models.weights import Affine
 
 _ELEMENTS_AT_ONCE = 1 << 16  # keeps the float32 temporaries in the CPU's cache
 _COVERAGES = (1.0, 0.96, 0.92, 0.88, 0.84)
@@ -44,6 +45,17 @@ def quantize(matrix: Array, bits: int, block_size: int, column_scales: Array | N
         codes[part] = unpacked if bits == 8 else _pack(unpacked)
         scales[part], zero_points[part, :blocks] = scale.reshape(-1, blocks), zero.reshape(-1, blocks)
     return QuantizedMatrix(codes, scales, None if bits == 8 else _pack(zero_points))
+
+
+def level_outliers(norm: Affine) -> tuple[Affine, Array]:
+    """Return the norm with its largest gains lowered, and the factors for the head's columns that undo that.
+
+    Where a kernel rounds its inputs to 8 bits too, one huge channel drowns the rest of its block. GPT-2 has
+    such channels, and without this its head would make three times the error of all its layers.
+    """
+    gain = norm.weight.astype(np.float32)
+    shift = np.maximum(np.abs(gain) / (np.median(np.abs(gain)) or np.inf), 1) ** 0.75
+    return Affine(gain / shift, None if norm.bias is None else norm.bias / shift), shift
 
 
 def _round_to_8_bits(weights: Array) -> tuple[Array, Array, Array]:

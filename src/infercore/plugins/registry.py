@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _Item = TypeVar("_Item")
 
-EXTRAS = ("onnx", "torch", "mlx", "triton", "dummy")
+EXTRAS = ("onnx", "native", "torch", "mlx", "triton", "dummy")
 """The engines that an extra of this distribution installs."""
 
 

@@ -44,9 +44,12 @@ class CacheAccounts:
         self.running_tokens += size
         self._evict()
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Make room for a running sequence's new tokens, unless the other running ones leave none."""
-        extra = len(sequence.tokens) - self._running[sequence]
+    def grow(self, sequence: Sequence, drafts: int = 0) -> bool:
+        """Make room for a running sequence's new tokens, unless the other running ones leave none.
+
+        Its room never shrinks, since the stages keep rejected drafts until its next row.
+        """
+        extra = max(len(sequence.tokens) + drafts - self._running[sequence], 0)
         if self.running_tokens + extra > self.max_tokens:
             return False
         self._running[sequence] += extra

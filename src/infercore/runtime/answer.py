@@ -1,7 +1,5 @@
 """One answer's tokens, read back as text."""
 
-from collections.abc import Sequence
-
 from infercore.contract import Tokenizer, TokenLogprob
 from infercore.runtime.intake import Order
 from infercore.runtime.results import Delta, FinishReason
@@ -13,7 +11,7 @@ from infercore.text.stream import StreamDecoder
 
 
 class Answer:
-    """Tokens are decoded, then cut at a stop string, and then, in a chat, divided into reasoning, content and calls.
+    """Tokens are decoded, and in a chat divided into reasoning, content and calls. Stop strings apply to the content.
 
     Attributes:
         scores: Of the prompt, as far as they have come.
@@ -37,15 +35,20 @@ class Answer:
         output, prompt, params = progress.output, self._order.prompt, self._order.params
         if (is_first := self.length == 0) and (prompt.chat is None or params.continue_final_message):
             await self._decoder.follow(prompt.tokens)
-        text, count = await self._decode(output.tokens)
-        reason: FinishReason | None = progress.finish_reason if self._stops.matched is None else "stop"
+        reading, before = Reading(), self.length
+        for token in output.tokens:
+            self.length += 1
+            self._take(self._markers.get(token) or await self._decoder.push(token), reading, is_last=False)
+            if self._is_over:
+                break
+        count = self.length - before
+        reason: FinishReason | None = "stop" if self._is_over else progress.finish_reason
+        if reason and not self._is_over:
+            self._take("", reading, is_last=True)
         if reason:
-            text += self._stops.flush()
-        reading = Reading(content=text)
-        if (reader := self._reader) is not None:
-            reading = reader.push(text, is_last=reason is not None)
-            if reader.is_done or (reader.call_count and reason == "stop"):
-                reason = "tool_calls"
+            reading.content += self._stops.flush()
+        if self._reader and self._reader.call_count and reason == "stop":
+            reason = "tool_calls"
         self.is_done = reason is not None
         return Delta(
             self._index,
@@ -57,20 +60,23 @@ class Answer:
             reasoning_content=reading.reasoning,
             tool_calls=tuple(reading.calls),
             stop_string=self._stops.matched,
-            end_logprob=progress.end_logprob,
+            end_logprob=None if self._is_over else progress.end_logprob,
             documents_used=prompt.documents_used,
         )
 
-    async def _decode(self, tokens: Sequence[int]) -> tuple[str, int]:
-        """Return the text up to any stop string, and how many of the tokens that took."""
-        text, before = "", self.length
-        for token in tokens:
-            piece = self._markers.get(token) or await self._decoder.push(token)
-            self.length += 1
-            text += piece if self.length <= self._order.params.min_tokens else self._stops.push(piece)
-            if self._stops.matched is not None:
-                break
-        return text, self.length - before
+    @property
+    def _is_over(self) -> bool:
+        return self._stops.matched is not None or (self._reader is not None and self._reader.is_done)
+
+    def _take(self, text: str, reading: Reading, *, is_last: bool) -> None:
+        if self._reader is not None:
+            part = self._reader.push(text, is_last=is_last)
+            text, reading.reasoning, reading.calls = (
+                part.content,
+                reading.reasoning + part.reasoning,
+                reading.calls + part.calls,
+            )
+        reading.content += text if self.length <= self._order.params.min_tokens else self._stops.push(text)
 
 
 def _reader(order: Order) -> AnswerReader | None:

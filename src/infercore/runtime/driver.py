@@ -8,6 +8,7 @@ from infercore.contract import EngineError, UnavailableError
 from infercore.runtime.pipeline import Pipeline
 from infercore.runtime.scheduler import Limits, Plan, Scheduler
 from infercore.runtime.sequence import Progress, Sequence
+from infercore.runtime.speculation.model import DraftModel
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Driver:
         self.pipeline = pipeline
         self.is_paused = False
         self.refusal: str | None = None
+        self.draft_model: DraftModel | None = None
         self._loop = asyncio.get_running_loop()
         self._flights: set[asyncio.Task[None]] = set()
         self._waking = False
@@ -52,6 +54,8 @@ class Driver:
         self.is_paused = True
         while self._flights:
             self._flights.pop().cancel()
+        if self.draft_model is not None:
+            self.draft_model.forget()
         self.scheduler.restart(self.scheduler.limits)
 
     def resume(self, pipeline: Pipeline, limits: Limits) -> None:
@@ -84,6 +88,8 @@ class Driver:
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "preemptions": scheduler.preemptions,
+            "drafted_tokens": scheduler.drafted,
+            "accepted_tokens": scheduler.accepted,
             "cache": {
                 "capacity_tokens": accounts.max_tokens,
                 "running_tokens": accounts.running_tokens,
@@ -107,6 +113,8 @@ class Driver:
             self.refuse(str(error))
             for idle in list(self.scheduler.accounts):
                 self.scheduler.accounts.release(idle)
+            if self.draft_model is not None:
+                self.draft_model.forget()
             self._probe = self._loop.create_task(self._await_return())
 
     async def _await_return(self) -> None:
@@ -135,6 +143,8 @@ class Driver:
 
     async def _fly(self, plan: Plan) -> None:
         try:
+            if self.draft_model is not None:
+                plan = await self.draft_model.fill(plan)
             self.scheduler.complete(plan, await self.pipeline.run(plan))
         except EngineError as error:
             logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))

@@ -49,7 +49,7 @@ class Generation:
                     logprobs=order.params.logprobs,
                     prompt_logprobs=order.params.prompt_logprobs,
                     scored=order.prompt.unscored,
-                    guide=order.guide(),
+                    guide=order.guide.copy() if order.guide else None,
                 )
                 self._sequences.append(sequence)
         _check_logprob_count(self._sequences)

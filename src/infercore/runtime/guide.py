@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -53,7 +54,7 @@ class Rules:
 
 
 class Guide:
-    """Follows one answer.
+    """Each answer follows a copy of its prompt's.
 
     Attributes:
         steering: For the next token. None leaves it to the plain sampler.
@@ -64,12 +65,18 @@ class Guide:
         self.steering: Steering | None = None
         self.is_complete = False
         self._rules, self._params = rules, rules.params
-        self._matcher = rules.matcher and rules.matcher.copy()
+        self._matcher = rules.matcher
         self._tokens, self._prompt_length = list(prompt), len(prompt)
         self._seen = set(prompt) if self._params.repetition_penalty not in (None, 1) else None
         self._counts: Counter[int] = Counter()
         self._tail = b""
         self._steer()
+
+    def copy(self) -> "Guide":
+        twin = copy(self)
+        twin._tokens, twin._seen, twin._counts = copy(self._tokens), copy(self._seen), copy(self._counts)
+        twin._matcher = self._matcher and self._matcher.copy()
+        return twin
 
     def accept(self, token: int) -> None:
         """Move past a token of the answer. It raises a RequestError if the request then allows no other."""

@@ -20,22 +20,17 @@ from infercore.text.constraints.lexicon import Lexicon
 if TYPE_CHECKING:
     from infercore.text.constraints.matching import Compiler, Matcher
 
-_COMPILED_AT_ONCE = 2
-
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """One prompt that is ready to queue. `settings` has an item for each of its answers."""
+    """One prompt that is ready to queue. `settings` has an item for each of its answers, which copy `guide`."""
 
     prompt: EncodedPrompt
     params: SamplingParams
     max_length: int
     end_ids: frozenset[int]
     settings: list[SamplerSettings]
-    rules: Rules | None
-
-    def guide(self) -> Guide | None:
-        return Guide(self.rules, self.prompt.tokens) if self.rules else None
+    guide: Guide | None
 
 
 class Intake:
@@ -48,7 +43,7 @@ class Intake:
         self._tokenizer, self._defaults, self._processors = tokenizer, defaults, processors
         self._lexicon: Lexicon | None = None
         self._compiler: Compiler | None = None
-        self._making, self._compiling = asyncio.Lock(), asyncio.Semaphore(_COMPILED_AT_ONCE)
+        self._making = asyncio.Lock()
 
     async def order(self, prompt: Prompt, params: SamplingParams, able: Capabilities, context_length: int) -> Order:
         """`able` is what the last stage can do."""
@@ -79,7 +74,7 @@ class Intake:
             max_length=min(len(encoded.tokens) + budget, context_length),
             end_ids=end_ids,
             settings=settings,
-            rules=await self._rules(params, grammar, end_ids) if is_steered else None,
+            guide=Guide(await self._rules(params, grammar, end_ids), encoded.tokens) if is_steered else None,
         )
 
     def _check_processors(self, params: SamplingParams, able: Capabilities) -> None:
@@ -141,5 +136,4 @@ class Intake:
 
         async with self._making:
             self._compiler = self._compiler or await asyncio.to_thread(make)
-        async with self._compiling:
-            return await asyncio.to_thread(self._compiler.start, grammar)
+        return await self._compiler.start(grammar)

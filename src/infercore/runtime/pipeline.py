@@ -51,6 +51,7 @@ class LocalPipeline:
 def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: int, max_queue: int) -> Limits:
     """Return what all the stages together allow."""
     able = [stage.capabilities for stage in stages]
+    costs = [each.draft_cost for each in able if each.rewind and each.draft_cost is not None]
     return Limits(
         kv_tokens=min(each.kv_tokens or context_length * max_sequences for each in able),
         max_sequences=min(max_sequences, *(each.max_sequences or max_sequences for each in able)),
@@ -58,4 +59,6 @@ def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: i
         prefill_chunk=min(each.prefill_chunk for each in able),
         fork=all(each.fork for each in able),
         depth=len(stages),
+        draft_cost=max(costs) if len(costs) == len(able) else None,
+        draft_rows=min(each.draft_rows or max_sequences for each in able),
     )

@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, checks
 from infercore.text.chat.conventions import Conventions, find_conventions
-from infercore.text.chat.formats import THINK
 from infercore.text.chat.messages import checked_messages
-from infercore.text.chat.writing import Passage, offered_tools, passage_heading, write_chat
+from infercore.text.chat.writing import Passage, offered_tools, opens_reasoning, passage_heading, write_chat
 from infercore.text.infill import find_infill
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
@@ -83,7 +82,7 @@ class PromptEncoder:
             passages.append(text if isinstance(text, Mapping) else {"text": str(text)})
         text = write_chat(self._tokenizer, conventions, messages, params, passages)
         tokens = self._with_bos(await self._ids(text, "messages", context_length, special=False), params)
-        return EncodedPrompt(tokens, conventions, text.rstrip().endswith(THINK), documents_used=count)
+        return EncodedPrompt(tokens, conventions, opens_reasoning(text, messages, params), documents_used=count)
 
     async def _plain(self, prompt: Sequence[Any], params: SamplingParams, context_length: int) -> EncodedPrompt:
         for name in ("chat_template_kwargs", "continue_final_message", *["tools"] * bool(offered_tools(params))):
@@ -99,7 +98,7 @@ class PromptEncoder:
         if len(prompt) == 0 and not params.add_bos:
             raise RequestError("The prompt is empty.", "prompt")
         if isinstance(prompt, str):
-            tokens = await self._ids(prompt, "prompt", context_length, special=True)
+            tokens = await self._ids(prompt, "prompt", context_length, special=params.add_bos is not False)
         else:
             tokens = checks.in_vocabulary("prompt", prompt, self._tokenizer.vocab_size)
         return EncodedPrompt(self._with_bos(tokens, params), end_ids=end_ids)
@@ -137,12 +136,11 @@ class PromptEncoder:
         return min(self._tokenizer.eos_token_ids, default=None) if bos is None else bos
 
     def _with_bos(self, tokens: list[int], params: SamplingParams) -> tuple[int, ...]:
-        if params.add_bos and tokens[:1] != [self._first_token]:
-            if self._first_token is None:
-                raise RequestError("This model has no token to begin a sequence with.", "add_bos")
-            return (self._first_token, *tokens)
-        drops = params.add_bos is False and tokens[:1] == [self._tokenizer.bos_token_id]
-        return tuple(tokens[drops:])
+        if not params.add_bos or tokens[:1] == [self._first_token]:
+            return tuple(tokens)
+        if self._first_token is None:
+            raise RequestError("This model has no token to begin a sequence with.", "add_bos")
+        return (self._first_token, *tokens)
 
 
 def check_length(prompt: EncodedPrompt, params: SamplingParams, context_length: int) -> None:

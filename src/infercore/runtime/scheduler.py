@@ -7,6 +7,7 @@ from infercore.contract import Fork, OverloadedError, RequestError, Row, RowOutp
 from infercore.runtime.accounts import CacheAccounts
 from infercore.runtime.results import FinishReason
 from infercore.runtime.sequence import Progress, Sequence
+from infercore.runtime.speculation.policy import MAX_DRAFTS, Drafter, Load, Speculation
 from infercore.sampling import NumpySampler
 
 # A prompt waits for another's prefill if that would save it this many tokens.
@@ -27,17 +28,20 @@ class Limits:
     prefill_chunk: int
     fork: bool
     depth: int = 1
+    draft_cost: float | None = None
+    draft_rows: int = 1
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One step. `sequences[i]` owns `rows[i]`."""
+    """One step. `sequences[i]` owns `rows[i]`. The rows of `to_draft` have only places for their drafts so far."""
 
     sequences: tuple[Sequence, ...]
     rows: tuple[Row, ...]
     tokens: list[int]
     forks: tuple[Fork, ...]
     releases: tuple[str, ...]
+    to_draft: frozenset[str] = frozenset()
 
 
 class Scheduler:
@@ -52,7 +56,8 @@ class Scheduler:
         self.accounts = CacheAccounts(limits.kv_tokens, limits.max_sequences)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
+        self.preemptions = self.drafted = self.accepted = 0
+        self.speculation: Speculation | None = None
 
     def check_room(self, count: int) -> None:
         """Refuse `count` more sequences if they would overfill the queue."""
@@ -92,6 +97,7 @@ class Scheduler:
         # An equal share for each batch in flight keeps every stage busy.
         share = -(-len(self.running) // self.limits.depth)
         work = [(sequence, sequence.cached, 1) for sequence in ready if sequence.uncached == 1][:share]
+        decoding = len(work)
         streaming = any(len(sequence.tokens) > sequence.prompt_length for sequence in self.running)
         budget = max(self.limits.prefill_chunk // (_BUSY_CHUNK_DIVISOR if streaming else 1), 1)
         prefilling = deque(sequence for sequence in ready if sequence.uncached > 1)
@@ -107,15 +113,21 @@ class Scheduler:
             work.append((sequence, start, length))
             budget -= length
         work = work or self._chunk_ahead(budget)
+        drafts = self._drafts(work, decoding) if self.speculation and decoding else {}
         forks, releases = self.accounts.take_changes()
         if not work and not releases:
             return None
         rows, tokens = [], []
         for sequence, start, length in work:
-            sequence.planned = start + length
-            rows.append(_row(sequence, start, length))
+            row = _row(sequence, start, length)
             tokens += sequence.tokens[start : start + length]
-        return Plan(tuple(sequence for sequence, _, _ in work), tuple(rows), tokens, forks, releases)
+            if draft := drafts.get(sequence):
+                row = replace(row, length=length + len(draft), drafts=len(draft))
+                tokens += draft
+            sequence.planned = start + row.length
+            rows.append(row)
+        to_draft = frozenset(each.id for each in drafts if each.drafter and each.drafter.asks_model)
+        return Plan(tuple(sequence for sequence, _, _ in work), tuple(rows), tokens, forks, releases, to_draft)
 
     def complete(self, plan: Plan, outputs: tuple[RowOutput, ...]) -> None:
         for sequence, row, output in zip(plan.sequences, plan.rows, outputs, strict=True):
@@ -131,13 +143,29 @@ class Scheduler:
             elif sequence in self.accounts:  # stopped in flight, and its cache can no longer be trusted
                 self.accounts.release(sequence)
 
+    def _drafts(self, work: list[tuple[Sequence, int, int]], decoding: int) -> dict[Sequence, list[int]]:
+        """Draft for the first `decoding` rows, in room that no running sequence is about to need."""
+        limits, accounts, drafts = self.limits, self.accounts, {}
+        if self.speculation is None or limits.draft_cost is None or len(work) > limits.draft_rows:
+            return {}
+        load = Load(decoding, sum(length for _, _, length in work), limits.draft_cost)
+        spare = accounts.max_tokens - accounts.running_tokens - MAX_DRAFTS * (len(self.running) - 1)
+        room = min(spare, limits.prefill_chunk - load.positions)
+        for sequence, _, _ in work[:decoding]:
+            if sequence.guide is None:  # a guide must see each token before the next is drawn
+                sequence.drafter = sequence.drafter or Drafter(sequence.tokens, self.speculation)
+                if draft := sequence.drafter.draft(load, min(room, sequence.max_length - len(sequence.tokens) - 1)):
+                    accounts.grow(sequence, len(draft))
+                    drafts[sequence], room = draft, room - len(draft)
+        return drafts
+
     def _chunk_ahead(self, budget: int) -> list[tuple[Sequence, int, int]]:
         """Send a prompt's next chunk before the last has come back, so that one prompt keeps every stage busy.
 
         It travels alone: if the chunk before it fails, this one must too, and no other sequence should.
         """
         for sequence in self.running:
-            if sequence.in_flight and (rest := len(sequence.tokens) - sequence.planned):
+            if sequence.in_flight and (rest := len(sequence.tokens) - sequence.planned) > 0:
                 return [(sequence, sequence.planned, min(rest, budget))]
         return []
 
@@ -197,15 +225,24 @@ class Scheduler:
         )
 
     def _advance(self, sequence: Sequence, row: Row, output: RowOutput) -> None:
-        sequence.cached = row.start + row.length
+        sequence.cached = row.start + row.length - row.drafts
+        is_through = not sequence.uncached
         if row.targets:  # a replay may score some positions again
             output = replace(output, scores=output.scores[sequence.scored - row.start :])
             sequence.scored += len(output.scores)
         reason: FinishReason | None = None
         end_logprob = None
-        if output.tokens and output.tokens[0] in sequence.end_ids:
-            output, reason, end_logprob = RowOutput(scores=output.scores), "stop", next(iter(output.logprobs), None)
-        elif not sequence.uncached:
+        if row.drafts and sequence.drafter:
+            sequence.drafter.learn(row.drafts, accepted := len(output.tokens) - 1)
+            self.drafted, self.accepted = self.drafted + row.drafts, self.accepted + accepted
+            sequence.planned = sequence.cached = sequence.cached + accepted
+        if not sequence.end_ids.isdisjoint(output.tokens):
+            end = next(index for index, token in enumerate(output.tokens) if token in sequence.end_ids)
+            reason, end_logprob = "stop", next(iter(output.logprobs[end:]), None)
+            output = RowOutput(output.tokens[:end], output.logprobs[:end], output.scores)
+            sequence.tokens += output.tokens
+            sequence.cached = min(sequence.cached, len(sequence.tokens))
+        elif is_through:
             try:
                 reason = sequence.extend(output.tokens)
             except RequestError as error:
@@ -219,7 +256,7 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence, *, keep_cache: bool) -> None:
         # A row may still be in flight. Its release follows it down the pipeline, and forks take only `cached`.
-        sequence.finished = True
+        sequence.finished, sequence.drafter, sequence.guide = True, None, None
         self.running.remove(sequence)
         if keep_cache and self.limits.fork and sequence.cached:
             self.accounts.park(sequence)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from infercore.contract import RowOutput, SamplerSettings, TokenLogprob
+from infercore.contract import RequestError, RowOutput, SamplerSettings, TokenLogprob
 from infercore.runtime.guide import Guide
 from infercore.runtime.results import FinishReason
+from infercore.runtime.speculation.policy import Drafter
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Sequence:
     cached: int = field(init=False, default=0)
     planned: int = field(init=False, default=0)
     reused: int | None = field(init=False, default=None)
+    drafter: Drafter | None = field(init=False, default=None)
     finished: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
@@ -78,9 +80,12 @@ class Sequence:
     def extend(self, tokens: tuple[int, ...]) -> FinishReason | None:
         """Append what was sampled. It raises a RequestError if the request then allows no token."""
         self.tokens += tokens
-        if self.guide is not None:
-            for token in tokens:
-                self.guide.accept(token)
+        try:
+            for token in tokens if self.guide else ():
+                self.guide.accept(token)  # type: ignore[union-attr]
+        except RequestError:
+            if len(self.tokens) < self.max_length:  # or else nothing more is needed
+                raise
         return self.finish_reason
 
     def shared_prefix(self, other: "Sequence", limit: int) -> int:

@@ -94,7 +94,8 @@ def check_outputs(rows: Sequence[Row], outputs: Sequence[RowOutput], vocab_size:
     if len(outputs) != len(rows):
         raise EngineError(f"It returned {len(outputs)} outputs for {len(rows)} rows.")
     for row, output in zip(rows, outputs, strict=True):
-        if len(output.tokens) != (row.sampler is not None) or len(output.scores) != len(row.targets):
+        least = int(row.sampler is not None)
+        if not least <= len(output.tokens) <= least + row.drafts or len(output.scores) != len(row.targets):
             raise EngineError("It did not return what a row asked for.")
         if not all(0 <= token < vocab_size for token in output.tokens):
             raise EngineError(f"It sampled {output.tokens}, outside a vocabulary of {vocab_size}.")

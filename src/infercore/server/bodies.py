@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, model_validator
 
 from infercore.contract import RequestError, SamplingParams
-from infercore.contract.params import CONTROLS
+from infercore.contract.params import CONTROLS, SHAPES
 from infercore.runtime import Generation
 
 _Body = TypeVar("_Body", bound="Body")
@@ -16,6 +16,11 @@ Count: TypeAlias = Annotated[int, Field(ge=0)]
 
 class Object(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
 class _TextPart(Object):
@@ -54,7 +59,12 @@ class Body(Object):
                 given[name] = given.get(name, {}) | value
             elif given.setdefault(name, value) != value:
                 raise RequestError(f"{name} is given twice, under two names. Give only one.", name)
-        return SamplingParams(**{**(defaults or {}), **given})
+        merged = dict(defaults or {})
+        for name in SHAPES if given.keys() & SHAPES else ():  # a request's own takes the place of any default one
+            merged.pop(name, None)
+        if type(least := given.get("min_tokens")) is int and "max_tokens" in merged:
+            merged["max_tokens"] = max(merged["max_tokens"], least)
+        return SamplingParams(**merged | given)
 
     def documents_used(self, generation: Generation) -> dict[str, Any]:
         """The reply's field, if the request had documents: a count, or with several prompts a list of them."""

@@ -148,6 +148,19 @@ class EngineConformance:
             text = text[:kept] + _text(loaded, added)
             _same(loaded.answers(Piece("a", text, kept)), [loaded.cold(text)])
 
+    def test_drafts_are_accepted_as_far_as_they_are_what_single_steps_draw(self, loaded: Rig) -> None:
+        _require(loaded.stage.capabilities.draft_cost is not None, "It checks no drafts.")
+        settings, text = SamplerSettings(temperature=1.5, seed=3), _text(loaded, 60)
+        for _ in range(8):
+            text.append(loaded.cold(text, settings).token or 0)
+        loaded.prefill(Piece("a", text[:59], settings=None))
+        for start, right, wrong in ((59, 0, 2), (60, 2, 1), (63, 3, 0)):
+            end = start + 1 + right
+            guessed = text[:end] + [(text[end] + 1) % loaded.vocab_size] * wrong
+            (output,) = loaded.step(Piece("a", guessed, start, settings, drafts=right + wrong)).outputs
+            assert list(output.tokens) == text[start + 1 : end + 1]
+            assert len(output.logprobs) == len(output.tokens) * loaded.has_logits
+
     def test_a_released_sequence_is_forgotten(self, loaded: Rig) -> None:
         first, second = _text(loaded, 12), _text(loaded, 5)
         expected = loaded.infer("fresh", second)

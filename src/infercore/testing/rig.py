@@ -28,6 +28,7 @@ class Piece:
     alternatives: int = 0
     following: int | None = None
     steering: Steering | None = None
+    drafts: int = 0
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,12 @@ class Rig:
         return np.array(self.wait(self.stage.engine.infer_tensor(request_id, self.stage.shard, inputs))[0])
 
     def _row(self, piece: Piece) -> Row:
-        length = len(piece.text) - piece.start
-        sampler = None if piece.settings is None else NumpySampler(piece.settings, len(piece.text), piece.steering)
+        length, position = len(piece.text) - piece.start, len(piece.text) - piece.drafts
+        sampler = None if piece.settings is None else NumpySampler(piece.settings, position, piece.steering)
         after = () if piece.following is None else (piece.following,)
         targets = (*piece.text[piece.start + 1 :], *after) if piece.scores and self.has_logits else ()
-        return Row(
-            piece.sequence_id, piece.start, length, sampler, targets, piece.alternatives if self.has_logits else None
-        )
+        logprobs = piece.alternatives if self.has_logits else None
+        return Row(piece.sequence_id, piece.start, length, sampler, targets, logprobs, drafts=piece.drafts)
 
 
 @contextmanager

@@ -52,7 +52,9 @@ class StatefulEngine(TunedEngine):
         return Costs(layer_bytes=_LAYER_BYTES, bandwidth=_LAYER_BYTES / (self._delay or _LAYER_SECONDS))
 
     def prepare(self, shard: Shard) -> Capabilities:
-        return Capabilities(kv_tokens=self._kv_tokens, prefill_chunk=self._prefill_chunk, fork=True, rewind=True)
+        return Capabilities(
+            kv_tokens=self._kv_tokens, prefill_chunk=self._prefill_chunk, fork=True, rewind=True, draft_cost=0.1
+        )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
         if self._delay:
@@ -70,7 +72,8 @@ class StatefulEngine(TunedEngine):
             for row, span in batch.spans():
                 if row.sampler is not None:
                     generated = row.sampler.position - row.sampler.settings.prompt_length
-                    logits[span.stop - 1, self._script[generated % len(self._script)]] = 0
+                    for step, place in enumerate(range(span.stop - 1 - row.drafts, span.stop), generated):
+                        logits[place, self._script[step % len(self._script)]] = 0
         chosen: Array = logits[wanted]
         return chosen
 

@@ -9,10 +9,10 @@ from typing import BinaryIO
 import numpy as np
 
 from infercore.contract import Array
-from infercore.models import Affine, DecoderWeights, quantize
+from infercore.engine import Store
+from infercore.models import Affine, DecoderWeights, level_outliers, quantize
 from infercore_onnx.layout import Layout, Part
 from infercore_onnx.precision import FLOAT_BITS
-from infercore_onnx.store import Store
 
 logger = logging.getLogger("infercore.onnx")
 
@@ -21,8 +21,8 @@ _ROWS_AT_ONCE = 4096  # so that a large table is never in memory twice
 
 def convert(weights: DecoderWeights, layout: Layout, store: Store) -> None:
     """Write whichever of the layout's files the store lacks."""
-    layers: dict[Part, int | None] = dict.fromkeys(layout.tables.values())
-    layers |= {part: index for index, part in layout.layers.items()} | dict.fromkeys(filter(None, [layout.head]))
+    layers: dict[Part, int | None] = dict.fromkeys(layout.graph_parts)
+    layers |= {part: index for index, part in layout.layers.items()}
     missing = [part for part in layers if not store.has(part.file_name, part.size)]
     for part in missing:
         tensors = _read(weights, part, layers[part])
@@ -39,17 +39,6 @@ def _read(weights: DecoderWeights, part: Part, layer: int | None) -> Iterator[tu
         yield name, weights.read(stem, layer, int(expert) if expert else None)
 
 
-def _level_outliers(norm: Affine) -> tuple[Affine, Array]:
-    """Return the norm with its largest gains lowered, and the factors for the head's columns that undo that.
-
-    The kernels round their inputs to 8 bits too, so one huge channel drowns the rest of its block. GPT-2 has
-    such channels, and without this its head would make three times the error of all its layers.
-    """
-    gain = norm.weight.astype(np.float32)
-    shift = np.maximum(np.abs(gain) / (np.median(np.abs(gain)) or np.inf), 1) ** 0.75
-    return Affine(gain / shift, None if norm.bias is None else norm.bias / shift), shift
-
-
 def _write(part: Part, weights: Iterable[tuple[str, Affine]], file: BinaryIO) -> None:
     def put(name: str, values: Array) -> None:
         tensor = part.tensors[name]
@@ -60,7 +49,7 @@ def _write(part: Part, weights: Iterable[tuple[str, Affine]], file: BinaryIO) ->
     shift = None
     for name, affine in weights:
         if name == "final_norm" and part.format.bits != FLOAT_BITS:  # it comes before the head
-            affine, shift = _level_outliers(affine)
+            affine, shift = level_outliers(affine)
         if name in part.matrices and part.format.bits != FLOAT_BITS:
             matrix = quantize(affine.weight, part.format.bits, part.format.block_size, shift)
             put(f"{name}.weight", matrix.codes)

@@ -7,17 +7,17 @@ import numpy as np
 
 from infercore import Batch, Capabilities, EngineConfig, ModelError, Shard, TunedEngine
 from infercore.contract import Array, Costs
+from infercore.engine import Embeddings, Store
 from infercore.models import DecoderSpec
 from infercore_onnx.cache import KVCache
 from infercore_onnx.convert import convert
 from infercore_onnx.decoder import Decoder
-from infercore_onnx.layout import Layout
+from infercore_onnx.layout import FORMAT_VERSION, Layout
 from infercore_onnx.precision import PRECISIONS
 from infercore_onnx.session import WINDOW_EXCESS, open_session
-from infercore_onnx.store import Store
-from infercore_onnx.tables import Table
 
 _PREFILL_CHUNK = 256
+_DRAFT_COST = 0.25
 
 
 class OnnxEngine(TunedEngine):
@@ -27,7 +27,7 @@ class OnnxEngine(TunedEngine):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._precision = PRECISIONS[config.quantize or "int8"]
-        self._tables: dict[str, Table] = {}
+        self._embeddings: Embeddings | None = None
 
     def costs(self) -> Costs:
         config, spec = self.config, self.checkpoint.spec
@@ -54,10 +54,10 @@ class OnnxEngine(TunedEngine):
             fixed_bytes=costs.memory(layers, first=shard.is_first_layer(), last=shard.is_last_layer()),
             bytes_per_token=layers * costs.cache_bytes,
         )
-        store = Store(config.cache_dir, config.model_id, _digest(f"{self.checkpoint.revision} {spec.names}"))
+        store = Store.for_model(config, FORMAT_VERSION)
         convert(self.checkpoint.weights, layout, store)
-        for name, part in layout.tables.items():
-            self._tables[name] = Table(store.folder / part.file_name, spec.hidden_size)
+        if shard.is_first_layer():
+            self._embeddings = Embeddings(self.checkpoint, store)
         graph = _graph_file(spec, layout, store)
         session = open_session(graph, costs.device, config.threads, shares_cores=layers < shard.n_layers)
         self._cache = KVCache(layers, attention.kv_heads, attention.head_dim, config.max_context)
@@ -71,10 +71,16 @@ class OnnxEngine(TunedEngine):
             device=costs.device,
             precision=self._precision.name,
             weight_bytes=sum(part.loaded_bytes for part in layout.graph_parts) - layers * costs.idle_bytes,
+            draft_cost=_DRAFT_COST,
+            draft_rows=1,  # a row of several positions has a call of its own, which reads every weight again
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
-        hidden = self._embed(batch) if batch.hidden is None else np.ascontiguousarray(batch.hidden, np.float32)
+        hidden = (
+            self._embeddings.of(batch)
+            if self._embeddings and batch.hidden is None
+            else np.ascontiguousarray(batch.hidden, np.float32)
+        )
         is_last = batch.shard.is_last_layer()
         if len(batch.rows) in (1, len(hidden)):  # one call, as in nearly every step
             return self._decoder.run(batch.rows, hidden, wanted if is_last else None)
@@ -100,17 +106,10 @@ class OnnxEngine(TunedEngine):
         self._cache.drop(sequence_id)
 
     def unload(self) -> None:
-        for table in self._tables.values():
-            table.close()
+        if self._embeddings is not None:
+            self._embeddings.close()
         if hasattr(self, "_decoder"):
             del self._decoder, self._cache
-
-    def _embed(self, batch: Batch) -> Array:
-        hidden = self._tables["embedding"].rows(batch.tokens.tolist())
-        hidden *= self.checkpoint.spec.embedding_scale
-        if table := self._tables.get("positions"):
-            hidden += table.rows([row.start + i for row in batch.rows for i in range(row.length)])
-        return hidden
 
 
 def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
@@ -123,7 +122,7 @@ def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
 
     builder = Path(__file__).with_name("graph.py").read_text("utf-8")
     key = _digest(f"{builder} {WINDOW_EXCESS} {spec} {[part.file_name for part in layout.graph_parts]}")
-    return store.ensure_graph(key, build)
+    return store.ensure_made(f"graph-{key}", ".onnx", build)
 
 
 def _workspace_bytes(spec: DecoderSpec) -> int:

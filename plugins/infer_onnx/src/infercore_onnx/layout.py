@@ -27,7 +27,7 @@ class Tensor:
 
 
 class Part:
-    """One file: a layer, the head or an embedding table. Its tensors are such as `qkv.weight` or `mlp_in.7.scales`."""
+    """One file: a layer, or the head. Its tensors are such as `qkv.weight` or `mlp_in.7.scales`."""
 
     def __init__(self, name: str, matrix_format: Format) -> None:
         self.name = name
@@ -72,12 +72,6 @@ class Layout:
     """The files that one shard needs. No file depends on the split, so another split reuses them."""
 
     def __init__(self, spec: DecoderSpec, shard: Shard, precision: Precision) -> None:
-        names = spec.names
-        self.tables: dict[str, Part] = {}
-        if shard.is_first_layer():
-            self.tables["embedding"] = _table("embedding", names.embedding, spec.vocab_size, spec.hidden_size)
-            if names.positions is not None:
-                self.tables["positions"] = _table("positions", names.positions, spec.context_length, spec.hidden_size)
         self.layers = {index: _layer(spec, index, precision.layers) for index in shard.layers}
         used = (spec.attention_of(index).rotary for index in shard.layers)
         self.rotaries = list(dict.fromkeys(filter(None, used)))
@@ -85,14 +79,8 @@ class Layout:
 
     @property
     def graph_parts(self) -> list[Part]:
-        """The parts that ONNX Runtime loads. The tables stay on disk."""
+        """The parts that ONNX Runtime loads. The embedding stays on disk."""
         return [*self.layers.values(), *([self.head] if self.head else [])]
-
-
-def _table(name: str, stored: Stored, rows: int, columns: int) -> Part:
-    part = Part(name, Format(FLOAT_BITS))
-    part.add_matrix(name, stored, rows, columns)
-    return part
 
 
 def _layer(spec: DecoderSpec, index: int, matrix_format: Format) -> Part:

@@ -1,8 +1,9 @@
 """The output file: a record for each request, in order. It is also all that a run needs to resume."""
 
+import hashlib
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,11 +16,18 @@ from infercore.text.pieces import token_texts
 
 VERSION = 1
 
-_BEGINNING = b'{"version": '
+_SHAPES_ANSWERS = ("model", "tokenizer", "chat_template", "dtype", "quantize")
 
 
-def record_of(line: Line, fields: dict[str, Any]) -> bytes:
-    text = json.dumps({"version": VERSION, "line": line.number, "digest": line.digest, **fields}, ensure_ascii=False)
+def settings_digest(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
+    """Of what the command line adds to each request. The machine and its limits may change between runs."""
+    text = json.dumps([[settings.get(name) for name in _SHAPES_ANSWERS], defaults], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def record_of(line: Line, settings: str, fields: dict[str, Any]) -> bytes:
+    head = {"version": VERSION, "line": line.number, "digest": line.digest, "settings": settings}
+    text = json.dumps(head | fields, ensure_ascii=False)
     for separator in "\x85\u2028\u2029":  # some readers would end a line at these
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text.encode(errors="backslashreplace") + b"\n"
@@ -52,8 +60,8 @@ async def result_fields(result: Result, params: SamplingParams, tokenizer: Token
     return fields | {"usage": asdict(result.usage)}
 
 
-def resume(file: BinaryIO, path: Path, lines: Iterator[Line]) -> tuple[int, int]:
-    """Take from `lines` those that `file` has answered. Return how many, and how many of them were refused.
+def resume(file: BinaryIO, path: Path, lines: Iterator[Line], settings: str) -> tuple[int, int]:
+    """Return how many of `lines` the file has answered, and how many of those were refused.
 
     A last record that was cut off is removed. Nothing else is ever changed.
     """
@@ -61,15 +69,23 @@ def resume(file: BinaryIO, path: Path, lines: Iterator[Line]) -> tuple[int, int]
     file.seek(0)
     done = refused = end = 0
     for data in file:
-        if not data.endswith(b"\n") and _BEGINNING.startswith(data[: len(_BEGINNING)]):
-            break
-        end += len(data)
         if data.strip():
-            record, line = _read(data, path), next(lines, None)
+            line = next(lines, None)
+            head = record_of(line, settings, {})[:-2] if line else b"\n"
+            if not data.endswith(b"\n") and data[: len(head)] == head[: len(data)]:
+                break
+            record = _read(data, path)
             if line is None or record.get("digest") != line.digest:
-                where = "more results than the input has requests" if line is None else f"another line {line.number}"
-                raise ConfigError(f"{path} is of an input with {where}. Give another --output, or remove it.")
+                where = "fewer requests" if line is None else f"another line {line.number}"
+                raise ConfigError(
+                    f"The input has {where} than {path} was made from. Give another --output, or remove it."
+                )
+            if record.get("settings") != settings:
+                raise ConfigError(
+                    f"{path} was made with another model or other options. Repeat those, or give another --output."
+                )
             done, refused = done + 1, refused + ("error" in record)
+        end += len(data)
     file.truncate(end)
     return done, refused
 

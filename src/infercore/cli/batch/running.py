@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ def run_file(settings: dict[str, Any], defaults: dict[str, Any], source: Path, t
         raise ConfigError("--output must be a regular file, and not the input.")
     llm, total, console = AsyncLLM(**settings), sum(1 for _ in read_lines(source)), Console(stderr=True)
     with target.open("a+b") as file, closing(read_lines(source)) as lines:
-        done, refused = records.resume(file, target, lines)
+        digest = records.settings_digest(settings, defaults)
+        done, refused = records.resume(file, target, read_lines(source), digest)
         if done:
             logger.info("%s has the first %d of %d results already.", target, done, total)
         progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
@@ -41,7 +43,7 @@ def run_file(settings: dict[str, Any], defaults: dict[str, Any], source: Path, t
 
         def write(line: Line, fields: dict[str, Any]) -> None:
             nonlocal refused
-            file.write(records.record_of(line, fields))
+            file.write(records.record_of(line, digest, fields))
             file.flush()
             if "error" in fields:
                 refused += 1
@@ -53,7 +55,7 @@ def run_file(settings: dict[str, Any], defaults: dict[str, Any], source: Path, t
             async with llm:
                 with progress:
                     progress.start_task(bar)
-                    await _run(llm, defaults, lines, write, lambda: progress.advance(bar))
+                    await _run(llm, defaults, islice(lines, done, None), write, lambda: progress.advance(bar))
 
         try:
             if done < total:

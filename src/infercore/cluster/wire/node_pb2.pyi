@@ -126,7 +126,7 @@ class Costs(_message.Message):
     def __init__(self, layer_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., first_bytes: _Optional[int] = ..., last_bytes: _Optional[int] = ..., tied_bytes: _Optional[int] = ..., stage_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., idle_bytes: _Optional[int] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes", "logit_processors")
+    __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes", "logit_processors", "draft_cost", "draft_rows")
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     PREFILL_CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +138,8 @@ class Capabilities(_message.Message):
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     LOGIT_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COST_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_ROWS_FIELD_NUMBER: _ClassVar[int]
     kv_tokens: int
     max_sequences: int
     prefill_chunk: int
@@ -149,7 +151,9 @@ class Capabilities(_message.Message):
     precision: str
     weight_bytes: int
     logit_processors: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ...) -> None: ...
+    draft_cost: float
+    draft_rows: int
+    def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., draft_cost: _Optional[float] = ..., draft_rows: _Optional[int] = ...) -> None: ...
 
 class ToNode(_message.Message):
     __slots__ = ("job", "step")
@@ -248,7 +252,7 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., tokens: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., releases: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error: _Optional[str] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., failed_at: _Optional[int] = ..., is_fatal: _Optional[bool] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("sequence_id", "start", "length", "sampler", "targets", "logprobs", "target_logprobs")
+    __slots__ = ("sequence_id", "start", "length", "sampler", "targets", "logprobs", "target_logprobs", "drafts")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -256,6 +260,7 @@ class Row(_message.Message):
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TARGET_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     sequence_id: str
     start: int
     length: int
@@ -263,7 +268,8 @@ class Row(_message.Message):
     targets: _containers.RepeatedScalarFieldContainer[int]
     logprobs: int
     target_logprobs: int
-    def __init__(self, sequence_id: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., targets: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., target_logprobs: _Optional[int] = ...) -> None: ...
+    drafts: int
+    def __init__(self, sequence_id: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., targets: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., target_logprobs: _Optional[int] = ..., drafts: _Optional[int] = ...) -> None: ...
 
 class Sampler(_message.Message):
     __slots__ = ("position", "temperature", "top_k", "top_p", "min_p", "seed", "choice", "prompt_length", "vocab_size", "steering")

@@ -90,12 +90,14 @@ def _encode_row(row: Row) -> pb.Row:
         targets=row.targets,
         logprobs=row.logprobs,
         target_logprobs=row.target_logprobs,
+        drafts=row.drafts,
     )
 
 
 def _decode_row(row: pb.Row, bounds: Bounds) -> Row:
     _require(0 < row.length <= bounds.max_context - row.start and len(row.targets) <= row.length, "row length")
     _require(max(row.logprobs, row.target_logprobs) <= MAX_LOGPROBS, "number of log-probabilities")
+    _require(not row.drafts or (row.drafts < row.length and row.HasField("sampler") and not row.targets), "draft")
     return Row(
         _id(row.sequence_id),
         row.start,
@@ -104,6 +106,7 @@ def _decode_row(row: pb.Row, bounds: Bounds) -> Row:
         tuple(_ids(row.targets[:], bounds)),
         row.logprobs if row.HasField("logprobs") else None,
         row.target_logprobs,
+        row.drafts,
     )
 
 

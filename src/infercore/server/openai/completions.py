@@ -28,8 +28,7 @@ class CompletionRequest(GenerationRequest):
 
 
 async def complete(service: Service, body: CompletionRequest) -> Reply:
-    model, least = service.name(body.model), (body.model_extra or {}).get("min_tokens")
-    prompts, params = body.translate({"max_tokens": max(16, least) if type(least) is int else 16})  # OpenAI's default
+    model, (prompts, params) = service.name(body.model), body.translate({"max_tokens": 16})  # OpenAI's default
     if (answers := len(prompts) * params.n) > MAX_CHOICES:
         raise RequestError(f"The prompts times n make {answers} answers, and the limit is {MAX_CHOICES}.", "prompt")
     tokenizer = service.llm.tokenizer

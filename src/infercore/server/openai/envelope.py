@@ -31,6 +31,8 @@ class GenerationRequest(Body):
         "function_call": ["none", "auto"],
         "functions": [[]],
         "modalities": [["text"]],
+        "stop": [""],
+        "verbosity": ["medium"],
     }
 
     stream: bool = False

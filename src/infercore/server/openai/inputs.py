@@ -27,7 +27,7 @@ class ResponseRequest(Body):
         "background": [False],
         "include": [[], ["reasoning.encrypted_content"]],
         "top_logprobs": [0],
-        "truncation": ["disabled"],
+        "truncation": ["disabled", "auto"],  # a prompt that is too long is refused either way
     }
 
     input: SkipValidation[str | list[dict[str, Any]]]

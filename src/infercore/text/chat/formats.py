@@ -12,7 +12,7 @@ Call: TypeAlias = tuple[str, dict[str, Any]]
 THINK, END_THINK = "<think>", "</think>"
 
 _PYTHON_TAG, _CALLS, _CALL_ID, _ARGS = "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_BETWEEN_VALUES = re.compile(r"[\s;,]*")
+_BETWEEN_VALUES = re.compile(r"[\s;,]*(?=\{|\[\s*\{)")
 _NAMED = re.compile(r"\s*(?:\[TOOL_CALLS\])?([\w.:-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 
 
@@ -26,7 +26,7 @@ class ToolFormat:
         closer: Ends the markup that `opener` begins. Without one, the answer's end does.
         is_bare: Calls are a whole answer, and need no opener.
         markers: The parts that a vocabulary may have as special tokens.
-        read: Takes what lies between the opener and the closer, and raises a ValueError unless it is calls.
+        read: Takes what lies inside the markup. It returns the calls and the rest, or raises a ValueError.
     """
 
     sign: str
@@ -38,7 +38,7 @@ class ToolFormat:
     closer: str = ""
     is_bare: bool = False
     markers: tuple[str, ...]
-    read: Callable[[str], list[Call]]
+    read: Callable[[str], tuple[list[Call], str]]
 
     def write(self, calls: list[tuple[str, Any]]) -> str:
         head, tail = self.call.split("ARGUMENTS")
@@ -50,31 +50,37 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"JSON has no {constant}.")
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse)
+_DECODER = json.JSONDecoder(parse_constant=_refuse, strict=False)  # models leave line ends in strings unescaped
 
 
-def _read_objects(text: str) -> list[Call]:
+def _read_objects(text: str) -> tuple[list[Call], str]:
     """One or more objects, or lists of them, each with a name."""
     objects, position = [], len(text) - len(text.lstrip())
     while True:
-        value, position = _DECODER.raw_decode(text, position)
+        value, end = _DECODER.raw_decode(text, position)
         objects += value if isinstance(value, list) else [value]
-        if (gap := _BETWEEN_VALUES.match(text, position)) is None or (position := gap.end()) == len(text):
+        if (gap := _BETWEEN_VALUES.match(text, end)) is None:
             break
+        position = gap.end()
     if not all(isinstance(each, dict) for each in objects):
         raise ValueError("A call is an object.")
-    return [_call(each.get("name"), each.get("arguments", each.get("parameters", {}))) for each in objects]
+    return [_call(each.get("name"), _arguments_of(each)) for each in objects], text[end:]
 
 
-def _read_named(text: str) -> list[Call]:
-    calls: list[Call] = []
-    position, end = 0, len(text.rstrip())
-    while position < end or not calls:
-        if (head := _NAMED.match(text, position)) is None:
-            raise ValueError("A call begins with a name.")
+def _arguments_of(call: dict[str, Any]) -> object:
+    """None if they may be under some other key."""
+    arguments = call.get("arguments", call.get("parameters"))
+    return {} if arguments is None and call.keys() <= {"name", "id", "type", "arguments", "parameters"} else arguments
+
+
+def _read_named(text: str) -> tuple[list[Call], str]:
+    calls, position = [], 0
+    while head := _NAMED.match(text, position):
         arguments, position = _DECODER.raw_decode(text, head.end())
         calls.append(_call(head[1], arguments))
-    return calls
+    if not calls:
+        raise ValueError("A call begins with a name.")
+    return calls, text[position:]
 
 
 def _call(name: object, arguments: object) -> Call:

@@ -27,6 +27,9 @@ def text_of(content: object, field: str) -> str:
 
 
 def _part(part: object, field: str) -> str:
+    match part:
+        case {"type": "document", "source": {"type": "text", "data": str(data)}}:
+            return data
     kind, text = (part.get("type"), part.get("text")) if isinstance(part, Mapping) else (None, None)
     if kind not in ("text", "input_text", "output_text", None):
         raise RequestError(
@@ -42,8 +45,8 @@ def _message(message: object, field: str) -> dict[str, Any]:
         raise RequestError(f"{field} needs a string for its role.", f"{field}.role")
     copy = {name: value for name, value in message.items() if value is not None}
     copy["role"] = "system" if role == "developer" else role
-    # A turn that only called tools has no content.
-    copy["content"] = text_of(copy.get("content", "" if role == "assistant" else None), f"{field}.content")
+    # A turn that only called tools has no content, and a tool may return nothing.
+    copy["content"] = text_of(copy.get("content", "" if role in ("assistant", "tool") else None), f"{field}.content")
     if not isinstance(calls := copy.pop("tool_calls", []), list | tuple):
         raise RequestError(f"{field}.tool_calls must be a list.", f"{field}.tool_calls")
     if calls:

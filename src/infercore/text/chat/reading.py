@@ -111,17 +111,18 @@ class AnswerReader:
 
     def _take_calls(self, reading: Reading, markup: str, end: int) -> bool:
         try:
-            calls = [(name, _dumped(arguments)) for name, arguments in self._format.read(markup)]
+            found, rest = self._format.read(markup)
+            calls = [(name, _dumped(arguments)) for name, arguments in found]
         except (ValueError, RecursionError):
             return False
-        if not all(name in self._names for name, _ in calls):
+        if (self._format.closer and rest.strip()) or not all(name in self._names for name, _ in calls):
             return False
         for name, arguments in calls if self._parallel else calls[:1]:
             call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
             reading.calls.append(ToolCall(call_id, name, arguments))
             self.call_count += 1
         self.is_done = bool(calls) and not self._parallel
-        self._held, self._state, self._trims = self._held[end:], self._content, True
+        self._held, self._state, self._trims = rest + self._held[end:], self._content, True
         return True
 
     def _until(self, marker: str, is_last: bool) -> tuple[str, bool]:

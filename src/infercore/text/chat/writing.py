@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from infercore.contract import RequestError, SamplingParams, Tokenizer
 from infercore.text.chat.conventions import Conventions
-from infercore.text.chat.formats import LLAMA3, MISTRAL, MISTRAL_NAMED, ToolFormat
+from infercore.text.chat.formats import END_THINK, LLAMA3, MISTRAL, MISTRAL_NAMED, THINK, ToolFormat
 
 Passage: TypeAlias = Mapping[str, str]
 """A `text`, and perhaps a `title`."""
@@ -63,7 +63,17 @@ def write_chat(
         variables["tools"] = [{"type": "function", "function": each} for each in filled]
     elif tools:
         _instruct(chat, _TOOL_PROMPT.format(tools=json.dumps(tools, ensure_ascii=False)), conventions)
-    return tokenizer.render_chat(chat, variables) + begun
+    prompt = tokenizer.render_chat(chat, variables)
+    if begun and prompt.rstrip().endswith(THINK):  # what is continued is that reasoning, or else what follows it
+        is_thought = begun.lstrip().startswith(THINK)
+        begun = begun.lstrip().removeprefix(THINK).lstrip() if is_thought else f"\n{END_THINK}\n\n{begun}"
+    return prompt + begun
+
+
+def opens_reasoning(prompt: str, messages: _Chat, params: SamplingParams) -> bool:
+    """Whether the answer to this chat's `prompt` begins inside reasoning."""
+    begun = messages[-1]["content"].lstrip() if params.continue_final_message else ""
+    return prompt.rstrip().endswith(THINK) or (begun.startswith(THINK) and END_THINK not in begun)
 
 
 def _instruct(chat: _Chat, text: str, conventions: Conventions) -> None:

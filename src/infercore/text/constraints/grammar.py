@@ -34,6 +34,8 @@ def write_grammar(params: SamplingParams, chat: Conventions | None, *, is_thinki
     param, shape = ("tools", None) if must_call else _shape(params)
     if not (shape or must_call or any(each.get("strict") for each in functions)):
         return None
+    if params.continue_final_message and (shape or must_call):
+        raise RequestError(f"{param} is of a whole answer, so it cannot continue a message.", param)
     rules = [shape] if shape else []
     body = "shape"
     if chat is not None and functions:
@@ -67,7 +69,9 @@ def _shape(params: SamplingParams) -> tuple[str, str | None]:
             raise RequestError("regex ends in a lone backslash.", "regex")
         return "regex", f"shape: /{regex_to_lark(params.regex)}/"
     if params.choices:
-        return "choices", f"shape: CHOICE\nCHOICE: {' | '.join(map(_literal, params.choices))}"
+        if not (allowed := [text for text in params.choices if not any(word in text for word in params.bad_words)]):
+            raise RequestError("Each of the choices has one of the bad_words.", "choices")
+        return "choices", f"shape: CHOICE\nCHOICE: {' | '.join(map(_literal, allowed))}"
     return "tools", None
 
 
@@ -82,11 +86,27 @@ def _calls(functions: Sequence[Mapping[str, Any]], chat: Conventions, parallel: 
     ]
     for index, function in enumerate(functions):
         schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
-        if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+        if not function.get("strict"):
+            schema = _without_look_arounds(schema)
+        named, required = schema.get("properties"), schema.get("required", [])
+        names_all = (
+            isinstance(named, dict) and isinstance(required, list) and all(str(key) in named for key in required)
+        )
+        if names_all and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
             schema.setdefault("additionalProperties", False)  # a function takes only the arguments that it names
         arguments = _json(schema, lenient=not function.get("strict"))
         rules.append(f"call{index}: {spell(head.replace('NAME', function['name']))} {arguments} {spell(tail)}")
     return rules
+
+
+def _without_look_arounds(value: Any) -> Any:
+    """llguidance passes over unknown keywords if asked, but not over patterns that it cannot compile."""
+    if isinstance(value, list):
+        return list(map(_without_look_arounds, value))
+    if not isinstance(value, dict):
+        return value
+    is_beyond = isinstance(pattern := value.get("pattern"), str) and re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern)
+    return {key: _without_look_arounds(item) for key, item in value.items() if key != "pattern" or not is_beyond}
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Compiles grammars with llguidance, and follows an answer through one."""
 
+import asyncio
 import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import llguidance
@@ -15,6 +17,7 @@ from infercore.text.constraints.grammar import Grammar
 from infercore.text.constraints.lexicon import Lexicon
 
 _GRAMMARS_KEPT = 32
+_COMPILED_AT_ONCE = 2
 _TRIAL_S = 20
 _LONGEST_FAULT = 300
 
@@ -50,22 +53,34 @@ class Matcher:
 
 
 class Compiler:
-    """Its methods block, but for the first they leave Python's lock to other threads."""
+    """Making one holds Python's lock while the vocabulary is indexed. Compiling leaves the event loop free."""
 
     def __init__(self, lexicon: Lexicon) -> None:
         self._size = len(lexicon.pieces)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(lexicon)))
-        self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
+        self._threads = ThreadPoolExecutor(_COMPILED_AT_ONCE, thread_name_prefix="infercore-grammar")
+        self._outcomes = lru_cache(_GRAMMARS_KEPT)(self._begin)
 
-    def start(self, grammar: Grammar) -> Matcher:
-        return self._compiled(grammar).copy()
+    async def start(self, grammar: Grammar) -> Matcher:
+        """Requests with the same grammar share its compilation, and its refusal."""
+        outcome = await asyncio.shield(self._outcomes(grammar))
+        if isinstance(outcome, str):
+            raise RequestError(outcome, grammar.param)
+        return outcome
 
-    def _compile(self, grammar: Grammar) -> Matcher:
-        if not grammar.is_simple:
-            _try_out(grammar)
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=limits)
-        return Matcher(matcher, self._size, grammar.param)
+    def _begin(self, grammar: Grammar) -> "asyncio.Future[Matcher | str]":
+        threads = None if grammar.is_simple else self._threads  # so that a simple one does not wait for the others
+        return asyncio.get_running_loop().run_in_executor(threads, self._compile, grammar)
+
+    def _compile(self, grammar: Grammar) -> Matcher | str:
+        try:
+            if not grammar.is_simple:
+                _try_out(grammar)
+            limits = llguidance.LLParserLimits(verbose_errors=False)
+            matcher = llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=limits)
+            return Matcher(matcher, self._size, grammar.param)
+        except RequestError as error:
+            return str(error)
 
 
 class _Vocabulary:

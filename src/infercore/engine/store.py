@@ -1,21 +1,29 @@
-"""The folder of one checkpoint's converted files."""
+"""A folder of files that an engine can make again, such as converted weights."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from infercore import ConfigError
-from infercore_onnx.layout import FORMAT_VERSION
+from infercore.contract import ConfigError
+from infercore.engine.config import EngineConfig
 
 
 class Store:
     """A file is either whole or absent, even if a writer is killed or several processes start at once."""
 
-    def __init__(self, cache_dir: Path, model_id: str, key: str) -> None:
-        name = re.sub(r"[^\w.-]+", "-", Path(model_id).name, flags=re.ASCII).strip(".-")[:64] or "model"
-        self.folder = cache_dir / f"v{FORMAT_VERSION}" / f"{name}-{key}"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def for_model(cls, config: EngineConfig, version: int) -> "Store":
+        """The one for this checkpoint as it is now, and this `version` of the engine's format."""
+        name = re.sub(r"[^\w.-]+", "-", Path(config.model_id).name, flags=re.ASCII).strip(".-")[:64] or "model"
+        identity = config.checkpoint and f"{config.checkpoint.revision} {config.checkpoint.spec.names}"
+        key = hashlib.sha256(str(identity).encode()).hexdigest()[:16]
+        return cls(config.cache_dir / f"v{version}" / f"{name}-{key}")
 
     def has(self, name: str, size: int) -> bool:
         try:
@@ -35,13 +43,13 @@ class Store:
                 ) from error
         return self.folder / name
 
-    def ensure_graph(self, key: str, build: Callable[[], bytes]) -> Path:
-        """The same for a graph. Its size is known only once it is built, so its name records it."""
-        for path in self.folder.glob(f"graph-{key}-*.onnx"):
-            if path.name == f"graph-{key}-{path.stat().st_size}.onnx":
+    def ensure_made(self, stem: str, suffix: str, make: Callable[[], bytes]) -> Path:
+        """The same for a file whose size is known only once it is made. Its name records that."""
+        for path in self.folder.glob(f"{stem}-*{suffix}"):
+            if path.name == f"{stem}-{path.stat().st_size}{suffix}":
                 return path
-        graph = build()
-        return self.ensure(f"graph-{key}-{len(graph)}.onnx", lambda file: file.write(graph), len(graph))
+        data = make()
+        return self.ensure(f"{stem}-{len(data)}{suffix}", lambda file: file.write(data), len(data))
 
     def _write(self, name: str, write: Callable[[BinaryIO], object], size: int) -> None:
         from filelock import FileLock  # a start with everything cached need not wait for this import

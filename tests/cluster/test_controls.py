@@ -36,3 +36,13 @@ def test_a_processor_runs_on_the_last_node_and_is_refused_early_if_that_lacks_it
     assert complete(cluster.head([able], *STATEFUL, "--split", "4,4", env=env), body) == "abcabca"
     refusal = cluster.head([unable], *STATEFUL, "--split", "4,4", env=env).http.post("/v1/completions", json=body)
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "logit_processors")
+
+
+def test_drafted_answers_are_those_of_one_process_even_if_the_last_stage_dies(cluster):
+    model, slow = ["--engine", "dummy", "--model", "dummy-deep"], ["--engine-option", "delay=0.001"]
+    reply = ["--engine-option", f"reply={(text := 'Round and round it goes. ' * 30)}"]
+    node = cluster.node("a", *DUMMY, *slow, *reply)
+    head = cluster.head([node], *model, *slow, *reply, "--split", "16,16", "--draft-model", "dummy-stateful")
+    with interrupted(head, [{"prompt": "Go", "max_tokens": 999}] * 2, [text] * 2):
+        node.kill()
+    assert head.cluster()["accepted_tokens"] > len(text)

@@ -1,0 +1,1 @@
+"""infercore against llama.cpp, on one machine."""

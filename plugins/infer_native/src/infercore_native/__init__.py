@@ -1,0 +1,36 @@
+"""The native engine: infercore's own kernels, compiled for the CPU that they run on."""
+
+from infercore import EngineConfig, EngineSpec, InferenceEngine, hookimpl
+
+__all__: list[str] = []
+
+INFERCORE_API_VERSION = 1
+
+
+@hookimpl
+def infercore_engines() -> list[EngineSpec]:
+    return [
+        EngineSpec(
+            "native",
+            _create,
+            summary="infercore's own kernels for x86-64",
+            devices=_devices,
+            priority=60,
+            quantizations=("none", "int8", "int4"),
+            options=("instructions",),
+            features=("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms"),
+        )
+    ]
+
+
+def _create(config: EngineConfig) -> InferenceEngine:
+    from infercore_native.engine import NativeEngine
+
+    return NativeEngine(config)
+
+
+def _devices() -> list[str]:
+    from infercore_native.compiling import find_toolchain
+
+    find_toolchain("best")
+    return ["cpu"]

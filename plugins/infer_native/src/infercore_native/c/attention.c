@@ -1,0 +1,223 @@
+// Causal attention over a paged cache, a page at a time with a running softmax.
+//
+// The keys are taken in spans, whose results are merged in order. With few queries the spans go to different threads,
+// and with many one thread takes them all, to the same result.
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels.h"
+
+enum {
+    SPAN = 8 * PAGE,
+    QUERIES = 48,  // that share each page while it is in the first-level cache
+    ROWS = 6,
+    STRIP = LANES == 16 ? 4 : 2,
+    FEW_TASKS = 64,
+};
+static const float LOWEST = -1e30f;
+
+// The queries of some positions of a row that share one key head, against some spans of its keys.
+typedef struct {
+    const Row *row;
+    int token, position, length, head, first_span, end_span;
+} Task;
+
+typedef struct {
+    const Attending *work;
+    Task *tasks;
+    float *partials;  // each task's state, if it has only one span
+    int group, width, state_size;
+} Plan;
+
+// A query's state is `width` sums of values, a vector whose lanes add up to their weight, and the greatest score.
+INLINE int stride_of(int width) { return width + 2 * LANES; }
+INLINE int padded(int head_dim) { return CEIL_DIV(head_dim, 64) * 64; }
+INLINE size_t item_of(const Attention *spec) { return spec->is_half ? 2 : 4; }
+INLINE int oldest(const Attention *spec, int position) { return spec->window ? MAX(position + 1 - spec->window, 0) : 0; }
+
+INLINE char *keys_of(const Attending *work, const Row *row, int page, int head) {
+    const Attention *spec = work->spec;
+    const size_t size = (size_t)PAGE * (spec->head_dim + padded(spec->head_dim)) * item_of(spec);
+    return row->pages[page] + ((size_t)work->layer * spec->kv_heads + head) * size;
+}
+
+static void put(const Attention *spec, char *to, size_t stride, const float *x) {
+    for (int i = 0; i < spec->head_dim; i++) {
+        if (spec->is_half) ((uint16_t *)to)[i * stride] = _cvtss_sh(x[i] > 65504 ? 65504 : x[i] < -65504 ? -65504 : x[i], 0);
+        else ((float *)to)[i * stride] = x[i];
+    }
+}
+
+static void turn_and_cache(const void *context, int first, int end) {
+    const Attending *work = context;
+    const Attention *spec = work->spec;
+    const int dim = spec->head_dim, half = spec->turned;
+    const Row *row = work->rows;
+    for (int token = first, before = 0; token < end; token++) {
+        while (token >= before + row->length) before += row++->length;
+        const int position = row->start + token - before, slot = position % PAGE;
+        float *heads = work->qkv + (size_t)token * (spec->heads + 2 * spec->kv_heads) * dim;
+        const float *restrict cosines = spec->cosines + (size_t)position * half;
+        const float *restrict sines = spec->sines + (size_t)position * half;
+        for (int head = 0; head < spec->heads + spec->kv_heads; head++) {
+            float *restrict low = heads + head * dim, *restrict high = low + half;
+            for (int i = 0; i < half; i++) {
+                const float a = low[i], b = high[i];
+                low[i] = a * cosines[i] - b * sines[i], high[i] = b * cosines[i] + a * sines[i];
+            }
+        }
+        for (int head = 0; head < spec->kv_heads; head++) {
+            char *keys = keys_of(work, row, position / PAGE, head);
+            put(spec, keys + slot * item_of(spec), PAGE, heads + (spec->heads + head) * dim);
+            char *values = keys + (PAGE * dim + slot * padded(dim)) * item_of(spec);
+            put(spec, values, 1, heads + (spec->heads + spec->kv_heads + head) * dim);
+        }
+    }
+}
+
+static void product(int rows, bool is_half, int depth, const float *a, const char *b, int a_stride, int columns, float *c,
+                    int c_stride, ptrdiff_t ahead) {
+    for (int column = 0; column < columns; column += STRIP * LANES) {
+#define CASE(n)                                                                                                       \
+    if (rows == n) {                                                                                                  \
+        if (is_half) add_product(n, STRIP, true, depth, a, a_stride, b + 2 * column, columns, c + column, c_stride, ahead); \
+        else add_product(n, STRIP, false, depth, a, a_stride, b + 4 * column, columns, c + column, c_stride, ahead);  \
+    }
+        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+#undef CASE
+    }
+}
+
+// Turns one page's scores into weights, given that the query sees those from `first` up to `end`.
+INLINE void weigh(float *scores, int first, int end, float *state, int width) {
+    for (int i = 0; i < MIN(first, PAGE); i++) scores[i] = -INFINITY;
+    for (int i = MAX(end, 0); i < PAGE; i++) scores[i] = -INFINITY;
+    floats before = load(state + width + LANES), top = before, total = load(state + width);
+    UNROLLED for (int i = 0; i < PAGE; i += LANES) top = greater(top, load(scores + i));
+    top = splat(max_of(top));
+    if (top[0] != before[0]) {
+        floats shrink = exponential(before - top);
+        for (int i = 0; i < width; i += LANES) store(state + i, load(state + i) * shrink);
+        total *= shrink;
+        store(state + width + LANES, top);
+    }
+    UNROLLED for (int i = 0; i < PAGE; i += LANES) {
+        floats weights = exponential(load(scores + i) - top);
+        store(scores + i, weights);
+        total += weights;
+    }
+    store(state + width, total);
+}
+
+static void clear(float *states, int count, int width) {
+    memset(states, 0, count * stride_of(width) * sizeof *states);
+    for (int q = 0; q < count; q++) store(states + q * stride_of(width) + width + LANES, splat(LOWEST));
+}
+
+static void over_span(const Plan *plan, const Task *task, int span, const float *queries, float *states) {
+    const Attention *spec = plan->work->spec;
+    const int count = task->length * plan->group, dim = spec->head_dim, width = plan->width, stride = stride_of(width);
+    const int end = MIN((span + 1) * SPAN, task->position + task->length);
+    clear(states, count, width);
+    for (int page = MAX(span * SPAN, oldest(spec, task->position)) / PAGE; page * PAGE < end; page++) {
+        const char *keys = keys_of(plan->work, task->row, page, task->head), *values = keys + PAGE * dim * item_of(spec);
+        const char *next = (page + 1) * PAGE < end ? keys_of(plan->work, task->row, page + 1, task->head) : values;
+        for (int q = 0; q < count; q += ROWS) {
+            const int rows = MIN(ROWS, count - q), depth = MIN(PAGE, end - page * PAGE);
+            _Alignas(64) float scores[ROWS][PAGE];
+            memset(scores, 0, rows * sizeof *scores);
+            product(rows, spec->is_half, dim, queries + q * dim, keys, dim, PAGE, *scores, PAGE, values - keys);
+            for (int r = 0; r < rows; r++) {
+                const int position = task->position + (q + r) / plan->group;
+                weigh(scores[r], oldest(spec, position) - page * PAGE, position + 1 - page * PAGE, states + (q + r) * stride, width);
+            }
+            product(rows, spec->is_half, depth, *scores, values, PAGE, width, states + q * stride, stride, next - values);
+        }
+    }
+}
+
+static void merge(float *totals, const float *parts, int count, int width) {
+    for (int q = 0; q < count; q++, totals += stride_of(width), parts += stride_of(width)) {
+        floats mine = load(totals + width + LANES), theirs = load(parts + width + LANES), top = greater(mine, theirs);
+        floats keep = exponential(mine - top), take = exponential(theirs - top);
+        for (int i = 0; i < width + LANES; i += LANES) store(totals + i, fused(load(parts + i), take, load(totals + i) * keep));
+        store(totals + width + LANES, top);
+    }
+}
+
+static void deliver(const Plan *plan, const Task *task, const float *states) {
+    const Attention *spec = plan->work->spec;
+    for (int q = 0; q < task->length * plan->group; q++, states += stride_of(plan->width)) {
+        const size_t head = (size_t)(task->token + q / plan->group) * spec->heads + task->head * plan->group + q % plan->group;
+        const float factor = 1 / sum_of(load(states + plan->width));
+        for (int i = 0; i < spec->head_dim; i++) plan->work->result[head * spec->head_dim + i] = states[i] * factor;
+    }
+}
+
+static void run_tasks(const void *context, int first, int end) {
+    const Plan *plan = context;
+    const Attention *spec = plan->work->spec;
+    const int size = plan->group * spec->head_dim;
+    _Alignas(64) float queries[MAX(QUERIES, plan->group) * spec->head_dim], parts[plan->state_size], totals[plan->state_size];
+    for (const Task *task = plan->tasks + first; task < plan->tasks + end; task++) {
+        for (int i = 0; i < task->length; i++) {
+            const size_t token = (size_t)(task->token + i) * (spec->heads + 2 * spec->kv_heads) * spec->head_dim;
+            for (int j = 0; j < size; j++) queries[i * size + j] = plan->work->qkv[token + task->head * size + j] * spec->scale;
+        }
+        if (plan->partials) {
+            over_span(plan, task, task->first_span, queries, plan->partials + (task - plan->tasks) * plan->state_size);
+            continue;
+        }
+        clear(totals, task->length * plan->group, plan->width);
+        for (int span = task->first_span; span < task->end_span; span++) {
+            over_span(plan, task, span, queries, parts);
+            merge(totals, parts, task->length * plan->group, plan->width);
+        }
+        deliver(plan, task, totals);
+    }
+}
+
+// Returns how many there are, and writes them unless `tasks` is null.
+static int list_tasks(const Attending *work, int most_positions, bool by_span, Task *tasks) {
+    int count = 0, token = 0;
+    for (const Row *row = work->rows; row < work->rows + work->row_count; token += row++->length) {
+        for (int head = 0; head < work->spec->kv_heads; head++) {
+            for (int done = 0; done < row->length; done += most_positions) {
+                const int position = row->start + done, length = MIN(most_positions, row->length - done);
+                const int first = oldest(work->spec, position) / SPAN, end = CEIL_DIV(position + length, SPAN);
+                for (int span = first; span < (by_span ? end : first + 1); span++, count++)
+                    if (tasks) tasks[count] = (Task){row, token + done, position, length, head, span, end};
+            }
+        }
+    }
+    return count;
+}
+
+static void merge_spans(const Plan *plan, int count) {
+    _Alignas(64) float totals[plan->state_size];
+    for (int i = 0; i < count; i++) {
+        const Task *task = plan->tasks + i;
+        const int queries = task->length * plan->group;
+        if (i == 0 || task[-1].first_span + 1 == task[-1].end_span) clear(totals, queries, plan->width);
+        merge(totals, plan->partials + (size_t)i * plan->state_size, queries, plan->width);
+        if (task->first_span + 1 == task->end_span) deliver(plan, task, totals);
+    }
+}
+
+bool attend(Pool *pool, const Attending *work) {
+    Plan plan = {work, .group = work->spec->heads / work->spec->kv_heads, .width = padded(work->spec->head_dim)};
+    const int positions = MIN(MAX(QUERIES / plan.group, 1), work->count - work->row_count + 1);
+    plan.state_size = positions * plan.group * stride_of(plan.width);
+    const int whole = list_tasks(work, positions, false, NULL);
+    const int count = whole < FEW_TASKS ? list_tasks(work, positions, true, NULL) : whole;
+    const size_t partial_bytes = count > whole ? (size_t)count * plan.state_size * sizeof(float) : 0;
+    void *memory;
+    if (posix_memalign(&memory, 64, partial_bytes + count * sizeof(Task))) return false;
+    plan.partials = partial_bytes ? memory : NULL, plan.tasks = (Task *)((char *)memory + partial_bytes);
+    list_tasks(work, positions, count > whole, plan.tasks);
+    in_parallel(pool, work->count, 16, turn_and_cache, work);
+    in_parallel(pool, count, 1, run_tasks, &plan);
+    if (plan.partials) merge_spans(&plan, count);
+    free(memory);
+    return true;
+}

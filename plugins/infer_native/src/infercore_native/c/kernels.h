@@ -1,0 +1,102 @@
+// What the kernels share. The structures that Python fills in are declared again in structures.py.
+//
+// Every result is summed in one order, whatever the batch and the threads. So neither changes a single bit of it.
+#pragma once
+#include "vectors.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum {
+    TILE = 32,   // a matrix's outputs are stored and computed this many at a time, in two panels
+    PANEL = 16,
+    GROUP = 64,  // inputs that share a scale
+    STEPS = GROUP / 4,
+    PLANES = 8,
+    BUNDLE = 8,  // positions whose quantised inputs lie together
+    PAGE = 64,   // positions in a page of the cache
+};
+
+// pool.c
+
+typedef struct Pool Pool;
+typedef void Work(const void *context, int first, int end);
+
+// Calls `work` for every index below `count`, in runs of at least `grain`, and returns when all are done.
+void in_parallel(Pool *pool, int count, int grain, Work *work, const void *context);
+
+// packing.c and products.c
+
+// Floats are [tile][columns][TILE]. A quantised matrix is read in steps of 4 inputs, each [panel][PANEL][4] codes. An 8-bit
+// code is a weight plus 128. At 4 bits the panels share bytes, the first in the low half, and a code indexes LEVELS.
+//
+// The steps, in the order [tile][group][step], are dealt out in turn to PLANES parts of the matrix, since a core reads
+// memory faster along several streams than along one. After the planes come the float16 scales, [tile][group][TILE].
+typedef struct {
+    uint8_t *data;
+    const float *bias;  // padded to whole tiles, as `rows` is
+    int64_t plane_bytes;
+    int32_t rows, columns, bits;
+} Matrix;
+
+extern const int8_t LEVELS[16];
+
+INLINE int step_bytes(int bits) { return 4 * TILE * bits / 8; }
+
+// `group` counts from the start of the matrix.
+INLINE uint8_t *codes_of(const Matrix *matrix, size_t group, int step) {
+    return matrix->data + step % PLANES * matrix->plane_bytes + (group * STEPS + step) / PLANES * step_bytes(matrix->bits);
+}
+
+INLINE uint16_t *scales_of(const Matrix *matrix, size_t group) {
+    return (uint16_t *)(matrix->data + PLANES * matrix->plane_bytes) + group * TILE;
+}
+
+typedef struct {
+    int8_t codes[GROUP];
+    float scale;
+    int32_t start;
+} Block;
+
+typedef enum { PLAIN, SILU, GELU, GELU_TANH, RELU } Activation;
+
+// y [count, width] = activation(x [count, columns] times the matrix). If it is gated, each tile's first panel is the
+// gate of its second. `blocks` is room for x once it is quantised.
+typedef struct {
+    const Matrix *matrix;
+    const float *x;
+    float *y;
+    int count, width;
+    Block *blocks;
+    Activation activation;
+    bool is_gated;
+} Product;
+
+void multiply(Pool *pool, Product product);
+
+// attention.c
+
+typedef struct {
+    const float *gain, *bias;
+} Norm;
+
+// A page has, for each layer and key head, the keys as [head_dim][PAGE] and the values as [PAGE][padded head_dim].
+typedef struct {
+    char *const *pages;
+    int32_t start, length;
+} Row;
+
+typedef struct {
+    const float *cosines, *sines;  // [position][turned]
+    int32_t heads, kv_heads, head_dim, turned, window, is_half;
+    float scale;
+} Attention;
+
+typedef struct {
+    const Attention *spec;
+    const Row *rows;
+    int row_count, count, layer;
+    float *qkv, *result;
+} Attending;
+
+// Turns the queries and keys, caches the keys and values, and attends. Returns false if the memory has run out.
+bool attend(Pool *pool, const Attending *work);

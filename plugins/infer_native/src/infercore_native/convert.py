@@ -1,0 +1,79 @@
+"""Converts a checkpoint's weights, a matrix at a time."""
+
+import ctypes
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import BinaryIO
+
+import numpy as np
+
+from infercore.contract import Array
+from infercore.engine import Store
+from infercore.models import Affine, Checkpoint, level_outliers
+from infercore_native.layout import Entry, Part, rounded_up
+from infercore_native.structures import FLOAT_BITS, GROUP, PANEL, TILE
+
+_ROWS_AT_ONCE = 8 * TILE
+_NORM_BEFORE = {"qkv": "attention_norm", "mlp_in": "mlp_norm"}
+
+
+@dataclass(frozen=True)
+class Converter:
+    checkpoint: Checkpoint
+    kernels: ctypes.CDLL
+    threads: int
+
+    def ensure(self, part: Part, store: Store) -> None:
+        if not store.has(part.file_name, part.size):
+            read = (self.checkpoint.weights.read(name, part.layer, expert) for name, expert in part.entries)
+            first = next(read)  # it may have to be downloaded, which should not hold the store's lock
+            store.ensure(part.file_name, partial(self._write, part, chain([first], read)), part.size)
+
+    def _write(self, part: Part, tensors: Iterable[Affine], file: BinaryIO) -> None:
+        gains: dict[str, Array] = {}
+        shift = None
+        for ((name, _), entry), affine in zip(part.entries.items(), tensors, strict=True):
+            if name == "final_norm" and part.entries["head", None].bits != FLOAT_BITS:
+                affine, shift = level_outliers(affine)
+            order = self._order(name, entry, len(affine.weight))
+            if entry.columns:
+                gain = gains.get(_NORM_BEFORE.get(name, ""))
+                file.write(self._packed(affine.weight, order, entry, gain, shift).data)
+            else:
+                gains[name] = affine.weight.astype(np.float32)
+                file.write(_arranged(affine.weight, order).data)
+            if affine.bias is not None:
+                file.write(_arranged(affine.bias, order).data)
+
+    def _order(self, name: str, entry: Entry, count: int) -> Array:
+        """The row that goes to each place, or -1 for padding. A gate's panels alternate with those that it gates."""
+        halves = 2 if name == "mlp_in" and self.checkpoint.spec.mlp.gated else 1
+        order = np.full((halves, entry.rows // halves), -1)
+        order[:, : count // halves] = np.arange(count).reshape(halves, -1)
+        return order.reshape(halves, -1, PANEL).swapaxes(0, 1).ravel()
+
+    def _packed(self, matrix: Array, order: Array, entry: Entry, gain: Array | None, shift: Array | None) -> Array:
+        # An input that its norm makes large magnifies its weights' errors.
+        importance = np.zeros(rounded_up(entry.columns, GROUP), np.float32)
+        importance[: entry.columns] = 1 if gain is None else gain**2 + np.mean(gain**2) / 4 + 1e-12
+
+        described = entry.described((packed := np.zeros(entry.size, np.uint8)).ctypes.data)
+
+        def pack(start: int) -> None:
+            rows = _arranged(matrix, order[start : start + _ROWS_AT_ONCE])
+            if shift is not None:
+                rows *= shift
+            self.kernels.pack(described, start, start + len(rows), rows.ctypes.data, importance.ctypes.data)
+
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(pack, range(0, entry.rows, _ROWS_AT_ONCE)))
+        return packed
+
+
+def _arranged(values: Array, order: Array) -> Array:
+    arranged = np.ascontiguousarray(values[order], np.float32)
+    arranged[order < 0] = 0
+    return arranged

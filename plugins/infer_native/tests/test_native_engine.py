@@ -1,0 +1,124 @@
+import ctypes
+import random
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from infercore import LLM, ConfigError, EngineError, Fork, SamplingParams
+from infercore.llm import EngineFactory
+from infercore.testing.reference import reference_logits
+from infercore.testing.rig import Piece, rigged
+from infercore_native.cache import KVCache
+from infercore_native.compiling import find_toolchain
+from tests.support.checkpoints import write_checkpoint
+from tests.support.processes import error_of, infercore
+
+TEXT = random.Random(0).choices(range(256), k=1100)  # three spans of keys
+
+
+@pytest.fixture(scope="module")
+def ragged(tmp_path_factory):
+    """No size is a multiple of a tile or a group, and five heads share each key head."""
+    sizes = {"hidden_size": 120, "intermediate_size": 200, "num_attention_heads": 10, "num_hidden_layers": 2}
+    return write_checkpoint(tmp_path_factory.mktemp("ragged"), **sizes, attention_bias=True)
+
+
+@pytest.fixture(params=["best", "avx2"])
+def options(request):
+    return {"engine": "native", "engine_options": {"instructions": request.param}}
+
+
+def logits_of(folder, cuts, **options):
+    factory = EngineFactory(folder, **{"threads": 1} | options)
+    with rigged(factory, factory.whole) as rig:
+        return np.concatenate([rig.infer("a", piece) for piece in np.split(np.array(TEXT), cuts)])
+
+
+def test_each_precision_errs_about_as_much_as_plainly_rounded_weights_do(ragged, options, tmp_path):
+    """Rounding the inputs too doubles the variance at 8 bits, and is lost in that of 4 bits."""
+    exact = reference_logits(ragged, TEXT)
+    assert np.abs(logits_of(ragged, [], **options, quantize="none") - exact).max() < 1e-3
+    (tmp_path / "config.json").write_text((ragged / "config.json").read_text())
+    for bits, bound in ((8, 2), (4, 1)):
+        tensors = load_file(ragged / "model.safetensors")
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            blocks = np.array_split(tensors[name], range(64, tensors[name].shape[1], 64), axis=1)
+            steps = [np.abs(block).max(1, keepdims=True) / (2 ** (bits - 1) - 1) for block in blocks]
+            tensors[name] = np.hstack([np.rint(block / step) * step for block, step in zip(blocks, steps, strict=True)])
+        save_file(tensors, tmp_path / "model.safetensors")
+        plain = np.abs(reference_logits(tmp_path, TEXT) - exact).mean()
+        assert np.abs(logits_of(ragged, [], **options, quantize=f"int{bits}") - exact).mean() < bound * plain
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
+def test_neither_the_batch_nor_the_threads_change_a_bit(ragged, options, quantize):
+    whole = logits_of(ragged, [], **options, quantize=quantize)
+    cuts = [*np.cumsum(range(1, 12)), 500, 515, 1020, *range(1021, 1030), 1090, 1091]
+    np.testing.assert_array_equal(logits_of(ragged, cuts, **options, quantize=quantize, threads=3), whole)
+
+
+def test_quantised_answers_are_the_same_alone_and_batched_split_and_drafted(ragged):
+    prompts = [TEXT[:length] for length in (1, 70, 130, 600)]
+    params = SamplingParams(max_tokens=30, temperature=0.3, seed=1, logprobs=0, ignore_eos=True)
+    with LLM(ragged, engine="native", threads=1, max_sequences=1, speculate=False) as llm:
+        expected = [result.logprobs for result in llm.generate(prompts, params)]
+    with LLM(ragged, engine="native", threads=2, split=[1, 1]) as llm:
+        assert [result.logprobs for result in llm.generate(prompts, params)] == expected
+
+
+def test_forks_share_whole_pages_and_no_write_reaches_another_sequence():
+    cache = KVCache(page_bytes=8)
+    first = cache.reserve("a", 0, 150).tolist()
+    ctypes.memset(first[1], 7, 8)
+    cache.copy("a", "b", 100)
+    second = cache.reserve("b", 100, 101).tolist()
+    assert (second[0] == first[0], second[1] in first, ctypes.string_at(second[1], 8)) == (True, False, b"\7" * 8)
+    assert cache.reserve("a", 150, 151).tolist() == first
+    assert cache.reserve("a", 10, 11)[0] != second[0]  # a rewind into a shared page
+
+
+def test_a_fork_of_a_fork_survives_its_sources(ragged):
+    factory = EngineFactory(ragged, engine="native", threads=1)
+    with rigged(factory, factory.whole) as rig:
+        rig.prefill(Piece("a", TEXT[:200]))
+        rig.step(Piece("c", TEXT[:129], 128), forks=[Fork("a", "b", 190), Fork("b", "c", 128)], releases=["b"])
+        rig.step(Piece("a", TEXT[::-1][:100], 5))
+        assert rig.answers(Piece("c", TEXT[:130], 129), releases=["a"]) == [rig.cold(TEXT[:130])]
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_damaged_weight_is_an_error_and_not_a_wrong_answer(tmp_path, quantize):
+    tensors = load_file(path := write_checkpoint(tmp_path) / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = np.nan
+    save_file(tensors, path)
+    with LLM(tmp_path, engine="native", quantize=quantize) as llm, pytest.raises(EngineError, match="damaged"):
+        llm.generate("a", SamplingParams(max_tokens=1))
+
+
+def test_closing_ends_its_threads(ragged):
+    factory = EngineFactory(ragged, engine="native", threads=40)
+    before = psutil.Process().num_threads()
+    with rigged(factory, factory.whole):
+        assert psutil.Process().num_threads() > before + 30
+    assert psutil.Process().num_threads() < before + 10
+
+
+def test_files_that_were_cut_short_are_made_again(ragged, tmp_path, monkeypatch):
+    monkeypatch.setenv("INFERCORE_CACHE_DIR", str(tmp_path))
+    expected = logits_of(ragged, [], engine="native")
+    files = list(tmp_path.glob("native/v1/*/*.bin"))
+    assert {path.name for path in files} == {"embedding.float32.bin", "head.8.bin", "layer0.8.bin", "layer1.8.bin"}
+    for path in files:
+        path.write_bytes(path.read_bytes()[:-1])
+    np.testing.assert_array_equal(logits_of(ragged, [], engine="native"), expected)
+
+
+def test_it_is_the_default_unless_there_is_no_compiler(tiny_llama):
+    run, without = ("run", "Hi", "--model", tiny_llama, "--max-tokens", 1), {"CC": "no-such-compiler"}
+    assert "on the native engine" in infercore(*run).stderr
+    assert "on the onnx engine" in infercore(*run, env=without).stderr
+    assert "no C compiler" in error_of(infercore(*run, "--engine", "native", env=without))
+    with pytest.raises(ConfigError, match="best, avx2"):
+        find_toolchain("sse")

@@ -1,0 +1,108 @@
+"""A small model on the head that drafts for the served one."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from infercore.contract import Batch, EngineError, Fork, Row, RowOutput, UnavailableError
+from infercore.runtime.scheduler import Plan
+from infercore.runtime.stage import Stage
+from infercore.sampling import NumpySampler
+
+logger = logging.getLogger(__name__)
+
+_USUAL_LAG = 2  # the last token, and the one before it if a whole draft was accepted
+
+
+class DraftModel:
+    """Its caches follow the plans' forks and releases. It draws with the served model's noise, so that they agree more.
+
+    A draft cannot change an answer. So where this has no room, or fails, a plan goes on with the guesses that it had.
+    """
+
+    def __init__(self, stage: Stage, context_length: int, vocab_size: int) -> None:
+        self._stage, self._context_length, self._vocab_size = stage, context_length, vocab_size
+        self._lengths: dict[str, int] = {}  # of each cache, as far as it may be right
+        self._is_stale = self._has_failed = False
+        self._turn = asyncio.Lock()  # it is fair, which keeps the plans in order
+
+    def forget(self) -> None:
+        """The scheduler has dropped every cache."""
+        self._is_stale = True
+
+    async def fill(self, plan: Plan) -> Plan:
+        async with self._turn:
+            try:
+                await self._follow(plan)
+                return await self._drafted(plan)
+            except (EngineError, UnavailableError) as error:
+                logger.log(logging.DEBUG if self._has_failed else logging.WARNING, "The draft model failed: %s", error)
+                self._is_stale = self._has_failed = True
+                return plan
+
+    async def _follow(self, plan: Plan) -> None:
+        lengths = self._lengths
+        if self._is_stale:
+            await self._stage.release(tuple(lengths))
+            lengths.clear()
+            self._is_stale = False
+        forks = []
+        for fork in plan.forks if self._stage.capabilities.fork else ():
+            if length := min(fork.length, lengths.get(fork.source, 0)):
+                forks.append(Fork(fork.source, fork.target, length))
+                lengths[fork.target] = length
+        if (releases := tuple(name for name in plan.releases if name in lengths)) or forks:
+            await self._step((), [], tuple(forks), releases)
+            for name in releases:
+                lengths.pop(name, None)
+        for row in plan.rows:
+            if row.sequence_id in lengths:
+                lengths[row.sequence_id] = min(lengths[row.sequence_id], row.start)  # past there are rejected drafts
+
+    async def _drafted(self, plan: Plan) -> Plan:
+        tokens, offset = list(plan.tokens), 0
+        pending: list[tuple[Row, int, list[int]]] = []  # each row to draft for, its drafts' place, and what to feed
+        for sequence, row in zip(plan.sequences, plan.rows, strict=True):
+            end, offset = row.start + row.length - row.drafts, offset + row.length
+            wants_drafts = row.sequence_id in plan.to_draft
+            if (wants_drafts or end - row.start > 1) and self._has_room(row):
+                await self._read(row.sequence_id, sequence.tokens, end - _USUAL_LAG * wants_drafts)
+                if wants_drafts:
+                    pending.append(
+                        (row, offset - row.drafts, sequence.tokens[self._lengths.get(row.sequence_id, 0) : end])
+                    )
+        made = 0
+        while pending:
+            rows = []
+            for row, _, new in pending:
+                assert row.sampler is not None
+                start = self._lengths.get(row.sequence_id, 0)
+                rows.append(Row(row.sequence_id, start, len(new), NumpySampler(row.sampler.settings, start + len(new))))
+            outputs = await self._step(rows, [token for _, _, new in pending for token in new])
+            for (_, place, new), output in zip(pending, outputs, strict=True):
+                tokens[place + made], new[:] = output.tokens[0], output.tokens
+            made += 1
+            pending = [each for each in pending if each[0].drafts > made]
+        return replace(plan, tokens=tokens)
+
+    def _has_room(self, row: Row) -> bool:
+        end, room = row.start + row.length, self._stage.capabilities.kv_tokens
+        others = sum(self._lengths.values()) - self._lengths.get(row.sequence_id, 0)
+        return end <= self._context_length and (room is None or others + end <= room)
+
+    async def _read(self, sequence_id: str, tokens: list[int], end: int) -> None:
+        for start in range(self._lengths.get(sequence_id, 0), end, size := self._stage.capabilities.prefill_chunk):
+            chunk = tokens[start : min(start + size, end)]
+            await self._step([Row(sequence_id, start, len(chunk))], chunk)
+
+    async def _step(
+        self, rows: Sequence[Row], tokens: list[int], forks: tuple[Fork, ...] = (), releases: tuple[str, ...] = ()
+    ) -> tuple[RowOutput, ...]:
+        self._lengths.update(
+            (row.sequence_id, row.start + row.length) for row in rows
+        )  # first, so a failure frees them
+        batch = Batch(self._stage.shard, tuple(rows), np.array(tokens, np.int64), None, forks, releases)
+        return (await self._stage.step(batch, self._vocab_size)).outputs

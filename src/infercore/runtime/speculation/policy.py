@@ -1,0 +1,70 @@
+"""How many tokens to draft. It goes by counts and never by the clock, so the same requests make the same batches."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice, repeat
+
+from infercore.runtime.speculation.lookup import Lookup
+
+MAX_DRAFTS = 15
+_MARGIN = 1.25  # costs are only estimates, so a draft must promise this much more than it takes
+_FIRST_RATE, _PACE, _FORGETTING = 0.7, 0.08, 0.01
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """`model_cost` is the time of a draft model's step, if there is one, where the served model's takes 1."""
+
+    model_cost: float | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """A step before any drafts: `rows` that decode, and `positions` in all. Each further position takes `cost`."""
+
+    rows: int
+    positions: int
+    cost: float
+
+
+class Drafter:
+    """Chooses one sequence's drafts.
+
+    Attributes:
+        asks_model: The last draft was only places, for the draft model to fill.
+    """
+
+    def __init__(self, tokens: list[int], speculation: Speculation) -> None:
+        self.asks_model = False
+        self._lookup, self._model_cost = Lookup(tokens), speculation.model_cost
+        self._model_rate = _FIRST_RATE
+
+    def draft(self, load: Load, most: int) -> list[int]:
+        count, speed = best_length(self._lookup.chances(), load, most)
+        self.asks_model = False
+        if self._model_cost is not None:
+            self._model_rate += _FORGETTING * (_FIRST_RATE - self._model_rate)  # or once given up, it would stay so
+            places, model_speed = best_length(repeat(self._model_rate), load, most, self._model_cost)
+            if model_speed > speed:
+                self.asks_model = True
+                return [0] * places
+        return self._lookup.guess(count)
+
+    def learn(self, drafted: int, accepted: int) -> None:
+        for is_right in [True] * accepted + [False] * (accepted < drafted) if self.asks_model else ():
+            self._model_rate += _PACE * (is_right - self._model_rate)
+
+
+def best_length(chances: Iterable[float], load: Load, most: int, making: float = 0) -> tuple[int, float]:
+    """Return the length that gives the most tokens in a given time if every row does likewise, and that speed."""
+    count, expected, survival = 0, 1.0, 1.0
+    spent, price = (
+        1 + load.cost * (load.positions - 1),
+        load.cost * load.rows + making * (1 + load.cost * (load.rows - 1)),
+    )
+    for chance in islice(chances, max(min(most, MAX_DRAFTS), 0)):
+        survival *= chance
+        if survival * spent <= _MARGIN * price * expected:
+            break
+        count, expected, spent = count + 1, expected + survival, spent + price
+    return count, expected / spent
