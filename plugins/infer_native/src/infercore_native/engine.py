@@ -16,7 +16,7 @@ from infercore_native.structures import FLOAT_BITS, PAGE
 
 logger = logging.getLogger("infercore.native")
 
-_PREFILL_CHUNK = 256
+_PREFILL_CHUNK = 128  # as fast as a longer one, since its inputs stay in the cache, and it holds up other answers less
 _BITS = {"none": FLOAT_BITS, "int8": 8, "int4": 4}
 _VALUE_WIDTH = 64  # a head's values are padded to a multiple of it
 _DRAFT_COSTS = {"AVX-512": 0.06, "AVX2": 0.15}
