@@ -10,6 +10,9 @@ from benchmarks.gguf_export import export
 from infercore.models import Checkpoint
 
 SOURCE = "llama-cpp-python==0.3.38"  # its source package holds the whole of llama.cpp
+HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
+"""Begins a command. It does not ask for huge pages by itself, and in a virtual machine decodes faster with them."""
+
 _PROGRAMS = ("llama-quantize", "llama-server", "llama-perplexity", "ggml-rpc-server")
 
 

@@ -13,7 +13,7 @@ from infercore import LLM, SamplingParams
 from infercore.contract import Array
 
 PASSAGE_CHARACTERS = 2000
-PRECISIONS = [(engine, "quantize", value) for engine in ("onnx", "torch") for value in ("int8", "int4")]
+PRECISIONS = [(engine, "quantize", value) for engine in ("native", "onnx", "torch") for value in ("int8", "int4")]
 PRECISIONS += [("torch", "dtype", "bfloat16")]
 
 

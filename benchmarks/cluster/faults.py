@@ -53,7 +53,9 @@ def main() -> None:
     with ExitStack() as stack:
         nodes = [stack.enter_context(node(*ENGINE)) for _ in range(2)]
         peers = [word for each in nodes for word in ("--peer", each.address)]
-        client = stack.enter_context(server(*INFERCORE, "serve", *MODEL, *ENGINE, *peers, "--split", "10,10,10"))
+        client = stack.enter_context(
+            server(*INFERCORE, "serve", *MODEL, *ENGINE, *peers, "--split", "10,10,10", "--no-speculate")
+        )
         for index in [0, 1] * rounds:
             for number, measured in results.items():
                 measured.append(strike(client, nodes[index], number))

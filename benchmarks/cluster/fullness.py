@@ -28,7 +28,7 @@ def main() -> None:
         with ExitStack() as stack:
             peers = [word for _ in range(count - 1) for word in ("--peer", stack.enter_context(node(*dummy)).address)]
             split = ",".join([str(LAYERS // count)] * count)
-            serve = (*INFERCORE, "serve", "--model", "dummy-deep", *dummy, *peers, "--split", split)
+            serve = (*INFERCORE, "serve", "--model", "dummy-deep", *dummy, *peers, "--split", split, "--no-speculate")
             client = stack.enter_context(server(*serve))
             speeds = [decode_speed([client] * count, run, options.tokens) for run in range(options.runs)]
         step = options.delay * LAYERS / count  # with a stream for each stage, a full pipeline gives a token a step

@@ -10,11 +10,9 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import httpx
-
 from benchmarks import llama_cpp
 from benchmarks.figures import spread
-from benchmarks.servers import INFERCORE, decode_speed, free_port, node, running, server
+from benchmarks.servers import INFERCORE, Client, decode_speed, free_port, node, running, server
 from infercore.cluster.net.trust import VARIABLE, new_token
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -22,9 +20,9 @@ LAYERS = 32
 CLUSTER = "infercore, two nodes"
 
 
-def start_ours(stack: ExitStack, first: int) -> dict[str, list[httpx.Client]]:
-    one_thread = ("--engine", "onnx", "--threads", 1)
-    serve = (*INFERCORE, "serve", "--model", MODEL, "--quantize", "int8", *one_thread)
+def start_ours(stack: ExitStack, first: int) -> dict[str, list[Client]]:
+    one_thread = ("--engine", "native", "--threads", 1)
+    serve = (*INFERCORE, "serve", "--model", MODEL, "--quantize", "int8", "--no-speculate", *one_thread)
     peer = stack.enter_context(node(*one_thread)).address
     apart = [stack.enter_context(server(*serve)) for _ in range(2)]
     return {
@@ -35,12 +33,14 @@ def start_ours(stack: ExitStack, first: int) -> dict[str, list[httpx.Client]]:
     }
 
 
-def start_theirs(stack: ExitStack, first: int, programs: Path, gguf: Path) -> dict[str, list[httpx.Client]]:
+def start_theirs(stack: ExitStack, first: int, programs: Path, gguf: Path) -> dict[str, list[Client]]:
     """llama.cpp can keep layers in its server, as our head does, or send them all away. It counts the head as one."""
 
     def worker() -> str:
         port = free_port()
-        stack.enter_context(running(programs / "ggml-rpc-server", "--host", "127.0.0.1", "--port", port, "-t", 1))
+        stack.enter_context(
+            running(*llama_cpp.HUGE_PAGES, programs / "ggml-rpc-server", "--host", "127.0.0.1", "--port", port, "-t", 1)
+        )
         for _ in range(100):
             with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
                 return f"127.0.0.1:{port}"

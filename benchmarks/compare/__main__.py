@@ -86,7 +86,7 @@ class Match:
         # With a mapped file it would hold repacked weights twice, and its store of old prompts would count as memory.
         lean = "--load-mode", "none", "--cache-ram", 0
         sizes = "--threads", self.options.threads, "--ctx-size", _CONTEXT, "--parallel", sequences
-        command = self.programs / "llama-server", "--model", self.gguf
+        command = *llama_cpp.HUGE_PAGES, self.programs / "llama-server", "--model", self.gguf
         return server(*command, *sizes, *lean, *further, *self.options.peer_options.split())
 
     def _compare(

@@ -3,7 +3,7 @@
 import pytest
 
 from infercore import OverloadedError, RequestError, RowOutput, SamplerSettings
-from infercore.runtime.scheduler import Limits, Scheduler
+from infercore.runtime.scheduler import Limits, Scheduler, check_room
 from infercore.runtime.sequence import Sequence
 
 LONG = list(range(100, 140))
@@ -115,8 +115,8 @@ def test_after_a_restart_with_less_room_only_an_answer_that_outgrows_it_fails():
 def test_the_queue_is_bounded():
     scheduler = make(max_sequences=1, max_queue=1)
     with pytest.raises(RequestError, match="3 answers"):
-        scheduler.check_room(3)
+        check_room(3, scheduler.load, scheduler.room)
     add(scheduler, "a", [1])
     add(scheduler, "b", [1])
     with pytest.raises(OverloadedError):
-        add(scheduler, "c", [1])
+        check_room(1, scheduler.load, scheduler.room)

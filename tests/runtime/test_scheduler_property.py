@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from infercore import Batch, EngineConfig, OverloadedError, Row, SamplerSettings, Shard
-from infercore.runtime.scheduler import Limits, Scheduler
+from infercore.runtime.scheduler import Limits, Scheduler, check_room
 from infercore.runtime.sequence import Sequence
 from infercore.runtime.speculation.policy import MAX_DRAFTS, Speculation
 from infercore.sampling import NumpySampler
@@ -88,6 +88,7 @@ class World:
             prompt_logprobs=draw.choice([None, None, None, 0]),
         )
         try:
+            check_room(1, self.scheduler.load, self.scheduler.room)
             self.scheduler.add([request.sequence])
         except OverloadedError:
             self.seen["refusals"] += 1

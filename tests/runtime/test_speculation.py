@@ -100,11 +100,35 @@ async def test_a_draft_model_changes_no_token_through_forks_preemption_and_its_o
             assert [result.tokens for result in await llm.generate(prompts, MIXED)] == expected
         assert llm.status()["accepted_tokens"] > 8 * 40 / 2
         assert "draft model failed" not in caplog.text
-        driver = llm._loaded.driver
+        (driver,) = llm._loaded.fleet.drivers
         answering = asyncio.create_task(llm.generate(prompts, MIXED))
         driver.draft_model._stage.engine.forward = lambda *_: 1 / 0
         assert [result.tokens for result in await answering] == expected
-    assert caplog.text.count("draft model failed") == 1
+    assert caplog.text.count("draft model failed") == caplog.text.count("no longer used") == 1
+
+
+async def test_a_pause_while_the_draft_model_works_loses_nothing_and_blames_nobody(deep, caplog):
+    small, large = deep
+    async with AsyncLLM(large, engine="native", dtype="float32", threads=1, draft_model=small) as llm:
+        (expected,) = await llm.generate(TEXT, MIXED[1])
+        (driver,) = llm._loaded.fleet.drivers
+        engine, entered = driver.draft_model._stage.engine, asyncio.Event()
+
+        async def stall(batch):
+            del engine.step
+            entered.set()
+            await asyncio.Future()
+
+        engine.step = stall
+        answering = asyncio.create_task(llm.generate(TEXT, MIXED[1]))
+        await entered.wait()
+        flights, steps = set(driver._flights), driver.pipeline.steps
+        driver.pause()
+        await asyncio.wait(flights)
+        assert driver.pipeline.steps == steps
+        driver.resume(driver.pipeline, driver.scheduler.limits)
+        assert (await answering)[0].tokens == expected.tokens
+    assert "draft model failed" not in caplog.text
 
 
 def test_a_draft_model_that_cannot_help_is_refused(deep, tmp_path):

@@ -1,5 +1,6 @@
 import ctypes
 import random
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -7,11 +8,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from infercore import LLM, ConfigError, EngineError, Fork, SamplingParams
+from infercore.engine import cache_dir
 from infercore.llm import EngineFactory
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Piece, rigged
 from infercore_native.cache import KVCache
-from infercore_native.compiling import find_toolchain
+from infercore_native.compiling import find_toolchain, load_kernels
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import error_of, infercore
 
@@ -115,10 +117,19 @@ def test_files_that_were_cut_short_are_made_again(ragged, tmp_path, monkeypatch)
     np.testing.assert_array_equal(logits_of(ragged, [], engine="native"), expected)
 
 
+def test_damaged_kernels_are_compiled_again(tiny_llama, tmp_path):
+    run, env = ("run", "Hi", "--model", tiny_llama, "--max-tokens", 1), {"INFERCORE_CACHE_DIR": str(tmp_path)}
+    (folder := tmp_path / "native/kernels").mkdir(parents=True)
+    good = Path(load_kernels(find_toolchain("best"), cache_dir() / "native")._name)
+    (folder / good.name).write_bytes(bytes(4096) + good.read_bytes()[4096:])
+    assert "on the native engine" in infercore(*run, env=env).stderr
+
+
 def test_it_is_the_default_unless_there_is_no_compiler(tiny_llama):
     run, without = ("run", "Hi", "--model", tiny_llama, "--max-tokens", 1), {"CC": "no-such-compiler"}
     assert "on the native engine" in infercore(*run).stderr
     assert "on the onnx engine" in infercore(*run, env=without).stderr
+    assert "on the onnx engine" in infercore(*run, env={"CC": "cc -lno-such-library"}).stderr
     assert "no C compiler" in error_of(infercore(*run, "--engine", "native", env=without))
     with pytest.raises(ConfigError, match="best, avx2"):
         find_toolchain("sse")

@@ -26,20 +26,13 @@ def node(
     """Lend this machine to a cluster."""
     import asyncio
 
-    from infercore.cluster.net.trust import from_environment
-    from infercore.cluster.node.lifetime import lend
-    from infercore.cluster.node.terms import Lender
-    from infercore.llm.options import Options
-    from infercore.plugins import Registry
-
-    trust = from_environment()
-    lender = Lender(Registry.installed(), settings.get("engine"), model, Options(**settings).lending)
+    from infercore.llm import lend
 
     async def work() -> None:
         loop, leaving = asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(leaving.set))
-        async with lend(lender, trust, listen=listen, name=name, discover=discover):
+        async with lend(listen=listen, name=name, discover=discover, model=model, **settings):
             await leaving.wait()
         logger.info("The node has left.")
         sys.stderr.flush()

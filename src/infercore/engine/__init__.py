@@ -2,7 +2,8 @@
 
 from infercore.engine.config import EngineConfig
 from infercore.engine.embeddings import Embeddings
+from infercore.engine.machine import cache_dir
 from infercore.engine.store import Store
 from infercore.engine.tuned import TunedEngine
 
-__all__ = ["Embeddings", "EngineConfig", "Store", "TunedEngine"]
+__all__ = ["Embeddings", "EngineConfig", "Store", "TunedEngine", "cache_dir"]

@@ -3,7 +3,9 @@
 import hashlib
 import os
 import re
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -44,12 +46,18 @@ class Store:
         return self.folder / name
 
     def ensure_made(self, stem: str, suffix: str, make: Callable[[], bytes]) -> Path:
-        """The same for a file whose size is known only once it is made. Its name records that."""
+        """The same for a file whose size is known only once it is made. Its name has its checksum."""
+
+        def name_of(data: bytes) -> str:
+            return f"{stem}-{zlib.crc32(data):08x}{suffix}"
+
         for path in self.folder.glob(f"{stem}-*{suffix}"):
-            if path.name == f"{stem}-{path.stat().st_size}{suffix}":
-                return path
+            with suppress(OSError):
+                if path.name == name_of(path.read_bytes()):
+                    return path
+                path.unlink()
         data = make()
-        return self.ensure(f"{stem}-{len(data)}{suffix}", lambda file: file.write(data), len(data))
+        return self.ensure(name_of(data), lambda file: file.write(data), len(data))
 
     def _write(self, name: str, write: Callable[[BinaryIO], object], size: int) -> None:
         from filelock import FileLock  # a start with everything cached need not wait for this import

@@ -15,16 +15,18 @@ from infercore.llm.drafting import load_draft
 from infercore.llm.loaded import LoadedModel
 from infercore.llm.loading import load
 from infercore.llm.options import Options
+from infercore.llm.status import alone, combined
+from infercore.runtime.driver import Driver
 from infercore.runtime.generation import Generation
 from infercore.runtime.intake import Order
+from infercore.runtime.meter import Meter
 from infercore.runtime.prompts import Prompt
 from infercore.runtime.results import Delta, Result, Score, score_of
 from infercore.runtime.speculation.policy import Speculation
-from infercore.runtime.stage import LOCAL
 from infercore.text.pieces import paced, spelt_out
 
 if TYPE_CHECKING:
-    from infercore.cluster.head.supervisor import Supervisor
+    from infercore.cluster.head.replicas import Replicas
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 """The controls of all the prompts, or those of each."""
@@ -47,8 +49,9 @@ class AsyncLLM:
         self._resources = AsyncExitStack()
         self._changing = asyncio.Lock()
         self._model: LoadedModel | None = None
-        self._cluster: Supervisor | None = None
+        self._cluster: Replicas | None = None
         self._absence = ""
+        self._meter = Meter()
 
     async def __aenter__(self) -> "AsyncLLM":
         await self.start()
@@ -84,7 +87,7 @@ class AsyncLLM:
     def waiting_for(self) -> str | None:
         """Why requests are refused, if they are."""
         reason = self._cluster and self._cluster.waiting_for
-        return reason or (self._model.driver.refusal if self._model else self._absence or _NOT_LOADED)
+        return reason or (self._model.fleet.refusal if self._model else self._absence or _NOT_LOADED)
 
     @property
     def model_id(self) -> str:
@@ -98,7 +101,7 @@ class AsyncLLM:
     @property
     def max_sequences(self) -> int:
         """How many answers are generated at once."""
-        return self._loaded.driver.scheduler.limits.max_sequences
+        return sum(driver.scheduler.limits.max_sequences for driver in self._loaded.fleet.usable)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -106,15 +109,13 @@ class AsyncLLM:
 
     def status(self) -> dict[str, Any]:
         """Describe the stages, the queue and the cache, as `GET /cluster` does."""
-        if self._cluster is not None:
-            return {"model": self._model.model_id if self._model else self._requested, **self._cluster.status()}
-        alone = {
-            "state": "serving" if self.ready else "waiting",
-            "waiting_for": self.waiting_for,
-            "nodes": [{"name": LOCAL, "state": "active"}],
-            "recoveries": 0,
+        model = self._model
+        replicas = self._cluster.status() if self._cluster else [alone(model, self._options, self.waiting_for)]
+        return {
+            "model": model.model_id if model else self._requested,
+            **combined(replicas, self.waiting_for, self._meter),
+            "moves": model.fleet.moves if model else 0,
         }
-        return {"model": self.model_id, **self._loaded.driver.status(), **alone}
 
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
         """Return a result for each prompt, in order. However many there are, they do not overfill the queue."""
@@ -170,7 +171,7 @@ class AsyncLLM:
     async def submit(self, prompts: Sequence[Prompt], params: Params = None) -> Generation:
         """Check and queue all the prompts, or none, and return at once. A full queue raises OverloadedError."""
         each = _for_each(params, prompts)
-        self._loaded.driver.scheduler.check_room(sum(own.n for own in each))
+        self._loaded.fleet.check_room(sum(own.n for own in each))
         return self._queue(await self._orders(prompts, each))
 
     @property
@@ -182,12 +183,16 @@ class AsyncLLM:
     async def _load(self) -> LoadedModel:
         placement = await asyncio.to_thread(place, self._requested, self._options)
         has_draft = self._options.draft_model is not None
-        draft, cost = await load_draft(placement, self._options, self._resources) if has_draft else (None, None)
+        draft = await load_draft(placement, self._options, self._resources) if has_draft else None
+        speculation = draft.speculation if draft else Speculation() if self._options.speculate else None
         model = await self._load_stages(placement)
-        if has_draft and model.driver.scheduler.limits.draft_cost is None:
+        if has_draft and all(driver.scheduler.limits.draft_cost is None for driver in model.fleet.drivers):
             raise ConfigError("The draft model is of no use, since a stage's engine cannot check drafts.")
-        model.driver.draft_model = draft
-        model.driver.scheduler.speculation = Speculation(cost) if self._options.speculate else None
+
+        def prepare(driver: Driver) -> None:
+            driver.draft_model, driver.scheduler.speculation = draft, speculation
+
+        model.fleet.prepare_each(prepare)
         return model
 
     async def _load_stages(self, placement: Placement) -> LoadedModel:
@@ -201,7 +206,7 @@ class AsyncLLM:
         return [await self._loaded.order(*pair) async for pair in paced(zip(prompts, params, strict=True))]
 
     def _queue(self, orders: list[Order]) -> Generation:
-        return Generation(self._loaded.driver, self.tokenizer, orders)
+        return Generation(self._loaded.fleet, self._meter, self.tokenizer, orders)
 
 
 def _for_each(params: Params, prompts: Sequence[Prompt]) -> Sequence[SamplingParams]:

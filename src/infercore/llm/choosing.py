@@ -52,6 +52,8 @@ class Placement:
 def place(model_id: str | None, options: Options) -> Placement:
     registry = options.registry or Registry.installed()
     registry.strategy(options.strategy)
+    if options.launcher is not None:
+        registry.launcher(options.launcher)
     file = Path(os.path.expanduser(model_id or ""))
     owner = _engine_of_file(registry, file, options)
     engines = _engines(registry, model_id, options, owner)
@@ -108,10 +110,15 @@ def _engines(registry: Registry, model_id: str | None, options: Options, owner: 
     wishes = Wishes(
         device=options.device, dtype=options.dtype, quantize=options.quantize, options=options.engine_options
     )
+    is_built_in = any(
+        model_id in engine.models or (model_id is None and engine.name in names and engine.models)
+        for engine in registry.engines.values()
+    )
+    if options.launcher is not None and not is_built_in:  # the engine is the nodes', and need not be here
+        return []
     try:
         return choose_engines(registry, names, model_id, wishes)
     except EngineError as error:
-        is_built_in = any(model_id in engine.models for engine in registry.engines.values())
         if names or is_built_in or not options.has_nodes or (options.split and options.split[0]):
             raise
         logger.info("This machine will run no layers. %s", error)

@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
-from infercore.cluster.head.head import Setup, open_head
+from infercore.cluster.head.head import Head, Setup, open_heads
+from infercore.cluster.head.launching import Launched
+from infercore.cluster.head.replicas import Replicas
 from infercore.cluster.head.supervisor import Supervisor
 from infercore.cluster.net import trust
-from infercore.contract import Shard, Tokenizer
+from infercore.contract import ConfigError, Shard, Tokenizer
 from infercore.llm.choosing import Placement
 from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
@@ -30,33 +33,65 @@ def setup_of(placement: Placement, options: Options) -> Setup:
         trust=trust.from_environment(),
         strategy=placement.registry.strategy(options.strategy),
         split=options.split,
+        replicas=options.replicas,
     )
 
 
 async def load_cluster(
-    placement: Placement, options: Options, resources: AsyncExitStack, watch: Callable[[Supervisor], None]
+    placement: Placement, options: Options, resources: AsyncExitStack, watch: Callable[[Replicas], None]
 ) -> LoadedModel:
     """Wait until the nodes can hold the model. `watch` is given what can say, meanwhile, how that is going."""
     defaults = await read_small_files(placement)
     tokenizer = await _tokenizer(placement, options, resources)
-    head = await open_head(setup_of(placement, options), resources)
-    logger.info("Looking for nodes to run %s.", head.title)
-    supervisor = Supervisor(
-        head,
-        has_split=options.split is not None,
-        max_queue=options.max_queue,
-        recovery_timeout=options.recovery_timeout,
-    )
-    resources.push_async_callback(supervisor.close)
-    watch(supervisor)
+    watch(replicas := Replicas(options.replicas))
+    if options.launcher is None:
+        heads = await open_heads(setup_of(placement, options), resources)
+    else:
+        replicas.prelude = f"The {options.launcher} launcher is starting the nodes."
+        heads = await _launch(placement, options, resources)
+    logger.info("Looking for nodes to run %s.", heads[0].title)
+    supervisors = [
+        Supervisor(
+            head,
+            max_queue=options.max_queue,
+            recovery_timeout=options.recovery_timeout,
+            nodes_return=options.launcher is not None,
+            label=f"Replica {index}: " * (len(heads) > 1),
+        )
+        for index, head in enumerate(heads)
+    ]
+    resources.push_async_callback(replicas.close)
     return LoadedModel(
-        model_id=head.task.model_id,
+        model_id=placement.task.model_id,
         model=placement.model,
-        max_context=head.task.max_context,
+        max_context=placement.task.max_context,
         tokenizer=tokenizer,
         intake=Intake(tokenizer, defaults, placement.registry.logit_processors),
-        driver=await supervisor.start(),
+        fleet=await replicas.start(supervisors),
     )
+
+
+async def _launch(placement: Placement, options: Options, resources: AsyncExitStack) -> list[Head]:
+    layers, nodes, split, token = placement.n_layers, options.nodes, options.split, trust.new_token()
+    if nodes > layers:
+        raise ConfigError(f"{placement.task.model_id} has {layers} layers, which is too few for {nodes} nodes.")
+    if split is None and options.strategy is None:  # the last stage has the output head too, so it gets no odd layer
+        split = [0, *(layers // nodes + (index < layers % nodes) for index in range(nodes))]
+    settings = {
+        "token": token,
+        "engine": options.engine,
+        "device": options.device,
+        "threads": options.threads,
+        "memory": options.lending.memory,
+        "engine_options": dict(options.engine_options),
+    }
+    launched = Launched(placement.registry.launcher(options.launcher or ""), options.replicas, nodes)
+    resources.push_async_callback(launched.close)
+    peers = await launched.start(options.launcher_options, settings)
+    setup = setup_of(placement, options)
+    setup = replace(setup, engine=None, may_compute=False, peers=peers, trust=trust.Trust(token), split=split)
+    launched.follow(heads := await open_heads(setup, resources))
+    return heads
 
 
 async def _tokenizer(placement: Placement, options: Options, resources: AsyncExitStack) -> Tokenizer:

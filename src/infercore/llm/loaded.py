@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from infercore.contract import ModelInfo, SamplingParams, Tokenizer
 from infercore.llm.choosing import Placement
 from infercore.models import Checkpoint
-from infercore.runtime.driver import Driver
+from infercore.runtime.fleet import Fleet
 from infercore.runtime.intake import Intake, Order
 from infercore.runtime.prompts import Prompt
 from infercore.runtime.stage import Stage
@@ -17,21 +17,21 @@ from infercore.text.template import ChatTemplate
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
-    """Everything that a request needs. In a cluster, the stages under the driver may change."""
+    """Everything that a request needs. In a cluster, the fleet's stages may change."""
 
     model_id: str
     model: Checkpoint | ModelInfo
     max_context: int
     tokenizer: Tokenizer
     intake: Intake
-    driver: Driver
+    fleet: Fleet
 
     @property
     def context_length(self) -> int:
-        return min(self.max_context, self.driver.scheduler.limits.kv_tokens)
+        return min(self.max_context, *(driver.scheduler.limits.kv_tokens for driver in self.fleet.usable))
 
     async def order(self, prompt: Prompt, params: SamplingParams) -> Order:
-        able = self.driver.pipeline.stages[-1].capabilities
+        able = self.fleet.usable[0].pipeline.stages[-1].capabilities
         if isinstance(self.model, ModelInfo) and not self.model.has_logits:
             able = replace(able, logits=False)
         return await self.intake.order(prompt, params, able, self.context_length)

@@ -13,6 +13,7 @@ from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
 from infercore.runtime.delegation import Delegate
 from infercore.runtime.driver import Driver
+from infercore.runtime.fleet import Fleet
 from infercore.runtime.intake import Intake
 from infercore.runtime.pipeline import LocalPipeline, limits_of
 from infercore.runtime.stage import open_stage
@@ -29,7 +30,7 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
     stages = []
     for (spec, shard), config in zip(wanted, configs, strict=True):
         if options.random_weights:
-            config = replace(config, cache_dir=_scratch_folder(resources))
+            config = replace(config, cache_dir=scratch_folder(resources))
         stages.append(await open_stage(spec, config, shard, resources))
     limits = limits_of(stages, task.max_context, task.max_sequences, options.max_queue)
     context_length = min(task.max_context, limits.kv_tokens)
@@ -45,13 +46,14 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
         LocalPipeline(stages, tokenizer.vocab_size), limits
     )
     resources.push_async_callback(driver.close)
+    (fleet := Fleet()).add(driver)
     return LoadedModel(
         model_id=task.model_id,
         model=placement.model,
         max_context=task.max_context,
         tokenizer=tokenizer,
         intake=Intake(tokenizer, defaults, placement.registry.logit_processors),
-        driver=driver,
+        fleet=fleet,
     )
 
 
@@ -65,7 +67,7 @@ def _share_of(config: EngineConfig, shard: Shard) -> EngineConfig:
     )
 
 
-def _scratch_folder(resources: AsyncExitStack) -> Path:
+def scratch_folder(resources: AsyncExitStack) -> Path:
     # Nothing made from random weights is worth keeping. The system's temporary folder may be too small.
     (folder := machine.cache_dir()).mkdir(parents=True, exist_ok=True)
     return Path(resources.enter_context(TemporaryDirectory(prefix="random-", dir=folder, ignore_cleanup_errors=True)))

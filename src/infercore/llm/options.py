@@ -13,6 +13,8 @@ from infercore.runtime.lending import MAX_SEQUENCES, Lending
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+MAX_REPLICAS, MAX_NODES = 256, 255
+
 _DAY_S = 86_400
 
 
@@ -28,15 +30,21 @@ class Options:
         quantize: `none`, `int8` or `int4`.
         memory: The most for weights and cache together: bytes, or text such as `4GiB`.
         max_context: The most tokens in a prompt and its answer together.
-        max_sequences: How many answers are generated at once.
+        max_sequences: How many answers each replica generates at once.
         max_queue: How many more may wait.
         engine_options: Settings that the engine's plugin defines.
         split: How many layers this machine has, and then each peer. With no nodes, the stages share this process.
         peers: The addresses of nodes, each `HOST:PORT`.
         discover: Find nodes on the local network.
-        strategy: How to share the layers among the nodes, where there is no `split`.
+        strategy: How to share the layers among the nodes, where there is no `split`. By default `latency`, but a
+            launcher's nodes get equal shares.
+        replicas: How many pipelines serve the model. The peers are dealt out to them in order.
+        launcher: The name of a plugin's way to start nodes, in place of peers. The settings of a machine, from
+            `engine` to `engine_options`, are then each node's, and this one runs no layers.
+        launcher_options: Settings that the launcher's plugin defines.
+        nodes: How many the launcher starts for each replica.
         recovery_timeout: The seconds that answers wait for a new pipeline, after a node is lost.
-        speculate: Guess tokens, and check several in one step. It changes no answer.
+        speculate: Guess tokens, and check several in one step. In float32, it changes no answer.
         draft_model: A small model with the same tokens, to guess where looking them up in the context cannot.
         random_weights: Make up the weights, to time a model of which only `config.json` is at hand.
         registry: The plugins to use. By default those that are installed.
@@ -57,7 +65,11 @@ class Options:
     split: Sequence[int] | None = None
     peers: Sequence[str] = ()
     discover: bool = False
-    strategy: str = "latency"
+    strategy: str | None = None
+    replicas: int = 1
+    launcher: str | None = None
+    launcher_options: Mapping[str, str] = field(default_factory=dict)
+    nodes: int = 1
     recovery_timeout: float = 120
     speculate: bool = True
     draft_model: str | os.PathLike[str] | None = None
@@ -70,6 +82,8 @@ class Options:
             ("max_context", 2, 2**31),
             ("max_sequences", 1, MAX_SEQUENCES),
             ("max_queue", 0, 2**31),
+            ("replicas", 1, MAX_REPLICAS),
+            ("nodes", 1, MAX_NODES),
         ):
             value = getattr(self, name)
             is_optional = name in ("threads", "max_context")
@@ -95,11 +109,26 @@ class Options:
         if type(self.recovery_timeout) not in (int, float) or not 0 < self.recovery_timeout <= _DAY_S:
             raise ConfigError(f"recovery_timeout must be above 0 and at most {_DAY_S}, not {self.recovery_timeout!r}.")
         if self.has_nodes and (self.random_weights or not isinstance(self.engine, str | None)):
-            raise ConfigError("With peers or discovery, a model has real weights, and this machine has one engine.")
+            raise ConfigError("With nodes, a model has real weights, and this machine has one engine.")
+        self._check_fleet()
+
+    def _check_fleet(self) -> None:
+        if not isinstance(self.launcher, str | None) or not isinstance(self.launcher_options, Mapping):
+            raise ConfigError("launcher must be a name, and launcher_options a dict.")
+        if self.launcher is None and (self.nodes > 1 or self.launcher_options):
+            raise ConfigError("--nodes and --launcher-option are for a launcher. Name one with --launcher.")
+        if self.launcher is not None and (self.peers or self.discover):
+            raise ConfigError("A launcher starts its own nodes, so it cannot go with --peer or --discover.")
+        if self.replicas > 1 and (self.discover or not self.has_nodes):
+            raise ConfigError("Replicas need their nodes from --peer or --launcher, and cannot use --discover.")
+        if self.split and self.split[0] and (self.replicas > 1 or self.launcher is not None):
+            raise ConfigError("With replicas or a launcher, the split's first count, this machine's, must be 0.")
+        if self.split and self.launcher is not None and len(self.split) != 1 + self.nodes:
+            raise ConfigError(f"For {self.nodes} nodes, the split needs a 0 and then {self.nodes} counts.")
 
     @property
     def has_nodes(self) -> bool:
-        return bool(self.peers or self.discover)
+        return bool(self.peers or self.discover or self.launcher is not None)
 
     @cached_property
     def lending(self) -> Lending:

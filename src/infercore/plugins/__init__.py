@@ -1,6 +1,6 @@
 """What a plugin uses to register itself."""
 
-from infercore.plugins.hooks import API_VERSION, Command, EngineSpec, hookimpl
+from infercore.plugins.hooks import API_VERSION, Command, EngineSpec, Launch, Launcher, hookimpl
 from infercore.plugins.registry import Registry
 
-__all__ = ["API_VERSION", "Command", "EngineSpec", "Registry", "hookimpl"]
+__all__ = ["API_VERSION", "Command", "EngineSpec", "Launch", "Launcher", "Registry", "hookimpl"]

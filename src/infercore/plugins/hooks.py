@@ -1,8 +1,9 @@
 """The hooks. They only register things: behaviour lives in ordinary classes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pluggy
 
@@ -64,6 +65,42 @@ class Command:
     summary: str = field(default="", kw_only=True)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What a launcher is asked for: `nodes` nodes for each of `replicas` replicas.
+
+    Attributes:
+        options: From `--launcher-option`.
+        settings: The keyword arguments for each node's `infercore.llm.lend`, other than `listen` and `name`. They are
+            plain data. `token` is a secret made for this run, so keep it out of logs and command lines.
+        report: Takes a replica's index, a node's index within it, and the `HOST:PORT` at which that node now listens.
+            Call it on the event loop, whenever a node has started.
+    """
+
+    replicas: int
+    nodes: int
+    options: Mapping[str, str]
+    settings: Mapping[str, Any] = field(repr=False)
+    report: Callable[[int, int, str], None]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Starts nodes on other machines.
+
+    Attributes:
+        name: What users pass as `--launcher`.
+        run: Starts the nodes, starts them again when they die, and ends them when it is cancelled. If it raises before
+            every node has been reported, the model does not start. The nodes should also end if this process is killed.
+        options: The names in `--launcher-option` that it honours. The core refuses any other.
+    """
+
+    name: str
+    run: Callable[[Launch], Awaitable[None]]
+    summary: str = field(default="", kw_only=True)
+    options: Sequence[str] = field(default=(), kw_only=True)
+
+
 @_hookspec
 def infercore_engines() -> Iterable[EngineSpec]:
     """Return this plugin's engines."""
@@ -85,6 +122,12 @@ def infercore_partitioning_strategies() -> Iterable[Strategy]:
 @_hookspec
 def infercore_logit_processors() -> Iterable[LogitProcessor]:
     """Return this plugin's logit processors. The head needs the plugin, and so does the node of the last stage."""
+    return ()
+
+
+@_hookspec
+def infercore_launchers() -> Iterable[Launcher]:
+    """Return this plugin's ways to start nodes."""
     return ()
 
 

@@ -11,7 +11,7 @@ from infercore.models import Family
 from infercore.models.families import BUILT_IN
 from infercore.partitioning import Strategy, strategies
 from infercore.plugins import hooks
-from infercore.plugins.hooks import API_VERSION, PROJECT, Command, EngineSpec
+from infercore.plugins.hooks import API_VERSION, PROJECT, Command, EngineSpec, Launcher
 from infercore.sampling import LogitProcessor
 
 logger = logging.getLogger(__name__)
@@ -20,10 +20,11 @@ _Item = TypeVar("_Item")
 
 EXTRAS = ("onnx", "native", "torch", "mlx", "triton", "dummy")
 """The engines that an extra of this distribution installs."""
+LAUNCHER_EXTRAS = ("ray",)
 
 
 class Registry:
-    """The engines, model families, partitioning strategies, logit processors and commands of some plugins.
+    """The engines, model families, partitioning strategies, logit processors, launchers and commands of some plugins.
 
     Attributes:
         failures: Why each plugin that could not be loaded failed, by its name.
@@ -35,6 +36,7 @@ class Registry:
         self.families: list[Family] = list(BUILT_IN)
         self.strategies: dict[str, Strategy] = {strategy.name: strategy for strategy in strategies.BUILT_IN}
         self.logit_processors: dict[str, LogitProcessor] = {}
+        self.launchers: dict[str, Launcher] = {}
         self.commands: dict[str, Command] = {}
         self.failures: dict[str, str] = {}
         self.origins: dict[str, object] = {}
@@ -68,10 +70,12 @@ class Registry:
         offered = _collect(manager.hook.infercore_partitioning_strategies(), Strategy)
         commands = _collect(manager.hook.infercore_commands(), Command)
         processors = _collect(manager.hook.infercore_logit_processors(), LogitProcessor)
+        launchers = _collect(manager.hook.infercore_launchers(), Launcher)
         taken = [f"engine {engine.name!r}" for engine in engines if engine.name in self.engines]
         taken += [f"strategy {strategy.name!r}" for strategy in offered if strategy.name in self.strategies]
         taken += [f"command {command.name!r}" for command in commands if command.name in self.commands]
         taken += [f"logit processor {each.name!r}" for each in processors if each.name in self.logit_processors]
+        taken += [f"launcher {each.name!r}" for each in launchers if each.name in self.launchers]
         if taken:
             raise EngineError(f"Another plugin already has the {taken[0]}.")
         self.strategies.update((strategy.name, strategy) for strategy in offered)
@@ -79,23 +83,33 @@ class Registry:
         self.origins.update((engine.name, plugin) for engine in engines)
         self.commands.update((command.name, command) for command in commands)
         self.logit_processors.update((each.name, each) for each in processors)
+        self.launchers.update((each.name, each) for each in launchers)
         self.families += families
 
     def engine(self, name: str) -> EngineSpec:
         """Return the engine with this name, or raise an error that says how to get it."""
-        if name in self.engines:
-            return self.engines[name]
-        if name in self.failures:
-            raise EngineError(f"The plugin {name} failed to load: {self.failures[name]}")
-        if name in EXTRAS:
-            raise EngineError(f"The {name} engine is not installed. {install_hint(name)}")
-        installed = ", ".join(self.engines) or "none"
-        raise EngineError(f"No installed plugin has an engine {name!r}. Installed engines: {installed}.")
+        return self._named(name, self.engines, "an engine", EXTRAS)
 
-    def strategy(self, name: str) -> Strategy:
+    def launcher(self, name: str) -> Launcher:
+        """The same for a launcher."""
+        return self._named(name, self.launchers, "a launcher", LAUNCHER_EXTRAS)
+
+    def strategy(self, name: str | None) -> Strategy:
+        """None is the default one."""
+        name = "latency" if name is None else name
         if name not in self.strategies:
             raise ConfigError(f"There is no strategy {name!r}. There are: {', '.join(self.strategies)}.")
         return self.strategies[name]
+
+    def _named(self, name: str, items: dict[str, _Item], one: str, extras: tuple[str, ...]) -> _Item:
+        kind = one.split()[-1]
+        if name in items:
+            return items[name]
+        if name in self.failures:
+            raise EngineError(f"The plugin {name} failed to load: {self.failures[name]}")
+        if name in extras:
+            raise EngineError(f"The {name} {kind} is not installed. {install_hint(name)}")
+        raise EngineError(f"No installed plugin has {one} {name!r}. Installed {kind}s: {', '.join(items) or 'none'}.")
 
 
 def usable_devices(engine: EngineSpec) -> list[str]:

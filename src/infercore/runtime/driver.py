@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from infercore.contract import EngineError, UnavailableError
@@ -21,13 +22,16 @@ class Driver:
     Attributes:
         pipeline: The one in use, or while the driver is paused, the last one.
         refusal: Why requests are being refused, if they are.
+        wants_rest: Whether a better pipeline is waiting for this one to be idle.
+        on_change: Is called when it pauses or resumes, and before it fails any answers.
     """
 
     def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
         self.scheduler = Scheduler(limits)
         self.pipeline = pipeline
-        self.is_paused = False
+        self.is_paused = self.wants_rest = False
         self.refusal: str | None = None
+        self.on_change: Callable[[], None] = lambda: None
         self.draft_model: DraftModel | None = None
         self._loop = asyncio.get_running_loop()
         self._flights: set[asyncio.Task[None]] = set()
@@ -36,12 +40,10 @@ class Driver:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting)
+        return not self.scheduler.load
 
-    def submit(self, sequences: list[Sequence]) -> None:
-        if self.refusal is not None:
-            raise UnavailableError(self.refusal)
-        self.scheduler.add(sequences)
+    def take(self, sequence: Sequence) -> None:
+        self.scheduler.add([sequence])
         self._wake()
 
     def stop(self, sequence: Sequence, *, keep_cache: bool) -> None:
@@ -57,22 +59,25 @@ class Driver:
         if self.draft_model is not None:
             self.draft_model.forget()
         self.scheduler.restart(self.scheduler.limits)
+        self.on_change()
 
     def resume(self, pipeline: Pipeline, limits: Limits) -> None:
         """Carry on, after `pause`, with stages whose caches are empty."""
         self.pipeline, self.is_paused, self.refusal = pipeline, False, None
         self.scheduler.restart(limits)
+        self.on_change()
         self._wake()
 
     def refuse(self, reason: str) -> None:
         """Fail whatever is unfinished, and every request until `resume`."""
         self.refusal = reason
+        self.on_change()
         for sequence in (*self.scheduler.running, *self.scheduler.waiting):
             self.scheduler.stop(sequence, keep_cache=False)
             sequence.notify(Progress(error=UnavailableError(reason)))
 
     def status(self) -> dict[str, Any]:
-        scheduler, accounts = self.scheduler, self.scheduler.accounts
+        scheduler, accounts, pipeline = self.scheduler, self.scheduler.accounts, self.pipeline
         return {
             "stages": [
                 {
@@ -82,8 +87,11 @@ class Driver:
                     "end_layer": stage.shard.end_layer,
                     "device": stage.capabilities.device,
                     "precision": stage.capabilities.precision,
+                    "steps": pipeline.steps,
+                    "busy_seconds": seconds,
                 }
-                for stage in (() if self.is_paused else self.pipeline.stages)
+                for stage, seconds in zip(pipeline.stages, pipeline.busy_seconds, strict=True)
+                if not self.is_paused
             ],
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
@@ -91,7 +99,7 @@ class Driver:
             "drafted_tokens": scheduler.drafted,
             "accepted_tokens": scheduler.accepted,
             "cache": {
-                "capacity_tokens": accounts.max_tokens,
+                "capacity_tokens": 0 if self.is_paused else accounts.max_tokens,
                 "running_tokens": accounts.running_tokens,
                 "idle_tokens": accounts.idle_tokens,
             },
@@ -145,6 +153,8 @@ class Driver:
         try:
             if self.draft_model is not None:
                 plan = await self.draft_model.fill(plan)
+                if asyncio.current_task() not in self._flights:  # a stage takes `pause` for a failure of its engine
+                    return
             self.scheduler.complete(plan, await self.pipeline.run(plan))
         except EngineError as error:
             logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))

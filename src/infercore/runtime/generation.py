@@ -1,14 +1,16 @@
 """One request from the caller's side."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator
 from functools import partial
 
 from infercore.contract import RequestError, Tokenizer, UnavailableError
 from infercore.runtime.answer import Answer
-from infercore.runtime.driver import Driver
+from infercore.runtime.fleet import Fleet
 from infercore.runtime.intake import Order
+from infercore.runtime.meter import Meter
 from infercore.runtime.results import Choice, Delta, Result, Usage
 from infercore.runtime.sequence import Progress, Sequence
 
@@ -25,12 +27,12 @@ class Generation:
         documents_used: For each prompt, how many of the documents fitted.
     """
 
-    def __init__(self, driver: Driver, tokenizer: Tokenizer, orders: list[Order]) -> None:
+    def __init__(self, fleet: Fleet, meter: Meter, tokenizer: Tokenizer, orders: list[Order]) -> None:
         self.prompts = [order.prompt.own_tokens for order in orders]
         self.documents_used = [order.prompt.documents_used for order in orders]
-        self._driver = driver
+        self._fleet, self._meter = fleet, meter
         # Unbounded, but a sequence puts in no more than a context of tokens, however slow its reader is.
-        self._inbox: asyncio.Queue[tuple[int, Progress] | None] = asyncio.Queue()
+        self._inbox: asyncio.Queue[tuple[int, Progress, float] | None] = asyncio.Queue()
         self._answers: list[Answer] = []
         self._sequences: list[Sequence] = []
         self._spans: list[range] = []  # each prompt's answers
@@ -54,7 +56,9 @@ class Generation:
                 self._sequences.append(sequence)
         _check_logprob_count(self._sequences)
         self._unfinished = len(self._answers)
-        driver.submit(self._sequences)
+        self._times = [time.perf_counter()] * len(self._answers)  # of each one's last token, or else of the request
+        self._uncounted = {span.start for span in self._spans}
+        fleet.submit(self._sequences)
 
     def __enter__(self) -> "Generation":
         return self
@@ -67,17 +71,18 @@ class Generation:
 
     async def __anext__(self) -> Delta:
         while self._unfinished and (item := await self._inbox.get()) is not None:
-            index, progress = item
+            index, progress, when = item
             if (answer := self._answers[index]).is_done:  # tokens that were sampled past a stop string
                 continue
             if progress.error is not None:
-                self.cancel()
+                self._end("error")
                 raise progress.error
             answer.scores += progress.output.scores
             if progress.output.tokens or progress.finish_reason:
                 delta = await answer.read(progress)
+                self._count(delta, when)
                 if delta.finish_reason:
-                    self._driver.stop(self._sequences[index], keep_cache=True)
+                    self._fleet.stop(self._sequences[index], keep_cache=True)
                     self._unfinished = max(self._unfinished - 1, 0)
                 return delta
         raise StopAsyncIteration
@@ -89,10 +94,7 @@ class Generation:
 
     def cancel(self) -> None:
         """Stop all unfinished answers, and free their caches."""
-        self._unfinished = 0
-        self._inbox.put_nowait(None)
-        for sequence in self._sequences:
-            self._driver.stop(sequence, keep_cache=False)
+        self._end("cancelled")
 
     async def results(self) -> list[Result]:
         """Wait for every answer, and return one result for each prompt."""
@@ -110,6 +112,29 @@ class Generation:
             )
             for span, prompt, used in zip(self._spans, self.prompts, self.documents_used, strict=True)
         ]
+
+    def _end(self, reason: str) -> None:
+        self._meter.endings[reason] += self._unfinished
+        self._unfinished = 0
+        self._inbox.put_nowait(None)
+        for sequence in self._sequences:
+            self._fleet.stop(sequence, keep_cache=False)
+
+    def _count(self, delta: Delta, when: float) -> None:
+        meter, index, count = self._meter, delta.index, len(delta.tokens)
+        if index in self._uncounted:
+            self._uncounted.remove(index)
+            meter.prompt_tokens += self._sequences[index].prompt_length
+            meter.cached_tokens += self._sequences[index].reused or 0
+        if count:
+            seconds, self._times[index] = when - self._times[index], when
+            meter.generated_tokens += count
+            if self._answers[index].length == count:
+                meter.first_token.add(seconds)
+            else:
+                meter.between_tokens.add(seconds, count)
+        if delta.finish_reason and self._unfinished:
+            meter.endings[delta.finish_reason] += 1
 
     def _usage(self, spans: list[range]) -> Usage:
         firsts = [self._sequences[span.start] for span in spans]
@@ -135,8 +160,8 @@ def _check_logprob_count(sequences: list[Sequence]) -> None:
         )
 
 
-def _deliver(inbox: "asyncio.Queue[tuple[int, Progress] | None]", index: int, progress: Progress) -> None:
-    inbox.put_nowait((index, progress))
+def _deliver(inbox: "asyncio.Queue[tuple[int, Progress, float] | None]", index: int, progress: Progress) -> None:
+    inbox.put_nowait((index, progress, time.perf_counter()))
 
 
 def _join(deltas: list[Delta]) -> Choice:

@@ -1,6 +1,7 @@
 """Carries a step through the stages, in order."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -14,8 +15,15 @@ from infercore.runtime.stage import Stage, StageInfo
 class Pipeline(Protocol):
     """Several plans may be in `run` at once. They pass every stage in the order that they entered."""
 
+    steps: int
+    """How many plans with rows have come back."""
+
     @property
     def stages(self) -> Sequence[StageInfo]: ...
+
+    @property
+    def busy_seconds(self) -> Sequence[float]:
+        """Each stage's time at work."""
 
     async def run(self, plan: Plan) -> tuple[RowOutput, ...]:
         """Return one output for each row, or raise an UnavailableError, or an EngineError that names the stage."""
@@ -26,6 +34,7 @@ class LocalPipeline:
 
     def __init__(self, stages: Sequence[Stage], vocab_size: int) -> None:
         self.stages = tuple(stages)
+        self.steps, self.busy_seconds = 0, [0.0] * len(stages)
         self._turns = [asyncio.Lock() for _ in stages]  # these are fair, which keeps the order
         self._vocab_size = vocab_size
 
@@ -33,16 +42,19 @@ class LocalPipeline:
         tokens = np.array(plan.tokens, dtype=np.int64)
         result = StepResult()
         failure: Exception | None = None
-        for stage, turn in zip(self.stages, self._turns, strict=True):
-            async with turn:
+        for index, stage in enumerate(self.stages):
+            async with self._turns[index]:
                 if failure is not None:
                     await stage.release(plan.releases)
                     continue
                 batch = Batch(stage.shard, plan.rows, tokens, result.hidden, plan.forks, plan.releases)
+                started = time.perf_counter()
                 try:
                     result = await stage.step(batch, self._vocab_size)
                 except (EngineError, UnavailableError) as error:
                     failure = error
+                self.busy_seconds[index] += time.perf_counter() - started
+        self.steps += bool(plan.rows)
         if failure is not None:
             raise failure
         return result.outputs

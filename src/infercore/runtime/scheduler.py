@@ -59,18 +59,19 @@ class Scheduler:
         self.preemptions = self.drafted = self.accepted = 0
         self.speculation: Speculation | None = None
 
-    def check_room(self, count: int) -> None:
-        """Refuse `count` more sequences if they would overfill the queue."""
-        room = self.limits.max_sequences + self.limits.max_queue
-        if count > room:  # trying again could never help
-            raise RequestError(f"The request asks for {count} answers, and the queue holds {room}.", "n")
-        present = len(self.waiting) + len(self.running)
-        if present + count > room:
-            raise OverloadedError(f"The queue is full: {present} answers are running or waiting. Try again soon.")
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self.running or sequence in self.waiting
+
+    @property
+    def load(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    @property
+    def room(self) -> int:
+        """The most load that new requests may bring it to."""
+        return self.limits.max_sequences + self.limits.max_queue
 
     def add(self, sequences: list[Sequence]) -> None:
-        """Queue all of a request's sequences, or none."""
-        self.check_room(len(sequences))
         self.waiting.extend(sequences)
 
     def stop(self, sequence: Sequence, *, keep_cache: bool) -> None:
@@ -262,6 +263,14 @@ class Scheduler:
             self.accounts.park(sequence)
         else:
             self.accounts.release(sequence)
+
+
+def check_room(count: int, load: int, room: int) -> None:
+    """Refuse `count` more sequences if they would overfill the queue."""
+    if count > room:  # trying again could never help
+        raise RequestError(f"The request asks for {count} answers, and the queue holds {room}.", "n")
+    if load + count > room:
+        raise OverloadedError(f"The queue is full: {load} answers are running or waiting. Try again soon.")
 
 
 def _row(sequence: Sequence, start: int, length: int) -> Row:

@@ -16,6 +16,8 @@ from infercore_native.cache import KVCache
 from infercore_native.layout import Part, rounded_up
 from infercore_native.structures import BLOCK_BYTES, BUNDLE, GROUP
 
+_MOST_GROWTH = 8192  # of the rotary tables at a time, in positions
+
 
 def workspace_widths(spec: DecoderSpec) -> dict[str, int]:
     """The bytes that one position needs in each of a pass's buffers."""
@@ -122,7 +124,8 @@ class Decoder:
                 setattr(self._pass, name, buffer.ctypes.data)
             self._room = room
         if end > self._reach:
-            tables = {spec: spec.rotary.tables(2 * end) for spec in self._attentions if spec.rotary}
+            reach = end + min(end, _MOST_GROWTH)
+            tables = {spec: spec.rotary.tables(reach) for spec in self._attentions if spec.rotary}
             for spec, (cosines, sines) in tables.items():
                 self._attentions[spec].cosines, self._attentions[spec].sines = cosines.ctypes.data, sines.ctypes.data
-            self._tables, self._reach = [table for pair in tables.values() for table in pair], 2 * end
+            self._tables, self._reach = [table for pair in tables.values() for table in pair], reach

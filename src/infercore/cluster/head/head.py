@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError
@@ -19,6 +20,7 @@ from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.trust import Trust, require_token
 from infercore.cluster.weights.library import Library
 from infercore.cluster.wire import facts
+from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.jobs import bounds_of, encode_job
 from infercore.cluster.worker import Worker
 from infercore.contract import ConfigError, InfercoreError, ModelInfo, UnavailableError
@@ -37,7 +39,14 @@ LEAST_TOKENS = 2048
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What the user asked for. `engine` is None on a head that has none, and `context_is_set` makes it a must."""
+    """What the user asked for.
+
+    Attributes:
+        engine: None on a head that has none.
+        context_is_set: Makes the task's context a must.
+        peers: Are dealt out to the replicas in order.
+        may_compute: Whether the head is one of the first replica's machines.
+    """
 
     task: Task
     model: Checkpoint | ModelInfo
@@ -49,14 +58,18 @@ class Setup:
     trust: Trust | None
     strategy: Strategy
     split: Sequence[int] | None
+    replicas: int = 1
+    may_compute: bool = True
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Head:
-    """`local` is the head's own member, while it can take a stage. `local_fault` is why it last could not."""
+    """The head, to one replica. `local` is its own member while it can take a stage, and `local_fault` why not."""
 
     task: Task
     context_is_set: bool
+    has_split: bool
+    may_compute: bool
     vocab_size: int
     roster: Roster
     planner: Planner
@@ -74,9 +87,9 @@ class Head:
         return [*filter(None, [self.local]), *self.roster.members.values()]
 
 
-async def open_head(setup: Setup, resources: AsyncExitStack, *, looks_only: bool = False) -> Head:
-    """Begin to look for nodes, and return without waiting for any."""
-    addresses = _checked_peers(setup)
+async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: bool = False) -> list[Head]:
+    """Begin to look for each replica's nodes, and return without waiting for any."""
+    groups = _checked_peers(setup)
     task, offer = await _settle_precision(setup)
     library = await asyncio.to_thread(Library, setup.model) if isinstance(setup.model, Checkpoint) else None
     greeting = facts.greeting(socket.gethostname())
@@ -94,31 +107,52 @@ async def open_head(setup: Setup, resources: AsyncExitStack, *, looks_only: bool
         strategy=setup.strategy,
         split=setup.split,
     )
-    roster = Roster(Dialer(greeting, setup.trust), job, bounds, library, looks_only=looks_only)
-    head: Head = Head(task, setup.context_is_set, shape.vocab_size, roster, Planner(brief, roster, lambda: head.local))
-    if setup.engine is not None and offer is not None:
-        worker = Worker(LOCAL, setup.engine, setup.lending.configure(setup.engine, task), shape.vocab_size)
-        resources.push_async_callback(worker.close)
-        means = Means(worker, partial(survey, setup.engine, task, setup.lending), library)
-        resources.push_async_callback(tasks.stop, [asyncio.create_task(_keep_local(head, means, offer))])
-    resources.push_async_callback(roster.close)
-    roster.open(addresses, discover=setup.discover)
+
+    def open_head(addresses: list[Address], *, may_compute: bool) -> Head:
+        own = pb.Job()  # a node works for one head, so to the nodes each replica is another
+        own.CopyFrom(job)
+        own.head.CopyFrom(facts.greeting(greeting.name))
+        roster = Roster(Dialer(own.head, setup.trust), own, bounds, library, looks_only=looks_only)
+        head: Head = Head(
+            task=task,
+            context_is_set=setup.context_is_set,
+            has_split=setup.split is not None,
+            may_compute=may_compute,
+            vocab_size=shape.vocab_size,
+            roster=roster,
+            planner=Planner(brief, roster, lambda: head.local),
+        )
+        if may_compute and setup.engine is not None and offer is not None:
+            worker = Worker(LOCAL, setup.engine, setup.lending.configure(setup.engine, task), shape.vocab_size)
+            resources.push_async_callback(worker.close)
+            means = Means(worker, partial(survey, setup.engine, task, setup.lending), library)
+            resources.push_async_callback(tasks.stop, [asyncio.create_task(_keep_local(head, means, offer))])
+        resources.push_async_callback(roster.close)
+        roster.open(addresses, discover=setup.discover)
+        return head
+
+    heads = [open_head(group, may_compute=setup.may_compute and not index) for index, group in enumerate(groups)]
     await asyncio.sleep(0)  # for the local member to be there
-    return head
+    return heads
 
 
-def _checked_peers(setup: Setup) -> list[Address]:
-    addresses = [Address.parse(text) for text in setup.peers]
-    if len(set(addresses)) < len(addresses) or len(addresses) > MAX_PEERS:
-        raise ConfigError(f"Each peer may be given once, and there may be {MAX_PEERS}.")
+def _checked_peers(setup: Setup) -> list[list[Address]]:
+    """Return each replica's peers. The first has the fewest, since it has the head too."""
+    addresses, replicas = [Address.parse(text) for text in setup.peers], setup.replicas
+    if len(set(addresses)) < len(addresses) or len(addresses) > MAX_PEERS * replicas:
+        raise ConfigError(f"Each peer may be given once, and there may be {MAX_PEERS} for each replica.")
     if setup.discover or not all(address.is_loopback for address in addresses):
         require_token(setup.trust)
-    if setup.split is not None and not setup.discover and len(setup.split) > 1 + len(addresses):
+    if len(addresses) < (needed := replicas - (setup.engine is not None)) and replicas > 1:
+        raise ConfigError(f"{replicas} replicas need at least {needed} peers, and there are {len(addresses)}.")
+    cuts = [len(addresses) * index // replicas for index in range(replicas + 1)]
+    groups = [addresses[start:end] for start, end in pairwise(cuts)]
+    if setup.split is not None and not setup.discover and len(setup.split) > 1 + len(groups[0]):
         raise ConfigError(
-            f"The split has {len(setup.split)} counts, for this machine and {len(addresses)} peers. "
-            "Give one for this machine, which may be 0, and then one for each --peer."
+            f"The split has {len(setup.split)} counts, for this machine and {len(groups[0])} peers. "
+            "Give one for this machine, which may be 0, and then one for each --peer of one replica."
         )
-    return addresses
+    return groups
 
 
 async def _settle_precision(setup: Setup) -> tuple[Task, Offer | None]:
@@ -129,7 +163,7 @@ async def _settle_precision(setup: Setup) -> tuple[Task, Offer | None]:
         return None if engine is None else await survey(engine, task, lending)
 
     if task.checkpoint is not None and task.dtype is None:
-        is_cpu = (own := await offer()) is None or own.costs.device == "cpu"
+        is_cpu = (own.costs.device if (own := await offer()) else lending.device or "cpu") == "cpu"
         has_int8 = engine is None or "int8" in engine.quantizations
         task = replace(task, quantize=task.quantize or ("int8" if is_cpu and has_int8 else "none"))
         if task.quantize == "none" and is_cpu and (engine is None or "float32" in engine.dtypes):

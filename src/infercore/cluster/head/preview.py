@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 
 from infercore.cluster.errors import NodeError
-from infercore.cluster.head.head import Setup, open_head
+from infercore.cluster.head.head import Setup, open_heads
 from infercore.cluster.head.member import Member
 from infercore.cluster.head.planner import Layout
 from infercore.cluster.head.remote import Remote
@@ -14,7 +14,7 @@ from infercore.engine.sizes import format_size
 async def preview(setup: Setup) -> str:
     """Ask the nodes for their offers and measure the links. Nothing is loaded, and no weights are fetched."""
     async with AsyncExitStack() as resources:
-        head = await open_head(setup, resources, looks_only=True)
+        (head,) = await open_heads(setup, resources, looks_only=True)
         await head.roster.settle(patience=0)
         try:
             layout = await head.planner.choose(only_split=True)

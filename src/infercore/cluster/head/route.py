@@ -48,10 +48,14 @@ class Route:
         self.tallies = (Tally(),) * len(layout.stages)
         self._members, self._links, self._epoch, self._vocab_size = layout.members, links, epoch, vocab_size
         self._flights: deque[_Flight] = deque()
-        self._sent = 0
+        self._sent = self.steps = 0
         self._failures: set[str] = set()
         self._moved_at = time.monotonic()
         self._cut: asyncio.Queue[Member] = asyncio.Queue()
+
+    @property
+    def busy_seconds(self) -> list[float]:
+        return [tally.busy_seconds for tally in self.tallies]
 
     async def open(self) -> None:
         """Load every stage, and wire them together."""
@@ -74,6 +78,7 @@ class Route:
         tokens = np.array(plan.tokens, np.int64)
         self._members[0].send(Step(self._epoch, flight.number, plan.rows, tokens, None, plan.forks, plan.releases))
         step = await flight.outcome
+        self.steps += bool(plan.rows)
         if step.error is None:
             try:
                 check_outputs(plan.rows, step.outputs, self._vocab_size)

@@ -11,7 +11,7 @@ from infercore.runtime.stage import LOCAL
 
 def describe_nodes(head: Head, active: Collection[Member]) -> list[dict[str, Any]]:
     nodes = [_describe(member, member in active) for member in head.members]
-    if head.local is None:
+    if head.local is None and head.may_compute:
         nodes.insert(0, {"name": LOCAL, "state": "absent", "reason": str(head.local_fault or "It has no engine.")})
     for peer in head.roster.absent:
         reason = "It is joining." if peer.is_joining or peer.fault is None else str(peer.fault)

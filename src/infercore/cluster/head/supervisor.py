@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -17,7 +19,7 @@ from infercore.cluster.head.route import Route
 from infercore.cluster.head.status import describe_nodes
 from infercore.cluster.head.upkeep import await_better
 from infercore.cluster.wire.steps import MAX_PREFILL_CHUNK
-from infercore.contract import ConfigError, UnavailableError
+from infercore.contract import ConfigError, InfercoreError, UnavailableError
 from infercore.runtime.driver import Driver
 from infercore.runtime.pipeline import limits_of
 
@@ -26,15 +28,24 @@ logger = logging.getLogger(__name__)
 RESURVEY_S = 10
 
 _PEER_PATIENCE_S = 10
+_IDLE_CHECK_S = 0.2
+_EVENTS_KEPT = 20
 _GRACE_S = 2  # for nodes to come back, as when it was the head that slept
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.05, 2
 
 
 class Supervisor:
-    """The driver holds every answer's tokens, so a loss costs only a new route and a replay."""
+    """Looks after one replica. The driver holds every answer's tokens, so a loss costs only a new route and a replay.
 
-    def __init__(self, head: Head, *, has_split: bool, max_queue: int, recovery_timeout: float) -> None:
-        self._head, self._has_split, self._max_queue, self._timeout = head, has_split, max_queue, recovery_timeout
+    Where `nodes_return`, as a launcher's do, answers wait for a missing one until the timeout. `label` begins its logs.
+    """
+
+    def __init__(
+        self, head: Head, *, max_queue: int, recovery_timeout: float, nodes_return: bool = False, label: str = ""
+    ) -> None:
+        self._head, self._max_queue, self._timeout, self._label = head, max_queue, recovery_timeout, label
+        self._grace = recovery_timeout if nodes_return else _GRACE_S
+        self._events: deque[dict[str, Any]] = deque(maxlen=_EVENTS_KEPT)
         self._driver: Driver | None = None
         self._route: Route | None = None
         self._loading: Layout | None = None
@@ -45,8 +56,12 @@ class Supervisor:
 
     async def start(self) -> Driver:
         """Wait, for however long it takes, until the model can be served."""
-        await self._head.roster.settle(0 if self._has_split else _PEER_PATIENCE_S)
-        self._driver = driver = self._adopt(route := await self._establish(None))
+        await self._head.roster.settle(0 if self._head.has_split else _PEER_PATIENCE_S)
+        try:
+            self._driver = driver = self._adopt(route := await self._establish(None))
+        except InfercoreError as error:
+            self._lack = str(error)
+            raise
         self._tasks.append(asyncio.create_task(self._supervise(driver, route)))
         return driver
 
@@ -68,15 +83,22 @@ class Supervisor:
 
     def status(self) -> dict[str, Any]:
         status: dict[str, Any] = self._driver.status() if self._driver else {"stages": [], "running": 0, "waiting": 0}
-        for stage, tally in zip(status["stages"], self._route.tallies if self._route else (), strict=False):
-            stage.update(busy_seconds=tally.busy_seconds, cached_sequences=tally.sequences)
+        if route := self._route:
+            needs = route.layout.solution.problem.memory(route.layout.solution.shares)
+            for stage, tally, needed in zip(status["stages"], route.tallies, needs, strict=False):
+                stage.update(cached_sequences=tally.sequences, memory_bytes=needed)
         layout = self._route.layout if self._route else self._loading
         return status | {
             "state": "serving" if self._route else "waiting" if self.waiting_for else "recovering",
             "waiting_for": self.waiting_for,
             "nodes": describe_nodes(self._head, layout.members if layout else []),
             "recoveries": self._recoveries,
+            "events": list(self._events),
         }
+
+    def _note(self, kind: str, text: str) -> None:
+        logger.log(logging.WARNING if kind in ("failure", "shortage") else logging.INFO, "%s%s", self._label, text)
+        self._events.append({"time": time.time(), "kind": kind, "text": text})
 
     async def _supervise(self, driver: Driver, route: Route) -> None:
         try:
@@ -93,10 +115,10 @@ class Supervisor:
         better = None
         try:
             better = await tasks.first_of(
-                route.broken(), await_better(self._head, route.layout, lambda: driver.is_idle)
+                route.broken(), await_better(self._head, route.layout, partial(_idle, driver))
             )
         except NodeError as error:
-            logger.warning("The pipeline is broken, and answers are paused. %s", error)
+            self._note("failure", f"The pipeline is broken, and answers are paused. {error}")
         if better is not None and not driver.is_idle:  # a request came in the last moment
             return route
         self._route, paused_at = None, time.monotonic()
@@ -110,7 +132,7 @@ class Supervisor:
         self._adopt(route)
         if better is None:
             self._recoveries += 1
-            logger.info("Recovered after %.1f s.", time.monotonic() - paused_at)
+            self._note("recovery", f"Recovered after {time.monotonic() - paused_at:.1f} s.")
         return route
 
     async def _establish(self, layout: Layout | None) -> Route:
@@ -126,7 +148,7 @@ class Supervisor:
                 await tasks.first_of(route.broken(), route.open())
                 return route
             except UnavailableError as error:
-                if self._driver is None or time.monotonic() - started > _GRACE_S:
+                if self._driver is None or time.monotonic() - started > self._grace:
                     self._refuse(str(error))
                 with suppress(asyncio.TimeoutError):  # a link may heal, and a peer's reason may change
                     await asyncio.wait_for(head.roster.changed.wait(), links.RETRY_S / 10)
@@ -143,7 +165,7 @@ class Supervisor:
 
     def _refuse(self, lack: str) -> None:
         if lack != self._lack:
-            logger.warning("%s", lack)
+            self._note("shortage", lack)
         self._lack = lack
         if self._driver is not None:
             self._driver.refuse(lack)
@@ -166,5 +188,15 @@ class Supervisor:
         driver = self._driver or Driver(route, limits)
         driver.resume(route, limits)
         self._route = route
-        logger.info("Layers %s, with a context of %d.", route.layout, context)
+        self._note("layout", f"Layers {route.layout}, with a context of {context}.")
         return driver
+
+
+async def _idle(driver: Driver) -> None:
+    """Meanwhile, new answers go to other replicas if they can."""
+    driver.wants_rest = True
+    try:
+        while not driver.is_idle:  # noqa: ASYNC110
+            await asyncio.sleep(_IDLE_CHECK_S)
+    finally:
+        driver.wants_rest = False

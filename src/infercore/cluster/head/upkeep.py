@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from infercore.cluster import tasks
@@ -16,11 +16,10 @@ from infercore.contract import Shard, UnavailableError
 
 logger = logging.getLogger(__name__)
 
-_IDLE_CHECK_S = 0.2
 _RETRY_AFTER_REFUSAL_S = 60
 
 
-async def await_better(head: Head, current: Layout, is_idle: Callable[[], bool]) -> Layout:
+async def await_better(head: Head, current: Layout, idle: Callable[[], Awaitable[None]]) -> Layout:
     """Return a better layout once its weights are in place and no answer is live. That may be never."""
 
     async def changed() -> None:
@@ -28,18 +27,17 @@ async def await_better(head: Head, current: Layout, is_idle: Callable[[], bool])
 
     while True:
         head.roster.changed.clear()
-        if better := await tasks.first_of(changed(), _review(head, current, is_idle)):
+        if better := await tasks.first_of(changed(), _review(head, current, idle)):
             return better
 
 
-async def _review(head: Head, current: Layout, is_idle: Callable[[], bool]) -> Layout | None:
+async def _review(head: Head, current: Layout, idle: Callable[[], Awaitable[None]]) -> Layout | None:
     """A member that ends changes the roster, which stops this. Any other error is a refusal to fetch."""
     retry_after = None
     try:
         if not current.is_split and (candidate := await head.planner.choose()).improves_on(current):
             await tasks.all_of(_ready(member, [shard], current) for member, shard in candidate.stages)
-            while not is_idle():  # noqa: ASYNC110
-                await asyncio.sleep(_IDLE_CHECK_S)
+            await idle()
             return candidate
     except UnavailableError:
         pass

@@ -9,24 +9,26 @@ import numpy as np
 
 from infercore.contract import Batch, EngineError, Fork, Row, RowOutput, UnavailableError
 from infercore.runtime.scheduler import Plan
+from infercore.runtime.speculation.policy import Speculation
 from infercore.runtime.stage import Stage
 from infercore.sampling import NumpySampler
 
 logger = logging.getLogger(__name__)
 
+_MOST_FAILURES = 3  # each costs it every cache, which it then computes again
 _USUAL_LAG = 2  # the last token, and the one before it if a whole draft was accepted
 
 
 class DraftModel:
     """Its caches follow the plans' forks and releases. It draws with the served model's noise, so that they agree more.
 
-    A draft cannot change an answer. So where this has no room, or fails, a plan goes on with the guesses that it had.
+    Every draft is checked. So where this has no room, or fails, a plan goes on with the guesses that it had.
     """
 
-    def __init__(self, stage: Stage, context_length: int, vocab_size: int) -> None:
-        self._stage, self._context_length, self._vocab_size = stage, context_length, vocab_size
+    def __init__(self, stage: Stage, speculation: Speculation, vocab_size: int) -> None:
+        self._stage, self.speculation, self._vocab_size = stage, speculation, vocab_size
         self._lengths: dict[str, int] = {}  # of each cache, as far as it may be right
-        self._is_stale = self._has_failed = False
+        self._is_stale, self._failures = False, 0
         self._turn = asyncio.Lock()  # it is fair, which keeps the plans in order
 
     def forget(self) -> None:
@@ -39,9 +41,17 @@ class DraftModel:
                 await self._follow(plan)
                 return await self._drafted(plan)
             except (EngineError, UnavailableError) as error:
-                logger.log(logging.DEBUG if self._has_failed else logging.WARNING, "The draft model failed: %s", error)
-                self._is_stale = self._has_failed = True
+                if not self._is_stale:  # or else the step was cancelled
+                    self._count_failure(error)
+                self._is_stale = True
                 return plan
+
+    def _count_failure(self, error: Exception) -> None:
+        logger.log(logging.DEBUG if self._failures else logging.WARNING, "The draft model failed: %s", error)
+        self._failures += 1
+        if self._failures == _MOST_FAILURES:
+            logger.warning("The draft model keeps failing, and is no longer used.")
+            self.speculation.model_reach = 0
 
     async def _follow(self, plan: Plan) -> None:
         lengths = self._lengths
@@ -68,7 +78,8 @@ class DraftModel:
         for sequence, row in zip(plan.sequences, plan.rows, strict=True):
             end, offset = row.start + row.length - row.drafts, offset + row.length
             wants_drafts = row.sequence_id in plan.to_draft
-            if (wants_drafts or end - row.start > 1) and self._has_room(row):
+            may_want = sequence.guide is None and sequence.max_length > len(sequence.tokens) + 1
+            if (wants_drafts or (may_want and end - row.start > 1)) and self._has_room(row):
                 await self._read(row.sequence_id, sequence.tokens, end - _USUAL_LAG * wants_drafts)
                 if wants_drafts:
                     pending.append(
@@ -91,7 +102,7 @@ class DraftModel:
     def _has_room(self, row: Row) -> bool:
         end, room = row.start + row.length, self._stage.capabilities.kv_tokens
         others = sum(self._lengths.values()) - self._lengths.get(row.sequence_id, 0)
-        return end <= self._context_length and (room is None or others + end <= room)
+        return end <= self.speculation.model_reach and (room is None or others + end <= room)
 
     async def _read(self, sequence_id: str, tokens: list[int], end: int) -> None:
         for start in range(self._lengths.get(sequence_id, 0), end, size := self._stage.capabilities.prefill_chunk):

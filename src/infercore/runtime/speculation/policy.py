@@ -11,11 +11,12 @@ _MARGIN = 1.25  # costs are only estimates, so a draft must promise this much mo
 _FIRST_RATE, _PACE, _FORGETTING = 0.7, 0.08, 0.01
 
 
-@dataclass(frozen=True)
+@dataclass
 class Speculation:
-    """`model_cost` is the time of a draft model's step, if there is one, where the served model's takes 1."""
+    """A draft model's step takes `model_cost`, where the served model's takes 1. Its context is `model_reach`."""
 
-    model_cost: float | None = None
+    model_cost: float = 0
+    model_reach: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,18 @@ class Drafter:
 
     def __init__(self, tokens: list[int], speculation: Speculation) -> None:
         self.asks_model = False
-        self._lookup, self._model_cost = Lookup(tokens), speculation.model_cost
+        self._tokens, self._lookup, self._speculation = tokens, Lookup(tokens), speculation
         self._model_rate = _FIRST_RATE
 
     def draft(self, load: Load, most: int) -> list[int]:
         count, speed = best_length(self._lookup.chances(), load, most)
         self.asks_model = False
-        if self._model_cost is not None:
+        if (most := min(most, self._speculation.model_reach - len(self._tokens))) > 0:
             self._model_rate += _FORGETTING * (_FIRST_RATE - self._model_rate)  # or once given up, it would stay so
-            places, model_speed = best_length(repeat(self._model_rate), load, most, self._model_cost)
+            places, model_speed = best_length(repeat(self._model_rate), load, most, self._speculation.model_cost)
             if model_speed > speed:
                 self.asks_model = True
-                return [0] * places
+                return [*self._lookup.guess(min(count, places)), *[0] * places][:places]
         return self._lookup.guess(count)
 
     def learn(self, drafted: int, accepted: int) -> None:

@@ -13,6 +13,7 @@ enum {
     ROWS = 6,
     STRIP = LANES == 16 ? 4 : 2,
     FEW_TASKS = 64,
+    MOST_PARTIAL_BYTES = 16 << 20,
 };
 static const float LOWEST = -1e30f;
 
@@ -33,7 +34,9 @@ typedef struct {
 INLINE int stride_of(int width) { return width + 2 * LANES; }
 INLINE int padded(int head_dim) { return CEIL_DIV(head_dim, 64) * 64; }
 INLINE size_t item_of(const Attention *spec) { return spec->is_half ? 2 : 4; }
-INLINE int oldest(const Attention *spec, int position) { return spec->window ? MAX(position + 1 - spec->window, 0) : 0; }
+INLINE int oldest(const Attention *spec, int position) {
+    return spec->window ? MAX(position + 1 - spec->window, 0) : 0;
+}
 
 INLINE char *keys_of(const Attending *work, const Row *row, int page, int head) {
     const Attention *spec = work->spec;
@@ -43,7 +46,8 @@ INLINE char *keys_of(const Attending *work, const Row *row, int page, int head) 
 
 static void put(const Attention *spec, char *to, size_t stride, const float *x) {
     for (int i = 0; i < spec->head_dim; i++) {
-        if (spec->is_half) ((uint16_t *)to)[i * stride] = _cvtss_sh(x[i] > 65504 ? 65504 : x[i] < -65504 ? -65504 : x[i], 0);
+        if (spec->is_half)
+            ((uint16_t *)to)[i * stride] = _cvtss_sh(x[i] > 65504 ? 65504 : x[i] < -65504 ? -65504 : x[i], 0);
         else ((float *)to)[i * stride] = x[i];
     }
 }
@@ -75,13 +79,14 @@ static void turn_and_cache(const void *context, int first, int end) {
     }
 }
 
-static void product(int rows, bool is_half, int depth, const float *a, const char *b, int a_stride, int columns, float *c,
-                    int c_stride, ptrdiff_t ahead) {
+static void product(int rows, bool is_half, int depth, const float *a, const char *b, int a_stride, int columns,
+                    float *c, int c_stride, ptrdiff_t ahead) {
     for (int column = 0; column < columns; column += STRIP * LANES) {
-#define CASE(n)                                                                                                       \
-    if (rows == n) {                                                                                                  \
-        if (is_half) add_product(n, STRIP, true, depth, a, a_stride, b + 2 * column, columns, c + column, c_stride, ahead); \
-        else add_product(n, STRIP, false, depth, a, a_stride, b + 4 * column, columns, c + column, c_stride, ahead);  \
+#define CASE(n)                                                                                                      \
+    if (rows == n) {                                                                                                 \
+        if (is_half)                                                                                                 \
+            add_product(n, STRIP, true, depth, a, a_stride, b + 2 * column, columns, c + column, c_stride, ahead);   \
+        else add_product(n, STRIP, false, depth, a, a_stride, b + 4 * column, columns, c + column, c_stride, ahead); \
     }
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #undef CASE
@@ -120,7 +125,8 @@ static void over_span(const Plan *plan, const Task *task, int span, const float 
     const int end = MIN((span + 1) * SPAN, task->position + task->length);
     clear(states, count, width);
     for (int page = MAX(span * SPAN, oldest(spec, task->position)) / PAGE; page * PAGE < end; page++) {
-        const char *keys = keys_of(plan->work, task->row, page, task->head), *values = keys + PAGE * dim * item_of(spec);
+        const char *keys = keys_of(plan->work, task->row, page, task->head),
+                   *values = keys + PAGE * dim * item_of(spec);
         const char *next = (page + 1) * PAGE < end ? keys_of(plan->work, task->row, page + 1, task->head) : values;
         for (int q = 0; q < count; q += ROWS) {
             const int rows = MIN(ROWS, count - q), depth = MIN(PAGE, end - page * PAGE);
@@ -129,9 +135,11 @@ static void over_span(const Plan *plan, const Task *task, int span, const float 
             product(rows, spec->is_half, dim, queries + q * dim, keys, dim, PAGE, *scores, PAGE, values - keys);
             for (int r = 0; r < rows; r++) {
                 const int position = task->position + (q + r) / plan->group;
-                weigh(scores[r], oldest(spec, position) - page * PAGE, position + 1 - page * PAGE, states + (q + r) * stride, width);
+                weigh(scores[r], oldest(spec, position) - page * PAGE, position + 1 - page * PAGE,
+                      states + (q + r) * stride, width);
             }
-            product(rows, spec->is_half, depth, *scores, values, PAGE, width, states + q * stride, stride, next - values);
+            product(rows, spec->is_half, depth, *scores, values, PAGE, width, states + q * stride, stride,
+                    next - values);
         }
     }
 }
@@ -140,7 +148,8 @@ static void merge(float *totals, const float *parts, int count, int width) {
     for (int q = 0; q < count; q++, totals += stride_of(width), parts += stride_of(width)) {
         floats mine = load(totals + width + LANES), theirs = load(parts + width + LANES), top = greater(mine, theirs);
         floats keep = exponential(mine - top), take = exponential(theirs - top);
-        for (int i = 0; i < width + LANES; i += LANES) store(totals + i, fused(load(parts + i), take, load(totals + i) * keep));
+        for (int i = 0; i < width + LANES; i += LANES)
+            store(totals + i, fused(load(parts + i), take, load(totals + i) * keep));
         store(totals + width + LANES, top);
     }
 }
@@ -148,7 +157,8 @@ static void merge(float *totals, const float *parts, int count, int width) {
 static void deliver(const Plan *plan, const Task *task, const float *states) {
     const Attention *spec = plan->work->spec;
     for (int q = 0; q < task->length * plan->group; q++, states += stride_of(plan->width)) {
-        const size_t head = (size_t)(task->token + q / plan->group) * spec->heads + task->head * plan->group + q % plan->group;
+        const size_t head =
+            (size_t)(task->token + q / plan->group) * spec->heads + task->head * plan->group + q % plan->group;
         const float factor = 1 / sum_of(load(states + plan->width));
         for (int i = 0; i < spec->head_dim; i++) plan->work->result[head * spec->head_dim + i] = states[i] * factor;
     }
@@ -158,11 +168,13 @@ static void run_tasks(const void *context, int first, int end) {
     const Plan *plan = context;
     const Attention *spec = plan->work->spec;
     const int size = plan->group * spec->head_dim;
-    _Alignas(64) float queries[MAX(QUERIES, plan->group) * spec->head_dim], parts[plan->state_size], totals[plan->state_size];
+    _Alignas(64) float queries[MAX(QUERIES, plan->group) * spec->head_dim], parts[plan->state_size],
+        totals[plan->state_size];
     for (const Task *task = plan->tasks + first; task < plan->tasks + end; task++) {
         for (int i = 0; i < task->length; i++) {
             const size_t token = (size_t)(task->token + i) * (spec->heads + 2 * spec->kv_heads) * spec->head_dim;
-            for (int j = 0; j < size; j++) queries[i * size + j] = plan->work->qkv[token + task->head * size + j] * spec->scale;
+            for (int j = 0; j < size; j++)
+                queries[i * size + j] = plan->work->qkv[token + task->head * size + j] * spec->scale;
         }
         if (plan->partials) {
             over_span(plan, task, task->first_span, queries, plan->partials + (task - plan->tasks) * plan->state_size);
@@ -209,7 +221,8 @@ bool attend(Pool *pool, const Attending *work) {
     const int positions = MIN(MAX(QUERIES / plan.group, 1), work->count - work->row_count + 1);
     plan.state_size = positions * plan.group * stride_of(plan.width);
     const int whole = list_tasks(work, positions, false, NULL);
-    const int count = whole < FEW_TASKS ? list_tasks(work, positions, true, NULL) : whole;
+    int count = whole < FEW_TASKS ? list_tasks(work, positions, true, NULL) : whole;
+    if ((size_t)count * plan.state_size * sizeof(float) > MOST_PARTIAL_BYTES) count = whole;
     const size_t partial_bytes = count > whole ? (size_t)count * plan.state_size * sizeof(float) : 0;
     void *memory;
     if (posix_memalign(&memory, 64, partial_bytes + count * sizeof(Task))) return false;

@@ -17,7 +17,8 @@ typedef struct {
     const Layer *layers;
     Norm final_norm;
     Matrix head;
-    int32_t layer_count, hidden_size, mlp_size, vocab_size, activation, is_gated, is_centred, experts, chosen, renormalise;
+    int32_t layer_count, hidden_size, mlp_size, vocab_size, activation, is_gated, is_centred, experts, chosen,
+        renormalise;
     float epsilon;
 } Model;
 
@@ -34,7 +35,8 @@ typedef struct {
 static float mean_of(const float *x, int size, float centre, bool squared) {
     floats sums = {0};
     int i = 0;
-    for (; i + LANES <= size; i += LANES) sums += squared ? (load(x + i) - centre) * (load(x + i) - centre) : load(x + i);
+    for (; i + LANES <= size; i += LANES)
+        sums += squared ? (load(x + i) - centre) * (load(x + i) - centre) : load(x + i);
     float sum = sum_of(sums);
     for (; i < size; i++) sum += squared ? (x[i] - centre) * (x[i] - centre) : x[i];
     return sum / size;
@@ -47,7 +49,8 @@ static void normalise(const Norm *norm, bool is_centred, float epsilon, int size
     if (norm->bias) for (int i = 0; i < size; i++) y[i] += norm->bias[i];
 }
 
-// Adds a block's result to the stream if there is one, after any norm of its own, and then norms the stream for the next.
+// Adds a block's result to the stream if there is one, after any norm of its own, and then norms the stream for the
+// next.
 typedef struct {
     const Model *model;
     const Pass *pass;
@@ -64,7 +67,8 @@ static void join_rows(const void *context, int first, int end) {
             if (joint->after->gain) normalise(joint->after, model->is_centred, model->epsilon, size, update, update);
             for (int i = 0; i < size; i++) stream[i] += update[i];
         }
-        if (joint->before->gain) normalise(joint->before, model->is_centred, model->epsilon, size, stream, joint->pass->normed + at);
+        if (joint->before->gain)
+            normalise(joint->before, model->is_centred, model->epsilon, size, stream, joint->pass->normed + at);
     }
 }
 
@@ -84,15 +88,17 @@ static bool attention_block(const Model *model, const Pass *pass, int index) {
     for (int token = 0; layer->query_norm.gain && token < pass->count; token++) {
         for (int head = 0; head < spec->heads + spec->kv_heads; head++) {
             float *x = pass->projected + ((size_t)token * heads + head) * spec->head_dim;
-            normalise(head < spec->heads ? &layer->query_norm : &layer->key_norm, false, model->epsilon, spec->head_dim, x, x);
+            normalise(head < spec->heads ? &layer->query_norm : &layer->key_norm, false, model->epsilon, spec->head_dim,
+                      x, x);
         }
     }
-    return attend(model->pool, &(Attending){spec, pass->rows, pass->row_count, pass->count, index, pass->projected, pass->attended});
+    return attend(model->pool,
+                  &(Attending){spec, pass->rows, pass->row_count, pass->count, index, pass->projected, pass->attended});
 }
 
 static void mlp(const Model *model, const Pass *pass, const Layer *layer, int expert, const float *x, float *y) {
-    multiply(model->pool, (Product){layer->mlp_in + expert, x, pass->projected, pass->count, model->mlp_size, pass->blocks,
-                                    model->activation, model->is_gated});
+    multiply(model->pool, (Product){layer->mlp_in + expert, x, pass->projected, pass->count, model->mlp_size,
+                                    pass->blocks, model->activation, model->is_gated});
     project(model, pass, layer->mlp_out + expert, pass->projected, y, model->hidden_size);
 }
 
@@ -123,7 +129,8 @@ static void experts(const Model *model, const Pass *pass, const Layer *layer) {
         own.count = 0;
         for (int token = 0; token < pass->count; token++)
             if (!(pass->shares[token * model->experts + expert] < 0)) tokens[own.count++] = token;
-        for (int i = 0; i < own.count; i++) memcpy(pass->dealt + i * size, pass->normed + tokens[i] * size, size * sizeof(float));
+        for (int i = 0; i < own.count; i++)
+            memcpy(pass->dealt + i * size, pass->normed + tokens[i] * size, size * sizeof(float));
         mlp(model, &own, layer, expert, pass->dealt, pass->dealt);
         for (int i = 0; i < own.count; i++) {
             const float share = pass->shares[tokens[i] * model->experts + expert];
@@ -133,7 +140,8 @@ static void experts(const Model *model, const Pass *pass, const Layer *layer) {
 }
 
 static void keep_wanted(const Pass *pass, float *rows, size_t width) {
-    for (int i = 0; i < pass->wanted_count; i++) memmove(rows + i * width, rows + pass->wanted[i] * width, width * sizeof *rows);
+    for (int i = 0; i < pass->wanted_count; i++)
+        memmove(rows + i * width, rows + pass->wanted[i] * width, width * sizeof *rows);
 }
 
 // Returns false if the memory has run out.

@@ -26,8 +26,9 @@ void in_parallel(Pool *pool, int count, int grain, Work *work, const void *conte
 
 // packing.c and products.c
 
-// Floats are [tile][columns][TILE]. A quantised matrix is read in steps of 4 inputs, each [panel][PANEL][4] codes. An 8-bit
-// code is a weight plus 128. At 4 bits the panels share bytes, the first in the low half, and a code indexes LEVELS.
+// Floats are [tile][columns][TILE]. A quantised matrix is read in steps of 4 inputs, each [panel][PANEL][4] codes. An
+// 8-bit code is a weight plus 128. At 4 bits the panels share bytes, the first in the low half, and a code indexes
+// LEVELS.
 //
 // The steps, in the order [tile][group][step], are dealt out in turn to PLANES parts of the matrix, since a core reads
 // memory faster along several streams than along one. After the planes come the float16 scales, [tile][group][TILE].
@@ -44,7 +45,8 @@ INLINE int step_bytes(int bits) { return 4 * TILE * bits / 8; }
 
 // `group` counts from the start of the matrix.
 INLINE uint8_t *codes_of(const Matrix *matrix, size_t group, int step) {
-    return matrix->data + step % PLANES * matrix->plane_bytes + (group * STEPS + step) / PLANES * step_bytes(matrix->bits);
+    return matrix->data + step % PLANES * matrix->plane_bytes +
+           (group * STEPS + step) / PLANES * step_bytes(matrix->bits);
 }
 
 INLINE uint16_t *scales_of(const Matrix *matrix, size_t group) {

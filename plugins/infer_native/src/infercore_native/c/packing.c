@@ -63,8 +63,8 @@ static void pack_group(const floats *weights, const float *importance, const Mat
     }
 }
 
-// Writes whole tiles, from row `first` up to `end`, given just those `rows`. `importance` weighs each input's error, and
-// is padded to whole groups.
+// Writes whole tiles, from row `first` up to `end`, given just those `rows`. `importance` weighs each input's error,
+// and is padded to whole groups.
 EXPORT void pack(const Matrix *matrix, int first, int end, const float *rows, const float *importance) {
     const size_t columns = matrix->columns, groups = CEIL_DIV(columns, GROUP);
     for (int row = first; row < end; row += LANES, rows += LANES * columns) {

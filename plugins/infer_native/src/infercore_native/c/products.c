@@ -100,8 +100,10 @@ static void float_rows(const Product *p, int tile, int row, int rows, float (*ou
     memset(out, 0, rows * sizeof *out);
     for (int lane = 0; lane < TILE; lane += 2 * LANES) {
         const char *weights = (const char *)p->matrix->data + 4 * ((size_t)tile * depth * TILE + lane);
-#define CASE(n) \
-    if (rows == n) add_product(n, 2, false, depth, p->x + (size_t)row * depth, depth, weights, TILE, *out + lane, TILE, PLANES * AHEAD);
+#define CASE(n)                                                                                              \
+    if (rows == n)                                                                                           \
+        add_product(n, 2, false, depth, p->x + (size_t)row * depth, depth, weights, TILE, *out + lane, TILE, \
+                    PLANES * AHEAD);
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #undef CASE
     }

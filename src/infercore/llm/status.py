@@ -1,0 +1,56 @@
+"""What `GET /cluster` says, put together from each replica's account of itself."""
+
+from typing import Any
+
+import psutil
+
+from infercore.engine import machine
+from infercore.llm.loaded import LoadedModel
+from infercore.llm.options import Options
+from infercore.runtime.meter import BOUNDS_S, Durations, Meter
+from infercore.runtime.stage import LOCAL
+
+_COUNTS = ("running", "waiting", "recoveries", "preemptions", "drafted_tokens", "accepted_tokens")
+_CACHE = ("capacity_tokens", "running_tokens", "idle_tokens")
+_STATES = ("serving", "recovering", "waiting")  # the best first
+
+
+def alone(model: LoadedModel | None, options: Options, waiting_for: str | None) -> dict[str, Any]:
+    """Describe the one replica of a model in this process. Its stages share the process's memory."""
+    status = model.fleet.drivers[0].status() if model else {}
+    stages, taken = status.get("stages", []), psutil.Process().memory_info().rss
+    node = {"name": LOCAL, "state": "active", "memory_bytes": options.lending.memory or taken + machine.free_memory()}
+    for stage in stages:
+        stage["memory_bytes"] = taken // len(stages)
+        node = {"engine": stage["engine"], "device": stage["device"]} | node
+    return status | {"state": "waiting" if waiting_for else "serving", "waiting_for": waiting_for, "nodes": [node]}
+
+
+def combined(replicas: list[dict[str, Any]], waiting_for: str | None, meter: Meter) -> dict[str, Any]:
+    def listed(name: str) -> list[dict[str, Any]]:
+        return [item | {"replica": index} for index, each in enumerate(replicas) for item in each.get(name, ())]
+
+    return {
+        "state": "waiting" if waiting_for else min((each["state"] for each in replicas), key=_STATES.index),
+        "waiting_for": waiting_for,
+        "replicas": [
+            {name: each[name] for name in ("state", "waiting_for")}
+            | {name: each.get(name, 0) for name in ("running", "waiting", "recoveries")}
+            for each in replicas
+        ],
+        "stages": listed("stages"),
+        "nodes": listed("nodes"),
+        "events": sorted(listed("events"), key=lambda event: event["time"]),
+        **{name: sum(each.get(name, 0) for each in replicas) for name in _COUNTS},
+        "cache": {name: sum(each["cache"][name] for each in replicas if "cache" in each) for name in _CACHE},
+        "prompt_tokens": meter.prompt_tokens,
+        "cached_tokens": meter.cached_tokens,
+        "generated_tokens": meter.generated_tokens,
+        "answers": {reason: meter.endings[reason] for reason in ("stop", "length", "tool_calls", "cancelled", "error")},
+        "first_token": _histogram(meter.first_token),
+        "between_tokens": _histogram(meter.between_tokens),
+    }
+
+
+def _histogram(durations: Durations) -> dict[str, Any]:
+    return {"bounds": list(BOUNDS_S), "counts": list(durations.counts), "seconds": durations.seconds}

@@ -1,0 +1,89 @@
+"""Several pipelines of one model, behind one door."""
+
+from collections.abc import Callable
+
+from infercore.contract import UnavailableError
+from infercore.runtime.dispatch import cheapest
+from infercore.runtime.driver import Driver
+from infercore.runtime.scheduler import check_room
+from infercore.runtime.sequence import Sequence
+
+
+class Fleet:
+    """Has a driver for each replica that has ever served. One machine is a fleet of one.
+
+    An answer moves to another replica as it would be pre-empted: its tokens are queued there, and replayed.
+
+    Attributes:
+        moves: How many answers have changed replica.
+    """
+
+    def __init__(self) -> None:
+        self.drivers: list[Driver] = []
+        self.moves = 0
+        self._prepare: Callable[[Driver], None] = lambda _: None
+
+    @property
+    def refusal(self) -> str | None:
+        """Why requests are being refused, which is only when every replica refuses them."""
+        return None if self._willing else self.drivers[0].refusal
+
+    @property
+    def usable(self) -> list[Driver]:
+        """Those that a new answer may go to, or if there are none, all."""
+        return self._serving or self._willing or self.drivers
+
+    def add(self, driver: Driver) -> None:
+        self._prepare(driver)
+        self.drivers.append(driver)
+        driver.on_change = self._rescue
+        self._rescue()
+
+    def prepare_each(self, prepare: Callable[[Driver], None]) -> None:
+        """Apply `prepare` to every driver, and to those that come later."""
+        self._prepare = prepare
+        for driver in self.drivers:
+            prepare(driver)
+
+    def check_room(self, count: int) -> None:
+        schedulers = [driver.scheduler for driver in self.usable]
+        check_room(count, sum(each.load for each in schedulers), sum(each.room for each in schedulers))
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Queue all of a request's sequences, or none."""
+        if (refusal := self.refusal) is not None:
+            raise UnavailableError(refusal)
+        self.check_room(len(sequences))
+        for sequence in sequences:
+            _give(sequence, self.usable)
+
+    def stop(self, sequence: Sequence, *, keep_cache: bool) -> None:
+        for driver in self.drivers:
+            if sequence.finished or sequence in driver.scheduler or len(self.drivers) == 1:
+                return driver.stop(sequence, keep_cache=keep_cache)
+        return None
+
+    @property
+    def _willing(self) -> list[Driver]:
+        return [driver for driver in self.drivers if driver.refusal is None]
+
+    @property
+    def _serving(self) -> list[Driver]:
+        return [driver for driver in self._willing if not driver.is_paused]
+
+    def _rescue(self) -> None:
+        """A paused replica's answers go to one that serves. Those about to be failed go to any that may yet serve."""
+        for driver in self.drivers:
+            havens = self._serving or (self._willing if driver.refusal is not None else [])
+            while havens and driver.is_paused and driver.scheduler.waiting:
+                _give(driver.scheduler.waiting.popleft(), havens)
+                self.moves += 1
+
+
+def _give(sequence: Sequence, drivers: list[Driver]) -> None:
+    """One replica at a time is left to fall idle, if it wants to and the others have room."""
+    resting = next((driver for driver in drivers if driver.wants_rest), None)
+    others = [driver for driver in drivers if driver is not resting]
+    if any(driver.scheduler.load < driver.scheduler.room for driver in others):
+        drivers = others
+    drivers[cheapest([driver.scheduler for driver in drivers], sequence)].take(sequence)
