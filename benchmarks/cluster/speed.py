@@ -47,7 +47,8 @@ def start_theirs(stack: ExitStack, first: int, programs: Path, gguf: Path) -> di
             time.sleep(0.1)
         raise SystemExit("ggml-rpc-server did not start.")
 
-    serve = (programs / "llama-server", "--model", gguf, "--threads", 1, "--parallel", 8, "--ctx-size", 4096)
+    program = (*llama_cpp.HUGE_PAGES, programs / "llama-server")
+    serve = (*program, "--model", gguf, "--threads", 1, "--parallel", 8, "--ctx-size", 4096)
     rest = LAYERS + 1 - first
     both = ("--rpc", f"{worker()},{worker()}", "-ngl", LAYERS + 1, "--tensor-split", f"{first},{rest}")
     return {

@@ -23,8 +23,9 @@ from infercore.models import Checkpoint
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
 PEER_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
-PARTS = ("single", "several", "speculation", "nodes", "perplexity")
+PARTS = ("single", "several", "speculation", "draft", "nodes", "perplexity")
 
+_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CONTEXT = 4096
 _SETTLE_S = 0.2  # a server's threads spin for a moment after an answer
 _exact_perplexity = cache(perplexity.ours)
@@ -58,6 +59,10 @@ class Match:
         with self._ours() as ours, self._ours("--no-speculate") as plain, self._theirs(*lookup) as theirs:
             self._compare(self.work.edit, [ours, plain, theirs], ["against our plain", "both speculating"])
             self._compare(self.work.invent, [ours, plain], ["against our plain"], runs=2 * self.options.runs + 1)
+
+    def draft(self) -> None:
+        with self._ours("--draft-model", _DRAFT_MODEL) as ours, self._ours("--no-speculate") as plain:
+            self._compare(self.work.decode, [ours, plain], ["with a draft model, against our plain"])
 
     def nodes(self) -> None:
         layers = Checkpoint(self.model).spec.n_layers
