@@ -86,7 +86,11 @@ def core(session: nox.Session) -> None:
 @nox.session(default=False, tags=["matrix"])
 @nox.parametrize("name", PLUGINS, ids=PLUGINS)
 def plugin(session: nox.Session, name: str) -> None:
-    """One plugin, alone in its environment, against the conformance suite."""
+    """One plugin, alone in its environment, against the conformance suite. A launcher gets the dummy to launch."""
+    if name == "ray":
+        session.install(*group("test"), ".[ray,dummy]")
+        session.run("pytest", "plugins/infer_ray", "-k", "not real_model", *session.posargs)
+        return
     if name == "triton":
         if sys.platform != "linux":
             session.skip(NO_SERVER)

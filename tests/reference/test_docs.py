@@ -1,19 +1,79 @@
+import os
 import re
+import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from infercore import LLM
+from tests.support.network import Network
+from tests.support.processes import running
+
 ROOT = Path(__file__).parents[2]
-EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}")
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BRIEF = {"MODEL": MODEL, "THREADS": "1", "MAX_TOKENS": "8", "RUNS": "1", "PROMPT_TOKENS": "8", "NEW_TOKENS": "8"}
+READY = {"serve": "Serving on", "node": "is listening on"}
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
+def examples(language):
+    blocks = re.compile(rf"(<!-- not run: .+? -->\n)?```{language}\n((?s:.*?))```")
+    return [
+        pytest.param(code, id=f"{page.name}-{index}")
+        for page in PAGES
+        for index, (excuse, code) in enumerate(blocks.findall(page.read_text("utf-8")))
+        if not excuse
+    ]
+
+
+@pytest.fixture(scope="module")
+def offline():
+    LLM(MODEL).close()
+    return {f"INFERCORE_{name}": value for name, value in BRIEF.items()} | {"HF_HUB_OFFLINE": "1"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has network namespaces.")
+@pytest.mark.parametrize("code", examples("sh"))
+def test_a_shell_example_runs(code, offline, tmp_path):
+    """Each has a machine of its own, so ports and discovery are as written. A server stays up for the later lines."""
+    (tmp_path / ".curlrc").write_text("fail\nnoproxy = *\n")
+    env = (
+        os.environ
+        | offline
+        | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "CURL_HOME": str(tmp_path)}
+    )
+    if re.search(r"^(curl|infercore status)", code, re.MULTILINE) and "infercore serve" not in code:
+        code = f"infercore serve\n{code}"
+    with Network() as network, ExitStack() as servers:
+        host = network.host("10.0.0.1")
+        for line in code.splitlines():
+            words = [word for word in shlex.split(line, comments=True) if word != "&"]
+            if words[0] == "infercore" and words[1] in READY:
+                servers.enter_context(running(*words[1:], env=env, host=host)).logged(READY[words[1]])
+                continue
+            script = f"set -eo pipefail\n{line}\nenv -0 > variables"
+            command = [*host.prefix, "bash", "-c", script]
+            done = subprocess.run(command, cwd=tmp_path, env=env, input=b"Hello", capture_output=True, check=False)
+            assert done.returncode == 0, (line, done.stdout, done.stderr)
+            env = dict(pair.split("=", 1) for pair in (tmp_path / "variables").read_text().split("\0") if pair)
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("plugins/*/README.md"))], ids=lambda page: page.parent.name + page.stem
+)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("code", examples("python"))
 def test_a_python_example_runs(code, tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -124,12 +124,19 @@ class Stream:
 
 
 @contextmanager
-def interrupted(server, bodies, expected):
-    """Run the block in the middle of every answer. Each must then end as `expected`, after a recovery."""
-    before = server.cluster()["recoveries"]
+def streamed_through(server, bodies, expected):
+    """Run the block in the middle of every answer. Each must then end as `expected`."""
     streams = [Stream(server, body) for body in bodies]
     wait_until(lambda: all(len(stream.pieces) > 1 or stream.error for stream in streams))
     assert not any(stream.is_whole for stream in streams)
     yield streams
     assert [stream.result() for stream in streams] == expected
+
+
+@contextmanager
+def interrupted(server, bodies, expected):
+    """The same, after a recovery."""
+    before = server.cluster()["recoveries"]
+    with streamed_through(server, bodies, expected) as streams:
+        yield streams
     assert server.cluster()["recoveries"] > before

@@ -88,7 +88,7 @@ def running(*arguments, env=None, host=None):
 @contextmanager
 def serving(*arguments, ready=True, env=None, host=None):
     with running("serve", "--port", 0, *arguments, env=env, host=host) as server:
-        url = server.logged(r"Serving on (\S+)\n" if ready else r"(http://[\d.:]+)[/\n]")[1]
+        url = server.logged(r"Serving on (http://[\d.:]+)\D" if ready else r"(http://[\d.:]+)[/\n]")[1]
         transport = host and host.transport_to(url)
         with httpx.Client(base_url=url, timeout=120, trust_env=False, transport=transport) as http:
             yield Server(server.process, server.log, url, http)

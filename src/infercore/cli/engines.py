@@ -2,7 +2,7 @@
 
 import logging
 
-from infercore.cli.terminal import printable
+from infercore.cli.terminal import printable, table
 
 
 def engines() -> None:
@@ -23,8 +23,8 @@ def engines() -> None:
     rows += [(name, "failed to load", reason) for name, reason in registry.failures.items()]
     present = {*registry.engines, *registry.failures}
     rows += [(name, "not installed", install_hint(name)) for name in EXTRAS if name not in present]
-    widths = [max(len(row[column]) for row in rows) for column in range(2)]
-    for name, status, details in rows:
-        print(printable(f"{name:{widths[0]}}  {status:{widths[1]}}  {details}"))
+    print(printable("\n".join(table(rows))))
+    for launcher in registry.launchers.values():
+        print(printable(f"A plugin adds '--launcher {launcher.name}'. {launcher.summary}".strip()))
     for command in registry.commands.values():
         print(printable(f"A plugin adds 'infercore {command.name}'. {command.summary}".strip()))

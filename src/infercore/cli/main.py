@@ -7,18 +7,21 @@ from typing import Annotated
 import typer
 
 import infercore
+from infercore.cli import logs
 from infercore.cli.bench import bench
+from infercore.cli.doctor.command import doctor
 from infercore.cli.engines import engines
 from infercore.cli.node import node
 from infercore.cli.plan import plan
 from infercore.cli.run import run
 from infercore.cli.serve import serve
+from infercore.cli.status import status
 from infercore.cli.terminal import printable
 from infercore.cli.token import token
 
 # Without rich's formatting, which alone would take most of the time that --help is allowed.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-_BUILT_IN = (run, serve, node, token, plan, engines, bench)
+_BUILT_IN = (run, serve, node, token, plan, status, doctor, engines, bench)
 for command in _BUILT_IN:
     app.command()(command)
 
@@ -51,7 +54,7 @@ def _run_plugin_command(name: str = "-", *arguments: str) -> bool:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(message)s")
+    logs.write_as(logs.Text())
     try:
         if not _run_plugin_command(*sys.argv[1:]):
             app(prog_name="infercore")
@@ -59,4 +62,7 @@ def main() -> None:
         is_verbose = logging.getLogger("infercore").isEnabledFor(logging.DEBUG)
         if is_verbose or not isinstance(error, infercore.InfercoreError | OSError):
             raise
+        if logs.is_json():
+            logging.getLogger("infercore").error("%s", error)
+            sys.exit(1)
         sys.exit(f"error: {printable(str(error))}")

@@ -6,12 +6,12 @@ import signal
 import sys
 from typing import Annotated, Any
 
-from infercore.cli.options import machine_settings, option, with_options
+from infercore.cli.options import log_settings, machine_settings, option, with_options
 
 logger = logging.getLogger(__name__)
 
 
-@with_options(machine_settings)
+@with_options(log_settings, machine_settings)
 def node(
     settings: dict[str, Any],
     listen: Annotated[

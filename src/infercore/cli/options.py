@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 import infercore
+from infercore.cli import logs
 
 _Command: TypeAlias = Callable[..., None]
 
@@ -49,6 +50,13 @@ def integers(name: str, text: str) -> list[int]:
         raise infercore.ConfigError(f"--{name} takes whole numbers with commas between them, not {text!r}.") from None
 
 
+def _pairs(name: str, texts: list[str] | None) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts or ()]
+    if wrong := [key for key, equals, _ in pairs if not equals]:
+        raise infercore.ConfigError(f"--{name} takes KEY=VALUE, not {wrong[0]!r}.")
+    return {key: value for key, _, value in pairs}
+
+
 def _variable(name: str) -> str:
     return f"INFERCORE_{name.upper().replace('-', '_')}"
 
@@ -64,10 +72,7 @@ def machine_settings(
     verbose: Annotated[bool, option("verbose", "Log more, and show tracebacks.")] = False,
 ) -> dict[str, Any]:
     logging.getLogger("infercore").setLevel(logging.DEBUG if verbose else logging.INFO)
-    pairs = [text.partition("=") for text in engine_option or ()]
-    if wrong := [key for key, equals, _ in pairs if not equals]:
-        raise infercore.ConfigError(f"--engine-option takes KEY=VALUE, not {wrong[0]!r}.")
-    options = {key: value for key, _, value in pairs}
+    options = _pairs("engine-option", engine_option)
     return {"engine": engine, "device": device, "threads": threads, "memory": memory, "engine_options": options}
 
 
@@ -107,6 +112,27 @@ def cluster_settings(
 ) -> dict[str, Any]:
     counts = None if split is None else integers("split", split)
     return {"peers": peer, "discover": discover, "strategy": strategy, "split": counts}
+
+
+def fleet_settings(
+    replicas: Annotated[int | None, option("replicas", "How many pipelines serve the model.", "N")] = None,
+    launcher: Annotated[str | None, option("launcher", "What starts the nodes, such as ray.", "NAME")] = None,
+    launcher_option: Annotated[
+        list[str] | None, repeatable("launcher-option", "A setting of the launcher.", "KEY=VALUE")
+    ] = None,
+    nodes: Annotated[int | None, option("nodes", "How many the launcher starts for each replica.", "N")] = None,
+) -> dict[str, Any]:
+    options = _pairs("launcher-option", launcher_option)
+    return {"replicas": replicas, "launcher": launcher, "launcher_options": options, "nodes": nodes}
+
+
+def log_settings(
+    log_format: Annotated[str, option("log-format", "How to write the log.", "text|json")] = "text",
+) -> dict[str, Any]:
+    if log_format not in ("text", "json"):
+        raise infercore.ConfigError(f"--log-format is text or json, not {log_format!r}.")
+    logs.write_as(logs.Json() if log_format == "json" else logs.Text())
+    return {}
 
 
 def speculation_settings(

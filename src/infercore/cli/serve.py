@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import infercore
 from infercore.cli.options import (
     cluster_settings,
+    fleet_settings,
+    log_settings,
     machine_settings,
     model_settings,
     option,
@@ -18,7 +20,7 @@ from infercore.cli.options import (
 logger = logging.getLogger(__name__)
 
 
-@with_options(model_settings, machine_settings, cluster_settings, speculation_settings)
+@with_options(log_settings, model_settings, machine_settings, cluster_settings, fleet_settings, speculation_settings)
 def serve(
     settings: dict[str, Any],
     host: Annotated[str, option("host", "The address to listen on.", "ADDRESS")] = "127.0.0.1",
@@ -34,7 +36,7 @@ def serve(
         int, option("shutdown-timeout", "Seconds for answers to finish after SIGTERM.", "N", min=0, max=86_400)
     ] = 5,
 ) -> None:
-    """Serve a model through the APIs of OpenAI, Anthropic and others."""
+    """Serve a model through a web page, and the APIs of OpenAI, Anthropic and others."""
     import asyncio
 
     from infercore.server import serving

@@ -19,10 +19,11 @@ class Access:
     A foreign origin is refused outright. CORS alone would only hide the answer, after the work was done.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str], keyless: Collection[str]) -> None:
         self._app = app
         self._api_key = api_key
         self._origins = origins
+        self._keyless = keyless
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
@@ -30,23 +31,22 @@ class Access:
 
     def _refusal(self, request: Request) -> HttpError | None:
         headers, origin = request.headers, request.headers.get("origin")
-        if not (origin is None or origin in self._origins or "*" in self._origins or _is_own(origin, headers)):
+        if not (origin is None or origin in self._origins or "*" in self._origins or self._is_own(origin, headers)):
             message = f"The origin {origin!r:.100} is not allowed. Name it with --allow-origin."
             return HttpError(403, message, code="origin_not_allowed")
-        if self._api_key is not None and request.scope["path"] != "/health":
+        if self._api_key is not None and request.scope["path"] not in self._keyless:
             keys = (key.encode("latin-1") for key in presented_keys(request))
             if not any(hmac.compare_digest(key, self._api_key.encode()) for key in keys):
                 message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
                 return HttpError(401, message, code="invalid_api_key")
         return None
 
-
-def _is_own(origin: str, headers: Headers) -> bool:
-    """Whether this server served the page. A DNS name proves nothing, since anyone can point theirs at this machine."""
-    try:
-        url = urlsplit(origin)
-        if url.hostname != "localhost":
-            ipaddress.ip_address(url.hostname or "")
-    except ValueError:
-        return False
-    return url.netloc == headers.get("host")
+    def _is_own(self, origin: str, headers: Headers) -> bool:
+        """Whether this server served the page. Anyone can point a DNS name at this machine, so a name needs a key."""
+        try:
+            url = urlsplit(origin)
+            if url.hostname != "localhost" and self._api_key is None:
+                ipaddress.ip_address(url.hostname or "")
+        except ValueError:
+            return False
+        return url.netloc == headers.get("host")

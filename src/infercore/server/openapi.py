@@ -49,6 +49,7 @@ def _described(operation: Operation) -> dict[str, Any]:
 
     error = content(_schema(_ANTHROPIC_ERROR if is_anthropic(operation.path) else _ERROR))
     events: dict[str, Any] = {"text/event-stream": {}} if operation.streams else {}
+    reply = {"text/plain": {}} if operation.reply is str else content(_schema(operation.reply))
     described: dict[str, Any] = {
         "summary": operation.summary,
         "parameters": [
@@ -56,7 +57,7 @@ def _described(operation: Operation) -> dict[str, Any]:
             for name in re.findall(r"{(\w+)", operation.path)
         ],
         "responses": {
-            "200": {"description": operation.summary, "content": content(_schema(operation.reply)) | events},
+            "200": {"description": operation.summary, "content": reply | events},
             "4XX": {"description": "The request is refused.", "content": error},
             "5XX": {"description": "The model is not ready, or its engine failed.", "content": error},
         },

@@ -3,9 +3,9 @@
 import asyncio
 import json
 import logging
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from infercore.contract import InfercoreError
 from infercore.runtime import Generation
 from infercore.server.errors import describe, json_response
+from infercore.server.journal import GENERATION
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,6 @@ class Reply(Response):
         self._generation, self._content, self._failure = generation, content, failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = time.perf_counter()
         if isinstance(self._content, AsyncIterator):
             respond = partial(_send_events, self._content, self._failure, send)
         else:
@@ -55,12 +55,7 @@ class Reply(Response):
                 hang_up.cancel()
                 responding.cancel()
         outcome = responding.result() if responding.done() else "cancelled"
-        usage = self._generation.usage
-        logger.info(
-            "%s %s: %d tokens in (%d cached), %d out, %.2f s",
-            *(scope["path"], outcome, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens),
-            time.perf_counter() - started,
-        )
+        scope[GENERATION] = {"outcome": outcome, **asdict(self._generation.usage)}
 
 
 def finite(logprob: float) -> float:

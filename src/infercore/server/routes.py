@@ -1,7 +1,8 @@
 """What a dialect tells the app, and the OpenAPI document, about a route."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.requests import Request
@@ -15,11 +16,12 @@ from infercore.server.errors import HttpError
 
 @dataclass(frozen=True)
 class Service:
-    """`llm` may still be loading."""
+    """`llm` may still be loading. `requests` counts them by route and status."""
 
     llm: AsyncLLM
     served_name: str | None
     created: int
+    requests: Counter[tuple[str, int]] = field(default_factory=Counter)
 
     def name(self, requested: str | None = None) -> str:
         """Return the model's name in the API, or raise the reason that it cannot answer."""
@@ -37,7 +39,7 @@ class Operation:
     """`answer` is given the parsed `body`, or with none the request. It returns a response, or what to send as JSON.
 
     `reply` sketches that JSON: a type, a constant, a list of one sketch, a dict of them, or a tuple of alternatives.
-    A key that ends in `?` may be missing.
+    A key that ends in `?` may be missing. A `reply` of `str` is plain text.
     """
 
     method: str

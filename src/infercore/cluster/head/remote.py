@@ -11,7 +11,7 @@ from infercore.cluster.errors import LinkError, NodeError, plain
 from infercore.cluster.head.member import Listener, Member
 from infercore.cluster.net.addresses import MAX_ADDRESSES
 from infercore.cluster.net.dialing import CALL_PATIENCE_S, Connection, Dialer
-from infercore.cluster.net.transport import CLOSED, explained, messages, send_all
+from infercore.cluster.net.transport import CLOSED, SILENT, explained, messages, send_all
 from infercore.cluster.step import Step
 from infercore.cluster.weights.library import Library
 from infercore.cluster.wire import facts, steps
@@ -156,4 +156,4 @@ async def _next(reports: AsyncIterator[pb.ToHead]) -> pb.ToHead:
 
 async def _too_slow() -> NoReturn:
     await asyncio.sleep(CALL_PATIENCE_S)
-    raise LinkError("It does not answer.")
+    raise LinkError(SILENT)

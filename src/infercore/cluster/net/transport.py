@@ -14,6 +14,11 @@ from infercore.contract import ConfigError
 
 MAX_MESSAGE_BYTES = 512 * 2**20
 CLOSED = "The connection closed."
+OTHER_TOKEN = f"It has another {VARIABLE}, so it is refused."
+NO_TOKEN = f"It has no {VARIABLE}, or is not an infercore node."
+NOT_LISTENING = "Nothing is listening there."
+NO_ROUTE = "There is no route to it."
+SILENT = "It does not answer."
 
 # gRPC's own threads send and answer the pings. So a machine that holds Python's lock while it loads is not taken
 # for dead, and one that is frozen or cut off is noticed within the sum of these.
@@ -82,12 +87,12 @@ def explained() -> Iterator[None]:
 
 def _link_fault(details: str) -> str | None:
     signs = (
-        (("certificate_verify_failed", "alert_unknown_ca"), f"It has another {VARIABLE}, so it is refused."),
-        (("wrong_version_number",), f"It has no {VARIABLE}, or is not an infercore node."),
+        (("certificate_verify_failed", "alert_unknown_ca"), OTHER_TOKEN),
+        (("wrong_version_number",), NO_TOKEN),
         (("failed parsing http/2", "http1.x server"), "It is not an infercore node. Is that the port of 'serve'?"),
-        (("connection refused",), "Nothing is listening there."),
-        (("no route", "unreachable"), "There is no route to it."),
-        (("timeout", "timed out", "deadline", "keepalive"), "It does not answer."),
+        (("connection refused",), NOT_LISTENING),
+        (("no route", "unreachable"), NO_ROUTE),
+        (("timeout", "timed out", "deadline", "keepalive"), SILENT),
         (("socket closed", "connection reset", "end of tcp", "cancelling all calls", "error from core"), CLOSED),
     )
     return next((fault for words, fault in signs if any(word in details.lower() for word in words)), None)

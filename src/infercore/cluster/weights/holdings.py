@@ -72,7 +72,8 @@ class Holdings:
             if done == total or time.monotonic() - told >= _TELL_EVERY_S:
                 told = time.monotonic()
                 layers = f"layers {shard.start_layer} to {shard.end_layer}"
-                tell(f"fetching {layers} from {origin.name}: {format_size(done)} of {format_size(total)}")
+                amount = f"{format_size(done)} of {format_size(total)}, {100 * done // max(total, 1)}%"
+                tell(f"fetching {layers} from {origin.name}: {amount}")
 
         async with self._turn:
             if self._opened is None:

@@ -1,0 +1,3 @@
+"""`infercore doctor`."""
+
+__all__: list[str] = []
