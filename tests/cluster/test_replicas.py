@@ -9,7 +9,7 @@ from infercore import AsyncLLM, ConfigError, EngineError, SamplingParams, hookim
 from infercore.llm import lend
 from infercore.plugins import Launcher, Registry
 from tests.support.cluster import DUMMY, complete_all, layout, requests, streamed_through
-from tests.support.processes import STATEFUL, wait_until
+from tests.support.processes import STATEFUL, running, wait_until
 
 SLOW = ["--engine-option", "delay=0.002"]
 STATEFULLY = {"model": "dummy-stateful", "engine": "dummy"}
@@ -79,6 +79,36 @@ async def test_a_launchers_node_may_come_back_at_another_address_and_answers_wai
             restart.set()
         assert ("".join(pieces), llm.status()["recoveries"]) == (expected.text, 1)
     assert ended.is_set()
+
+
+STALLING = """
+import asyncio, sys
+from infercore import hookimpl
+from infercore.plugins import Launcher
+
+async def run(launch):
+    try:
+        print("Starting nodes", file=sys.stderr)
+        await asyncio.Future()
+    finally:
+        print("Ending nodes", file=sys.stderr)
+
+@hookimpl
+def infercore_launchers():
+    return [Launcher("stalling", run)]
+"""
+
+
+def test_a_signal_during_the_start_lets_the_launcher_end_its_nodes(tmp_path):
+    (tmp_path / "stalling.py").write_text(STALLING)
+    (about := tmp_path / "stalling-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: stalling\nVersion: 1\n")
+    (about / "entry_points.txt").write_text("[infercore]\nstalling = stalling\n")
+    with running("serve", "--port", 0, *STATEFUL, "--launcher", "stalling", env={"PYTHONPATH": str(tmp_path)}) as head:
+        head.logged("Starting nodes")
+        head.process.terminate()
+        assert head.process.wait(60) == 0
+        head.logged("Ending nodes")
 
 
 @pytest.mark.parametrize(

@@ -105,13 +105,16 @@ def test_settings_reach_the_server_and_an_answer_is_stopped_and_retried_from_the
     page = unlocked
     adjust(page, system="Be brief.", temperature=0.5, seed=7)
     with page.expect_request("**/chat/completions") as sent:
-        ask(page, "Hello")
+        page.get_by_role("textbox", name="Message").focus()
+        for key in ("H", "Shift+Enter", "i", "Enter"):
+            page.keyboard.press(key)
     body = sent.value.post_data_json
     assert (body["messages"][0], body["temperature"], body["seed"]) == (
         {"role": "system", "content": "Be brief."},
         0.5,
         7,
     )
+    assert body["messages"][1] == {"role": "user", "content": "H\ni"}
     expect(last_answer(page).locator(".answer")).to_have_text(re.compile(r"\w"))
     page.keyboard.press("Escape")
     expect(finished_answer(page)).to_contain_text("Stopped")
@@ -166,6 +169,22 @@ def test_full_storage_is_reported_and_the_chat_goes_on(browser, scripted):
         ask(page, "Hello")
         expect(finished_answer(page)).to_contain_text("Title")
         expect(page.get_by_text("storage is full")).to_be_visible()
+        page.get_by_role("button", name="New chat").click()
+        page.get_by_role("button", name="Hello", exact=True).click()
+        expect(finished_answer(page)).to_contain_text("Title")
+
+
+def test_two_tabs_that_write_one_chat_keep_both_and_a_deletion_holds(browser):
+    with serving(*STATEFUL, "--engine-option", "delay=0.01") as server, visiting(browser, server) as first:
+        ask(first, "Hello")
+        (second := first.context.new_page()).goto(server.url)
+        second.get_by_role("button", name="Hello", exact=True).click()
+        ask(second, "More")
+        expect(first.locator("#chats .title")).to_have_text(["Hello", "Hello"])
+        first.on("dialog", lambda dialog: dialog.accept())
+        first.get_by_role("button", name="Delete: Hello").first.click()
+        wait_until(lambda: server.cluster()["running"] == 1)
+        expect(second.locator("#chats .title")).to_have_text(["Hello"])
 
 
 def test_it_fits_a_phone_in_light_and_dark(browser, scripted):

@@ -43,7 +43,7 @@ def visiting(browser, server, **device):
 
 def ask(page, text):
     page.get_by_role("textbox", name="Message").fill(text)
-    page.keyboard.press("Enter")
+    page.get_by_role("button", name="Send").click()
 
 
 def last_answer(page):

@@ -55,4 +55,4 @@ def serve(
     with serving.listen(host, port) as listener:
         if api_key is None and not serving.is_loopback(listener):
             logger.warning("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
-        asyncio.run(serving.serve(llm, app, listener, shutdown_timeout))
+        asyncio.run(serving.serve(llm, app, listener, shutdown_timeout, owns_nodes="launcher" in settings))

@@ -11,6 +11,7 @@ from infercore.llm.choosing import Placement, place
 from infercore.llm.loading import scratch_folder
 from infercore.llm.options import Options
 from infercore.models import Checkpoint
+from infercore.runtime.lending import MAX_SEQUENCES
 from infercore.runtime.speculation.model import DraftModel
 from infercore.runtime.speculation.policy import Speculation
 from infercore.runtime.stage import open_stage
@@ -33,8 +34,11 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
         launcher_options={},
         replicas=1,
         nodes=1,
+        max_sequences=min(options.max_sequences * options.replicas, MAX_SEQUENCES),
         registry=served.registry,
     )
+    if options.launcher is not None:  # those settings are the nodes'
+        alone = replace(alone, device=None, threads=None, engine_options={})
     draft = await asyncio.to_thread(place, os.fspath(options.draft_model or ""), alone)
     if await _spelling(draft) != await _spelling(served):
         raise ConfigError(f"{draft.task.model_id} cannot draft for {served.task.model_id}, since their tokens differ.")

@@ -85,6 +85,7 @@ async def _launch(placement: Placement, options: Options, resources: AsyncExitSt
         "memory": options.lending.memory,
         "engine_options": dict(options.engine_options),
     }
+    settings = {name: value for name, value in settings.items() if value is not None}
     launched = Launched(placement.registry.launcher(options.launcher or ""), options.replicas, nodes)
     resources.push_async_callback(launched.close)
     peers = await launched.start(options.launcher_options, settings)

@@ -20,10 +20,12 @@ async def lend(
     threads: int | None = None,
     memory: int | str | None = None,
     engine_options: Mapping[str, str] | None = None,
+    registry: Registry | None = None,
 ) -> AsyncIterator[str]:
     """Be a node for as long as the block lasts. The block is given `HOST:PORT`, with the port that was taken.
 
-    The arguments are the options of `infercore node`. `token` takes the place of `INFERCORE_CLUSTER_TOKEN`.
+    The arguments are the options of `infercore node`. `token` takes the place of `INFERCORE_CLUSTER_TOKEN`, and
+    `registry` that of the installed plugins.
     """
     from infercore.cluster.net.trust import Trust, from_environment  # here, since gRPC is slow to load
     from infercore.cluster.node import lifetime
@@ -31,6 +33,6 @@ async def lend(
 
     trust = from_environment() if token is None else Trust(token)
     lending = Options(device=device, threads=threads, memory=memory, engine_options=engine_options or {}).lending
-    lender = Lender(Registry.installed(), engine, model, lending)
+    lender = Lender(registry or Registry.installed(), engine, model, lending)
     async with lifetime.lend(lender, trust, listen=listen, name=name, discover=discover) as address:
         yield str(address)

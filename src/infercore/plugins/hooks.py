@@ -72,7 +72,8 @@ class Launch:
     Attributes:
         options: From `--launcher-option`.
         settings: The keyword arguments for each node's `infercore.llm.lend`, other than `listen` and `name`. They are
-            plain data. `token` is a secret made for this run, so keep it out of logs and command lines.
+            plain data, and one that the user did not set may be missing.
+            `token` is a secret made for this run, so keep it out of logs and command lines.
         report: Takes a replica's index, a node's index within it, and the `HOST:PORT` at which that node now listens.
             Call it on the event loop, whenever a node has started.
     """

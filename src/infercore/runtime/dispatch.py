@@ -18,10 +18,10 @@ def cheapest(schedulers: Listed[Scheduler], sequence: Sequence) -> int:
     No cache is worth waiting in a queue for, while another replica could begin at once.
     """
 
-    def cost(scheduler: Scheduler) -> tuple[bool, bool, bool, int]:
+    def cost(scheduler: Scheduler) -> tuple[int, bool, bool, int]:
         load, limits = scheduler.load, scheduler.limits
         return (
-            len(sequence.tokens) > limits.kv_tokens,
+            max(sequence.max_length - limits.kv_tokens, 0),
             load >= scheduler.room,
             load >= limits.max_sequences,
             load * _TOKENS_AN_ANSWER - _held(scheduler, sequence),

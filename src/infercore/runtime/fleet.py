@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from infercore.contract import UnavailableError
+from infercore.contract import OverloadedError, UnavailableError
 from infercore.runtime.dispatch import cheapest
 from infercore.runtime.driver import Driver
 from infercore.runtime.scheduler import check_room
@@ -47,7 +47,9 @@ class Fleet:
 
     def check_room(self, count: int) -> None:
         schedulers = [driver.scheduler for driver in self.usable]
-        check_room(count, sum(each.load for each in schedulers), sum(each.room for each in schedulers))
+        if (room := sum(each.room for each in schedulers)) < count <= sum(each.scheduler.room for each in self.drivers):
+            raise OverloadedError(f"While replicas are away, the queue holds only {room} answers. Try again soon.")
+        check_room(count, sum(each.load for each in schedulers), room)
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queue all of a request's sequences, or none."""
@@ -74,10 +76,12 @@ class Fleet:
     def _rescue(self) -> None:
         """A paused replica's answers go to one that serves. Those about to be failed go to any that may yet serve."""
         for driver in self.drivers:
-            havens = self._serving or (self._willing if driver.refusal is not None else [])
-            while havens and driver.is_paused and driver.scheduler.waiting:
-                _give(driver.scheduler.waiting.popleft(), havens)
-                self.moves += 1
+            for sequence in list(driver.scheduler.waiting) if driver.is_paused else ():
+                havens = [each for each in self._serving if each.scheduler.limits.kv_tokens > len(sequence.tokens)]
+                if havens := havens or (self._willing if driver.refusal is not None else []):
+                    driver.scheduler.waiting.remove(sequence)
+                    _give(sequence, havens)
+                    self.moves += 1
 
 
 def _give(sequence: Sequence, drivers: list[Driver]) -> None:

@@ -14,16 +14,16 @@ from infercore.server.routes import presented_keys
 
 
 class Access:
-    """Refuses a request before its body is read.
+    """Refuses a request before its body is read, unless its path is `public`.
 
     A foreign origin is refused outright. CORS alone would only hide the answer, after the work was done.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str], keyless: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str], public: Collection[str]) -> None:
         self._app = app
         self._api_key = api_key
         self._origins = origins
-        self._keyless = keyless
+        self._public = public
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
@@ -31,10 +31,12 @@ class Access:
 
     def _refusal(self, request: Request) -> HttpError | None:
         headers, origin = request.headers, request.headers.get("origin")
+        if request.scope["path"] in self._public:
+            return None
         if not (origin is None or origin in self._origins or "*" in self._origins or self._is_own(origin, headers)):
             message = f"The origin {origin!r:.100} is not allowed. Name it with --allow-origin."
             return HttpError(403, message, code="origin_not_allowed")
-        if self._api_key is not None and request.scope["path"] not in self._keyless:
+        if self._api_key is not None:
             keys = (key.encode("latin-1") for key in presented_keys(request))
             if not any(hmac.compare_digest(key, self._api_key.encode()) for key in keys):
                 message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."

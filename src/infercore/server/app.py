@@ -61,7 +61,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["x-request-id"],
         ),
-        Middleware(Access, api_key=api_key, origins=origins, keyless={"/health", *(each.path for each in pages)}),
+        Middleware(Access, api_key=api_key, origins=origins, public={"/health", *(each.path for each in pages)}),
     ]
     handlers = dict.fromkeys((InfercoreError, HTTPException, Exception), handle)
     return Journal(

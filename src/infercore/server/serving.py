@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 _LAST_WRITES_S = 2  # for a client that has stopped reading
 _SLOW_START_S = 2
 _RETRY_S = 1
+_CLEAN_UP_S = 15
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -42,8 +44,13 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-async def serve(llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_timeout: float) -> None:
-    """Serve until SIGTERM or SIGINT. Answers then get `shutdown_timeout` seconds, or until a second signal."""
+async def serve(
+    llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_timeout: float, *, owns_nodes: bool
+) -> None:
+    """Serve until SIGTERM or SIGINT. Answers then get `shutdown_timeout` seconds, or until a second signal.
+
+    If it `owns_nodes`, their launcher is given time to end them, even while the model loads.
+    """
     loop = asyncio.get_running_loop()
     config = uvicorn.Config(
         app,
@@ -65,11 +72,26 @@ async def serve(llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_t
             server.should_exit = True
             loop.call_later(shutdown_timeout, cut_off.set)
 
+    def abandon() -> None:
+        server.should_exit = True
+        working.cancel()
+
     def on_signal(*_: object) -> None:
-        if not (llm.ready or server.should_exit):
-            os._exit(0)  # a loading thread cannot be interrupted, and leaves no file half written
+        if is_early := not (llm.ready or server.should_exit):
+            if not owns_nodes:
+                os._exit(0)  # a loading thread cannot be interrupted, and leaves no file half written
+            deadline = threading.Timer(_CLEAN_UP_S, os._exit, [0])
+            deadline.daemon = True
+            deadline.start()
         with suppress(RuntimeError):  # the loop has already closed
-            loop.call_soon_threadsafe(stop)
+            loop.call_soon_threadsafe(abandon if is_early else stop)
+
+    async def work() -> None:
+        await _start(llm)
+        async with llm:
+            hint.cancel()
+            logger.info("Serving on %s", url)
+            await cut_off.wait()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
@@ -79,12 +101,10 @@ async def serve(llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_t
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     # A start may be long, as when nodes are missing. With --port 0, nobody could ask why without this.
     hint = loop.call_later(_SLOW_START_S, logger.info, "Until the model is ready, see %s/health for why.", url)
+    working = asyncio.create_task(work())
     try:
-        await _start(llm)
-        async with llm:
-            hint.cancel()
-            logger.info("Serving on %s", url)
-            await cut_off.wait()
+        with suppress(asyncio.CancelledError):
+            await working
     finally:
         server.should_exit = True
         await serving

@@ -25,11 +25,11 @@ class Wishes:
     @classmethod
     def of(cls, launch: Launch) -> "Wishes":
         options, settings = launch.options, launch.settings
-        on_gpu = (settings["device"] or "").startswith("cuda")
+        on_gpu = settings.get("device", "").startswith("cuda")
         bundle = {
-            "CPU": _number("cpus", options.get("cpus", settings["threads"] or 1)),
+            "CPU": _number("cpus", options.get("cpus", settings.get("threads", 1))),
             "GPU": _number("gpus", options.get("gpus", on_gpu)),
-            "memory": settings["memory"] or 0,
+            "memory": settings.get("memory", 0),
         }
         for pair in filter(None, options.get("resources", "").split(",")):
             name, _, amount = pair.strip().rpartition(":")

@@ -20,7 +20,7 @@ def doctor(
 
     logging.getLogger("infercore").setLevel(logging.ERROR)  # the findings say it all
     verdicts = []
-    for finding in chain(check_machine(), check_peers(peer or [], discover=discover)):
+    for finding in chain(check_machine(has_nodes=bool(peer or discover)), check_peers(peer or [], discover=discover)):
         verdicts.append(finding.verdict)
         remedy = f"\n{'':9}{finding.remedy}" if finding.remedy else ""
         print(printable(f"{finding.verdict:9}{finding.subject}: {finding.text}{remedy}"), flush=True)

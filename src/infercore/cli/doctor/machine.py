@@ -21,7 +21,7 @@ from infercore.plugins.registry import Registry, install_hint, usable_devices
 _ENOUGH_BYTES = 2**30  # for the default model, in memory and in each cache
 
 
-def check_machine() -> Iterator[Finding]:
+def check_machine(*, has_nodes: bool) -> Iterator[Finding]:
     system = f"Python {platform.python_version()}, {platform.system()} on {platform.machine()}"
     yield Finding("ok", "infercore", f"{infercore.__version__}, with {system}")
     text = f"{machine.default_threads()} threads, and {format_size(free := machine.free_memory())} of free memory"
@@ -29,12 +29,12 @@ def check_machine() -> Iterator[Finding]:
         yield Finding("warning", "machine", text, "Close other programs, or choose --quantize int4 or a small model.")
     else:
         yield Finding("ok", "machine", text)
-    yield from _engines(Registry.installed())
+    yield from _engines(Registry.installed(), has_nodes)
     yield _cache("converted weights", machine.cache_dir(), "INFERCORE_CACHE_DIR")
     yield _cache("downloads", Path(HF_HUB_CACHE), "HF_HOME")
 
 
-def _engines(registry: Registry) -> Iterator[Finding]:
+def _engines(registry: Registry, has_nodes: bool) -> Iterator[Finding]:
     devices: set[str] = set()
     for name, engine in registry.engines.items():
         try:
@@ -49,7 +49,8 @@ def _engines(registry: Registry) -> Iterator[Finding]:
     try:
         yield Finding("ok", "default engine", best_engine(registry, None, Wishes()).name)
     except EngineError:
-        yield Finding("problem", "default engine", "No installed engine can run a model here.", install_hint("onnx"))
+        text = "None can run a model here, so this machine can only be a head."
+        yield Finding("warning" if has_nodes else "problem", "default engine", text, install_hint("onnx"))
     if shutil.which("nvidia-smi") and "cuda" not in devices:
         remedy = (
             f"{install_hint('torch')}, with a CUDA build of torch. Check 'nvidia-smi' and CUDA_VISIBLE_DEVICES too."
@@ -73,7 +74,5 @@ def _cache(subject: str, folder: Path, variable: str) -> Finding:
             size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
     text = f"{format_size(size)} in {folder}, with {format_size(free)} free"
     if free < _ENOUGH_BYTES:
-        return Finding(
-            "warning", subject, text, f"Delete the folder while no model runs, or set {variable} to another."
-        )
+        return Finding("warning", subject, text, f"Make room on that disk, or set {variable} to a folder on another.")
     return Finding("ok", subject, text)

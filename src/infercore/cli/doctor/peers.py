@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import infercore
 from infercore.cli.doctor.findings import Finding
-from infercore.cluster.errors import NodeError, plain
+from infercore.cluster.errors import LinkError, NodeError, plain
 from infercore.cluster.net import transport, trust
 from infercore.cluster.net.addresses import Address
 from infercore.cluster.net.dialing import Dialer
@@ -70,7 +70,8 @@ async def _check(dialer: Dialer, texts: Sequence[str]) -> Finding:
         connection, link = await asyncio.wait_for(dialer.fastest(addresses), _PATIENCE_S)
     except (NodeError, ConfigError, asyncio.TimeoutError) as error:
         cause = str(error) or transport.SILENT
-        return Finding("problem", subject, cause, _REMEDIES.get(cause, ""))  # the other causes include their remedy
+        usual = "Check the address, and the node's log." if isinstance(error, LinkError) else ""  # others say their own
+        return Finding("problem", subject, cause, _REMEDIES.get(cause, usual))
     await connection.close()
     version = plain(connection.node.version)
     text = (

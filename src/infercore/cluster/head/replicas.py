@@ -31,13 +31,17 @@ class Replicas:
             try:
                 fleet.add(await supervisors[index].start())
             except Exception as error:
-                if not fleet.drivers:
+                faults.append(error)
+                if len(faults) == len(supervisors):
                     raise
-                logger.error("Replica %d cannot start. %s", index, error)
+                logger.error("Replica %d cannot start, and is left out. %s", index, error)
 
+        faults: list[Exception] = []
         self._starts = [asyncio.create_task(start(index)) for index in range(len(supervisors))]
-        for first in (await asyncio.wait(self._starts, return_when=asyncio.FIRST_COMPLETED))[0]:
-            first.result()
+        while not fleet.drivers:
+            pending = [task for task in self._starts if not task.done()]
+            for ended in (await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED))[0]:
+                ended.result()
         await asyncio.wait(self._starts, timeout=_STRAGGLERS_S)
         return fleet
 

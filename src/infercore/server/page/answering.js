@@ -1,15 +1,15 @@
 // Gets one answer from the server into a message.
 
 import { Refusal, streamChat } from "./api.js";
-import { settings } from "./settings.js";
+import { savedSettings } from "./store.js";
 
 /** Fills in `answer`, and calls `changed` as it grows. A failure becomes its `error`, and what had come is kept. */
 export async function fill(answer, history, signal, changed) {
   const sent = performance.now();
   let first, last, usage, ending;
-  answer.remark = "Interrupted"; // which stays if the page is closed
+  const { system, sampling } = savedSettings();
   try {
-    for await (const chunk of streamChat({ ...settings.sampling, messages: turns(history) }, signal)) {
+    for await (const chunk of streamChat({ ...sampling, messages: turns(system, history) }, signal)) {
       usage = chunk.usage ?? usage;
       for (const { delta, finish_reason: reason } of chunk.choices) {
         last = performance.now();
@@ -35,8 +35,8 @@ export async function fill(answer, history, signal, changed) {
 }
 
 /** Some templates insist that the roles alternate, so the questions on both sides of an empty answer are joined. */
-function turns(history) {
-  const made = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
+function turns(system, history) {
+  const made = system.trim() ? [{ role: "system", content: system }] : [];
   for (const { role, content } of history.filter((message) => message.content)) {
     if (made.at(-1)?.role === role) made.at(-1).content += `\n\n${content}`;
     else made.push({ role, content });

@@ -8,7 +8,12 @@ import * as store from "./store.js";
 const SAVE_EVERY_MS = 1000;
 const prompt = byId("prompt");
 const live = new Map(); // by a chat's id, its answer in the making. It goes on while another chat is open.
+const isTouch = matchMedia("(pointer: coarse)"); // where the keyboard covers the page, and has no Shift+Enter
 let chat;
+
+export function focusPrompt() {
+  if (!isTouch.matches) prompt.focus();
+}
 
 function open(id) {
   chat = live.get(id)?.chat ?? store.savedChats().find((each) => each.id === id) ?? store.newChat();
@@ -36,10 +41,10 @@ function entry({ id, messages }) {
   );
 }
 
-/** Answers `history`. If nothing comes of it, `replaced`, the answer that it was to improve on, is put back. */
+/** Answers `history`. `replaced` is the answer to improve on. It stays stored meanwhile, and is put back on a failure. */
 async function ask(history, replaced) {
   const own = chat;
-  const answer = { role: "assistant", content: "" };
+  const answer = { role: "assistant", content: "", remark: "Interrupted" }; // as it stays if the page is closed
   const work = { chat: own, answer, stopper: new AbortController(), isDeleted: false };
   const save = () => work.isDeleted || store.saveChat(own);
   let frame, savedAt = performance.now();
@@ -48,20 +53,22 @@ async function ask(history, replaced) {
       frame = null;
       if (chat === own) drawGrowth(answer);
     });
-    if (performance.now() - savedAt > SAVE_EVERY_MS) {
+    if (!replaced?.content && performance.now() - savedAt > SAVE_EVERY_MS) {
       savedAt = performance.now();
       save();
     }
   };
   Object.assign(own, { messages: [...history, answer], updated: Date.now() });
   live.set(own.id, work);
-  if (!replaced) save();
+  if (!replaced?.content) save();
   draw();
   scrollToEnd();
   await fill(answer, history, work.stopper.signal, grown);
   cancelAnimationFrame(frame);
   live.delete(own.id);
-  if (replaced?.content && !answer.content) Object.assign(answer, replaced, { error: answer.error });
+  if (replaced?.content && (answer.error || !answer.content)) {
+    Object.assign(answer, { reasoning: undefined }, replaced, { error: answer.error });
+  }
   save();
   draw();
   update(byId("spoken"), answer.error ?? answer.content);
@@ -80,24 +87,29 @@ function fitPrompt() {
 }
 
 const stop = (id) => live.get(id)?.stopper.abort();
+const isComposing = (event) => event.isComposing || event.keyCode === 229; // Safari ends a composition first
+
+function forget(id) {
+  if (live.has(id)) live.get(id).isDeleted = true;
+  stop(id);
+  store.deleteChat(id);
+  if (id === chat.id) open(null);
+  else draw();
+}
 
 const actions = {
   open: (button) => {
     open(button.dataset.id);
-    prompt.focus();
+    focusPrompt();
   },
   delete: ({ dataset: { id } }) => {
     if (!confirm("Delete this chat?")) return;
-    if (live.has(id)) live.get(id).isDeleted = true;
-    stop(id);
-    store.deleteChat(id);
-    if (id === chat.id) open(null);
-    else draw();
-    prompt.focus();
+    forget(id);
+    focusPrompt();
   },
   retry: () => {
     ask(chat.messages.slice(0, -1), chat.messages.at(-1));
-    prompt.focus();
+    focusPrompt();
   },
   copy: (button) => copy(button, chat.messages[button.closest("article").dataset.index].content),
   "copy-code": (button) => copy(button, button.closest(".code").querySelector("code").textContent),
@@ -115,16 +127,27 @@ byId("composer").addEventListener("submit", (event) => {
 });
 prompt.addEventListener("input", fitPrompt);
 prompt.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || isComposing(event) || isTouch.matches) return;
   event.preventDefault();
   send();
 });
-addEventListener("keydown", ({ key }) => {
-  if (key === "Escape" && !document.querySelector("dialog[open]")) stop(chat.id);
+addEventListener("keydown", (event) => {
+  const isInChat = !byId("chat-view").hidden && !document.querySelector("dialog[open]");
+  if (event.key === "Escape" && isInChat && !isComposing(event)) stop(chat.id);
 });
-addEventListener("storage", () => {
-  // Another tab has changed something, perhaps this very chat.
-  if (!live.has(chat.id)) chat = store.savedChats().find((each) => each.id === chat.id) ?? chat;
+addEventListener("storage", ({ key, newValue }) => {
+  // Another tab has changed something. If it has written a chat that is being answered here, both are kept.
+  const id = store.chatIdOf(key);
+  const work = live.get(id);
+  if (newValue === null && id) return forget(id);
+  if (work) {
+    live.delete(id);
+    work.chat.id = store.newChat().id;
+    live.set(work.chat.id, work);
+    store.remember("open", chat.id);
+  } else if (id === chat.id) {
+    chat = store.savedChats().find((each) => each.id === id) ?? chat;
+  }
   draw();
 });
 

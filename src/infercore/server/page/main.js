@@ -1,9 +1,10 @@
 // Switches between the views, and keeps reading the server's state.
 
 import { fetchCluster, Refusal } from "./api.js";
-import "./chat.js";
+import { focusPrompt } from "./chat.js";
 import { drawCluster } from "./cluster.js";
 import { byId, say, update } from "./dom.js";
+import "./settings.js";
 
 const READ_EVERY_MS = 1000;
 
@@ -37,5 +38,5 @@ async function watch() {
 
 addEventListener("hashchange", showView);
 showView();
-if (matchMedia("(hover: hover)").matches) byId("prompt").focus(); // a phone's keyboard would cover the page
+focusPrompt();
 watch();

@@ -57,6 +57,7 @@ function article(message, index, isLive, isLast) {
   const button = (action, label) => el("button", { type: "button", class: "quiet", "data-action": action }, label);
   const thoughts = el("details", {}, el("summary", {}, "Reasoning"), el("div", { class: "reasoning" }, message.reasoning));
   thoughts.hidden = !message.reasoning;
+  thoughts.open = byId("messages").children[index]?.querySelector("details")?.open ?? false;
   const buttons = [message.content && button("copy", "Copy"), isLast && button("retry", "Retry")];
   return el(
     "article",

@@ -7,9 +7,8 @@ const dialog = byId("settings");
 const { system } = dialog.querySelector("form").elements;
 const controls = [...dialog.querySelectorAll("input")];
 
-export let settings = savedSettings();
-
 byId("show-settings").addEventListener("click", () => {
+  const settings = savedSettings();
   system.value = settings.system;
   for (const input of controls) input.value = settings.sampling[input.name] ?? "";
   dialog.showModal();
@@ -20,7 +19,6 @@ byId("cancel-settings").addEventListener("click", () => dialog.close());
 dialog.addEventListener("submit", (event) => {
   event.preventDefault();
   const given = controls.filter((input) => input.value).map((input) => [input.name, input.valueAsNumber]);
-  settings = { system: system.value, sampling: Object.fromEntries(given) };
-  saveSettings(settings);
+  saveSettings({ system: system.value, sampling: Object.fromEntries(given) });
   dialog.close();
 });
