@@ -68,9 +68,9 @@ class Ray(ExitStack):
         sizes = [f"--node-ip-address={ip}", "--num-gpus=0", f"--object-store-memory={80 * 2**20}"]
         with (log := self._folder / f"{ip}.log").open("wb") as output:
             environment = os.environ | self.env | env | {"PYTHONUNBUFFERED": "1"}
-            process = subprocess.Popen(
-                [*host.prefix, *start, *sizes, *arguments], stdout=output, stderr=output, env=environment
-            )
+            command = [*host.prefix, *start, *sizes, *arguments]
+            # Ray cleans up by signalling process groups, so it must not share one with the tests.
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
         self.raylets.append(raylet := Raylet(process, log))
         raylet.host, raylet.ip = host, ip
         self.callback(raylet.kill)
