@@ -72,8 +72,10 @@ def test_an_interrupted_run_resumes(files, expected, fault):
     _, target, command = files
     with running(*command, "--engine-option", "delay=0.003", "--max-sequences", 2) as first:
         wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 1)
+        first.process.send_signal(signal.SIGSTOP)  # or it could finish while the other starts
         assert "Another run" in error_of(infercore(*command))
         first.process.send_signal(fault)
+        first.process.send_signal(signal.SIGCONT)
         assert first.process.wait() == (130 if fault == signal.SIGINT else -fault)
     target.write_bytes(kept := target.read_bytes()[:-9])  # as if it had died while it wrote
     assert "results already" in infercore(*command).stderr

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,7 +22,7 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr():
 def test_the_engine_and_precision_are_chosen_and_named(tiny_llama):
     done = infercore("run", "hi", "--max-tokens", 2, "--device", "cpu", env={"INFERCORE_MODEL": str(tiny_llama)})
     assert done.returncode == 0
-    assert "onnx engine (layers 0 to 3): cpu, int8" in done.stderr
+    assert re.search(r"(native|onnx) engine \(layers 0 to 3\): cpu[^,]*, int8", done.stderr)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -31,10 +31,8 @@ def test_plan_shows_what_serve_then_does_and_takes_no_node(cluster):
 def test_plan_loads_and_fetches_nothing(cluster, tiny_llama, tmp_path):
     env = {"INFERCORE_CACHE_DIR": str(tmp_path)}
     node = cluster.node("a", "--engine", "onnx", env=env)
-    assert (
-        rows(infercore("plan", "--model", tiny_llama, "--split", "1,3", *peers([node]), env=env))["a"]["LAYERS"]
-        == "1-3"
-    )
+    planned = infercore("plan", "--engine", "onnx", "--model", tiny_llama, "--split", "1,3", *peers([node]), env=env)
+    assert rows(planned)["a"]["LAYERS"] == "1-3"
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["config.json"]
 
 

@@ -42,3 +42,12 @@ def test_one_stop_string_is_not_read_as_its_letters():
 
 def test_numpy_numbers_become_plain_ones():
     assert type(SamplingParams(seed=np.int64(3)).seed) is int
+
+
+def test_params_can_be_keys_whatever_they_hold():
+    def made(bias):
+        tools = [{"type": "function", "function": {"name": "now"}}]
+        lists = {"stop": ["."], "bad_words": ["no"], "documents": [{"text": "Hi"}], "dry_sequence_breakers": [1]}
+        return SamplingParams(logit_bias={1: bias}, tools=tools, tool_choice=tools[0], **lists)
+
+    assert len({made(1), made(1), made(2), SamplingParams()}) == 3

@@ -36,7 +36,8 @@ def gpt2():
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("--model", SMOL, "--engine", "native", "--threads", 1) as started:
+    """In float32, since a model this small has near ties, which int8 settles differently on each kind of CPU."""
+    with serving("--model", SMOL, "--engine", "native", "--dtype", "float32", "--threads", 1) as started:
         yield started
 
 
@@ -47,7 +48,7 @@ def test_dry_breaks_a_loop_that_greedy_decoding_falls_into(gpt2):
         return max(n for n in range(64) if len({tokens[i : i + n] for i in range(65 - n)}) < 65 - n)
 
     assert longest_repeat() > 32
-    assert longest_repeat(dry_multiplier=0.8) < 10
+    assert longest_repeat(dry_multiplier=0.8, dry_sequence_breakers=[]) < 10  # DRY does not count across a breaker
 
 
 def test_the_repetition_penalty_is_that_of_transformers(gpt2):

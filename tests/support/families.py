@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tests.support.checkpoints import BOS, EOS, LLAMA, VOCABULARY, write_tokenizer
 
-ENGINES = ("onnx", "native", "torch", "mlx")
+ENGINES = ("native", "onnx", "torch", "mlx")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ FAMILIES = {
         "GPT-2",
         _LIKE_GPT2,
         {"plain": {}, "unscaled": {"scale_attn_weights": False, "n_inner": 80, "activation_function": "relu"}},
-        "distilgpt2, on onnx and torch",
+        "distilgpt2, on all but mlx",
     ),
     "codegen": Family(
         "CodeGen", _LIKE_GPT2 | {"n_embd": 256, "n_head": 8, "n_inner": 64}, {"partial": {"rotary_dim": 16}}

@@ -121,7 +121,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     banned_token_ids: Sequence[int] = ()
     bad_words: Sequence[str] = ()
     dry_multiplier: float = 0.0
@@ -129,19 +129,19 @@ class SamplingParams:
     dry_allowed_length: int = 2
     dry_range: int = 1024
     dry_sequence_breakers: Sequence[str | int] = ("\n", ":", '"', "*")
-    logit_processors: Mapping[str, Any] = field(default_factory=dict)
+    logit_processors: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
-    response_format: Mapping[str, Any] | None = None
+    response_format: Mapping[str, Any] | None = field(default=None, hash=False)
     regex: str | None = None
     choices: Sequence[str] = ()
-    tools: Sequence[Mapping[str, Any]] = ()
-    tool_choice: str | Mapping[str, Any] = "auto"
+    tools: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
+    tool_choice: str | Mapping[str, Any] = field(default="auto", hash=False)
     parallel_tool_calls: bool = True
 
-    documents: Sequence[str | Sequence[int] | Mapping[str, str]] = ()
+    documents: Sequence[str | Sequence[int] | Mapping[str, str]] = field(default=(), hash=False)
     suffix: str | None = None
     add_bos: bool | None = None
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     continue_final_message: bool = False
 
     def __post_init__(self) -> None:
