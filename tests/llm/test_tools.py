@@ -82,7 +82,7 @@ def test_the_default_prompt_suits_a_template_with_no_system_role_and_strict_turn
     with opened(write_with(tmp_path, PLAIN.replace("[{{", check + "[{{"))) as llm:
         prompt = prompt_of(llm, [*HISTORY, {"role": "user", "content": "And?"}], tools=TOOLS)
     assert prompt.startswith("[user]You can call these functions")
-    assert prompt.endswith("Function result: Sunny.\n\nAnd?[assistant]")
+    assert prompt.endswith("Here is what came back: Sunny.\n\nAnd?[assistant]")
 
 
 @pytest.mark.parametrize("is_special", [True, False])

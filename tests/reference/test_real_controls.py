@@ -36,7 +36,7 @@ def gpt2():
 
 @pytest.fixture(scope="module")
 def server():
-    """In float32, since a model this small has near ties, which int8 settles differently on each kind of CPU."""
+    """In float32, since int8 can settle a near tie differently on each kind of CPU."""
     with serving("--model", SMOL, "--engine", "native", "--dtype", "float32", "--threads", 1) as started:
         yield started
 
@@ -90,9 +90,10 @@ def test_a_hundred_seeds_give_a_hundred_valid_objects():
     assert len({result.text for result in results}) > 50
 
 
-@pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
-def test_the_official_clients_complete_a_round_trip(server, streams):
-    shared = {"model": SMOL, "max_tokens": 80}
+@pytest.mark.parametrize(("streams", "sky"), [(False, "snowing"), (True, "sunny")], ids=["whole", "streamed"])
+def test_the_official_clients_complete_a_round_trip(server, streams, sky):
+    """Left free, a model this small repeats its call. So it reports in a schema, and must pick what it was told."""
+    shared, report = {"model": SMOL, "max_tokens": 80}, record(weather={"enum": ["raining", "snowing", "sunny"]})
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
 
         def chat(messages, **fields):
@@ -105,8 +106,9 @@ def test_the_official_clients_complete_a_round_trip(server, streams):
         message = chat([QUESTION], tools=[strict], tool_choice="required", parallel_tool_calls=False)
         (call,) = message.tool_calls
         assert json.loads(call.function.arguments) == {"city": "Oslo"}
-        result = {"role": "tool", "tool_call_id": call.id, "content": "It is snowing in Oslo."}
-        assert "snow" in chat([QUESTION, message, result], stop=".").content.lower()
+        result = {"role": "tool", "tool_call_id": call.id, "content": f"It is {sky} in Oslo."}
+        layout = {"type": "json_schema", "json_schema": {"name": "report", "schema": report}}
+        assert json.loads(chat([QUESTION, message, result], response_format=layout).content) == {"weather": sky}
     with anthropic.Anthropic(base_url=server.url, api_key="none") as claude:
 
         def say(messages, **fields):
@@ -120,4 +122,5 @@ def test_the_official_clients_complete_a_round_trip(server, streams):
         assert use.input == {"city": "Oslo"}
         answered = [{"type": "tool_result", "tool_use_id": use.id, "content": result["content"]}]
         turns = [QUESTION, {"role": "assistant", "content": [use]}, {"role": "user", "content": answered}]
-        assert "snow" in say(turns, stop_sequences=["."])[0].text.lower()
+        (answer,) = say(turns, output_config={"format": {"type": "json_schema", "schema": report}})
+        assert json.loads(answer.text) == {"weather": sky}

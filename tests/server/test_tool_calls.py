@@ -17,7 +17,8 @@ EXPECTED = [("weather", {"city": "Oslo"}), ("clock", {})]
 # What the model must be given once the calls have been answered.
 HISTORY = (
     f"user: {QUESTION['content']}\nassistant: One moment.\n<tool_call>{CALLS}</tool_call>\n"
-    "user: Function result: Rain\nFunction result: Noon\nassistant:"
+    "user: Here is what came back: Rain\nHere is what came back: Noon\n\n"
+    "If that is enough, write a short reply in plain English (or in the language of my question).\nassistant:"
 )
 RESULTS = ("Rain", "Noon")
 

@@ -22,6 +22,9 @@ _TOOL_PROMPT = """You can call these functions:
 If the question needs them, reply in exactly this form, with one object for each call and no other text:
 <tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
 If it needs none of them, or you have been given their results, answer in plain words."""
+_RESULT = "Here is what came back: {}"
+# Without this, a small model copies its last turn and calls the function again.
+_AFTER_RESULTS = "If that is enough, write a short reply in plain English (or in the language of my question)."
 _BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}  # some templates need both
 
 
@@ -100,7 +103,7 @@ def _calls_as_text(chat: _Chat, tool_format: ToolFormat) -> _Chat:
     follows_results = False
     for is_result, group in groupby(chat, lambda message: message["role"] == "tool"):
         if is_result:
-            results = "\n".join(f"Function result: {message['content']}" for message in group)
+            results = "\n".join(_RESULT.format(message["content"]) for message in group)
             plain.append({"role": "user", "content": results})
             follows_results = True
             continue
@@ -113,6 +116,8 @@ def _calls_as_text(chat: _Chat, tool_format: ToolFormat) -> _Chat:
             else:
                 plain.append(message)
             follows_results = False
+    if follows_results:
+        plain[-1]["content"] += f"\n\n{_AFTER_RESULTS}"
     return plain
 
 
