@@ -20,8 +20,8 @@ LAYERS = 32
 CLUSTER = "infercore, two nodes"
 
 
-def start_ours(stack: ExitStack, first: int) -> dict[str, list[Client]]:
-    one_thread = ("--engine", "native", "--threads", 1)
+def start_ours(stack: ExitStack, first: int, engine: str) -> dict[str, list[Client]]:
+    one_thread = ("--engine", engine, "--threads", 1)
     serve = (*INFERCORE, "serve", "--model", MODEL, "--quantize", "int8", "--no-speculate", *one_thread)
     peer = stack.enter_context(node(*one_thread)).address
     apart = [stack.enter_context(server(*serve)) for _ in range(2)]
@@ -60,6 +60,7 @@ def start_theirs(stack: ExitStack, first: int, programs: Path, gguf: Path) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=18, help="layers on the first node; the second has the head too")
+    parser.add_argument("--engine", default="native")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--runs", type=int, default=9)
@@ -68,7 +69,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ[VARIABLE] = new_token()  # so that the links are TLS, as between machines
     with ExitStack() as stack:
-        clients = start_ours(stack, options.first)
+        clients = start_ours(stack, options.first, options.engine)
         if not options.no_peer:
             options.work.mkdir(parents=True, exist_ok=True)
             gguf = llama_cpp.quantized(programs := llama_cpp.build(options.work), MODEL, "Q8_0", options.work)
