@@ -123,6 +123,7 @@ def test_a_history_with_tool_calls_is_accepted(http):
         {"role": "developer", "content": "Be brief."},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "42"},
+        {"role": "user", "content": "And?"},
     ]
     assert answer(http, messages=messages)
 
