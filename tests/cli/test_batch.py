@@ -67,16 +67,8 @@ def test_bad_lines_are_reported_by_number_and_the_rest_go_on(files):
     assert [len(choice["logprobs"]) for choice in last["choices"]] == [3, 3]
 
 
-@pytest.fixture
-def interrupts():
-    """A shell starts background jobs with SIGINT ignored, and a command would inherit that from the tests."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.parametrize("fault", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_resumes(files, expected, fault, interrupts):
+def test_an_interrupted_run_resumes(files, expected, fault):
     _, target, command = files
     with running(*command, "--engine-option", "delay=0.003", "--max-sequences", 2) as first:
         wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 1)

@@ -100,8 +100,6 @@ class TestInATerminal:
 
         def start(*arguments):
             streams = {"stdin": theirs, "stdout": theirs, "stderr": subprocess.DEVNULL}
-            # A shell's background job inherits an ignored SIGINT.
-            streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
             processes.append(subprocess.Popen([*COMMAND, *arguments], env=os.environ | {"TERM": "dumb"}, **streams))
             os.close(theirs)  # so that a read fails, and does not hang, if the process dies
             return processes[0], lambda keys: os.write(ours, keys.encode()), until
