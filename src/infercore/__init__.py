@@ -28,9 +28,9 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from infercore.engine import EngineConfig, TunedEngine
+    from infercore.frontend import Choice, Delta, Generation, Result, Score, ToolCall, Usage
     from infercore.llm import LLM, AsyncLLM
     from infercore.plugins import EngineSpec, hookimpl
-    from infercore.runtime import Choice, Delta, Generation, Result, Score, ToolCall, Usage
     from infercore.sampling import LogitProcessor
 
 __version__ = "0.1.0"
@@ -78,7 +78,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         # Names are imported on first use, so that `infercore --help` does not wait for numpy.
         if name in __all__:
-            for package in ("contract", "sampling", "engine", "plugins", "runtime", "llm"):
+            for package in ("contract", "sampling", "engine", "plugins", "frontend", "llm"):
                 module = import_module(f"infercore.{package}")
                 if name in module.__all__:
                     return getattr(module, name)

@@ -11,8 +11,8 @@ import pytest
 import infercore_dummy
 from infercore import AsyncLLM, ConfigError, EngineError, SamplingParams, hookimpl
 from infercore.cluster.head import member, route, supervisor
+from infercore.cluster.node.admission import Lender
 from infercore.cluster.node.lifetime import lend
-from infercore.cluster.node.terms import Lender
 from infercore.engine import machine
 from infercore.llm.options import Options
 from infercore.partitioning import Share, Strategy

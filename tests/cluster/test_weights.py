@@ -10,8 +10,8 @@ from safetensors import safe_open
 
 from infercore import LLM, SamplingParams
 from infercore.cluster.errors import NodeError
-from infercore.cluster.weights.library import Library
 from infercore.cluster.weights.origins import PIECE_BYTES, HeadOrigin
+from infercore.cluster.weights.weight_server import Library
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.models import Checkpoint
 from tests.support.checkpoints import write_checkpoint

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from infercore import LLM, RequestError, SamplingParams
-from infercore.text.constraints import matching
+from infercore.frontend.constraints import matching
 from tests.support.engines import Stateful, until
 
 PAIR = {

@@ -1,7 +1,7 @@
 import pytest
 
 from infercore import LLM, ConfigError, RequestError, SamplingParams
-from infercore.text.bytewise import ByteTokenizer
+from infercore.tokenization.bytewise import ByteTokenizer
 from tests.support.checkpoints import edit_json, write_checkpoint
 
 MESSAGES, NOTHING = [{"role": "user", "content": "é"}], SamplingParams(max_tokens=0)

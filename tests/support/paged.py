@@ -1,4 +1,4 @@
-"""The torch engine's CUDA path where there may be no GPU: twins for the kernels, and a stand-in for CUDA graphs."""
+"""The torch engine's CUDA path where there may be no GPU: reference for the kernels, and a stand-in for CUDA graphs."""
 
 from dataclasses import replace
 
@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import infercore_torch
-from infercore_torch.choosing import create_engine
-from infercore_torch.kernels import twins
+from infercore_torch.factory import create_engine
+from infercore_torch.kernels import reference
 from infercore_torch.paged.engine import PagedEngine
 from infercore_torch.precision import choose_precision
 from tests.support.engines import registry_of
@@ -62,7 +62,7 @@ def create_paged(config):
         return create_engine(config)
     cpu = torch.device("cpu")
     precision = choose_precision(cpu, config.dtype, config.quantize, "float32")
-    return PagedEngine(config, cpu, precision, twins, TapeRecorder)
+    return PagedEngine(config, cpu, precision, reference, TapeRecorder)
 
 
 def paged_registry():

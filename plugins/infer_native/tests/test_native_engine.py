@@ -13,7 +13,7 @@ from infercore.llm import EngineFactory
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Piece, rigged
 from infercore_native.cache import KVCache
-from infercore_native.compiling import find_toolchain, load_kernels
+from infercore_native.toolchain import find_toolchain, load_kernels
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import error_of, infercore
 

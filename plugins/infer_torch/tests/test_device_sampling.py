@@ -8,7 +8,7 @@ import torch
 
 from infercore import EngineError, Row, RowOutput, SamplerSettings
 from infercore.sampling import NumpySampler
-from infercore_torch.kernels import twins
+from infercore_torch.kernels import reference
 from infercore_torch.paged.answers import Answers
 from infercore_torch.paged.sampling import draw
 
@@ -42,7 +42,9 @@ def test_every_mix_of_controls_draws_the_hosts_token(fused, dtype, together):
     if together:
         assert draw(logits, samplers, fused)[0].tolist() == expected
     else:
-        assert [int(draw(row[None], [own], twins)[0]) for row, own in zip(logits, samplers, strict=True)] == expected
+        assert [
+            int(draw(row[None], [own], reference)[0]) for row, own in zip(logits, samplers, strict=True)
+        ] == expected
     assert (np.array(expected) != logits.argmax(1).cpu().numpy()).sum() > 20
 
 
@@ -71,7 +73,7 @@ def test_scores_and_log_probabilities_are_the_hosts(fused):
 def test_a_broken_logit_is_an_error_and_reads_nothing_out_of_bounds(kernel_device, settings, logit):
     logits = torch.zeros(1, 50, device=kernel_device)
     logits[0, 7] = logit
-    answers = Answers([Row("a", 0, 1, NumpySampler(settings))], logits, twins)
+    answers = Answers([Row("a", 0, 1, NumpySampler(settings))], logits, reference)
     assert 0 <= int(answers.tokens) < 50
     with pytest.raises(EngineError, match=f"logit of {logit}"):
         answers.read()

@@ -14,7 +14,7 @@ from infercore.models import AttentionSpec, MlpSpec, NormSpec
 from infercore.sampling import noise_key
 from infercore.sampling.noise import gumbel_noise
 from infercore_torch.arena import Arena
-from infercore_torch.kernels import PAGE_SIZE, Layout, twins
+from infercore_torch.kernels import PAGE_SIZE, Layout, reference
 from infercore_torch.packing import pack
 from infercore_torch.weights import Norm
 
@@ -40,7 +40,7 @@ def test_norm_with_residual(fused, dtype, kind, width, has_update):
     norm = Norm(NormSpec(kind, 0.1), torch.randn(width), torch.randn(width) if kind == "layer" else None, dtype)
     residual, update = torch.randn(3, width) + 1, torch.randn(3, width).to(dtype) if has_update else None
     expected_residual = residual.clone()
-    assert_close(fused.add_norm(residual, update, norm), twins.add_norm(expected_residual, update, norm))
+    assert_close(fused.add_norm(residual, update, norm), reference.add_norm(expected_residual, update, norm))
     assert_close(residual, expected_residual)
 
 
@@ -50,7 +50,7 @@ def test_activation(fused, dtype, activation, gated):
     mlp = MlpSpec(size=1100, activation=activation, gated=gated)
     x = (3 * torch.randn(2, 1100 * (1 + gated))).to(dtype)
     x[0, :2] = torch.tensor([-300, 300])
-    assert_close(fused.activate(x, mlp), twins.activate(x.clone(), mlp))
+    assert_close(fused.activate(x, mlp), reference.activate(x.clone(), mlp))
 
 
 def lay_out(rows, tile_size):
@@ -95,11 +95,11 @@ def test_rotary_with_the_cache_write_and_then_attention(fused, dtype, batch, hea
     rotary = torch.stack((angles.cos(), angles.sin()), 1) if turned else None
     qkv = torch.randn(len(layout.places), spec.query_size + 2 * spec.kv_size).to(dtype)
     expected_qkv, expected_cache = qkv.clone(), cache.clone()
-    twins.rotate_and_store(expected_qkv, expected_cache, layout, rotary, spec)
+    reference.rotate_and_store(expected_qkv, expected_cache, layout, rotary, spec)
     fused.rotate_and_store(qkv, cache, layout, rotary, spec)
     assert_close(qkv[:, : spec.query_size], expected_qkv[:, : spec.query_size])
     assert_close(cache, expected_cache)
-    expected = twins.attend(qkv, cache, layout, spec)
+    expected = reference.attend(qkv, cache, layout, spec)
     assert expected.isfinite().all()
     assert_close(fused.attend(qkv, cache, layout, spec), expected)
 
@@ -109,7 +109,7 @@ def test_rotary_with_the_cache_write_and_then_attention(fused, dtype, batch, hea
 def test_packed_product(fused, kernel_device, dtype, bits, rows, outputs, inputs):
     weights = np.random.default_rng(0).normal(0, inputs**-0.5, (outputs, inputs))
     matrix, x = pack(weights, bits, dtype, Arena(torch.device(kernel_device))), torch.randn(rows, inputs).to(dtype)
-    assert_close(fused.multiply(matrix, x), twins.multiply(matrix, x))
+    assert_close(fused.multiply(matrix, x), reference.multiply(matrix, x))
 
 
 def test_noise_is_the_core_samplers(fused):
@@ -118,7 +118,7 @@ def test_noise_is_the_core_samplers(fused):
     logits, floors = torch.randn(3, 70_000), torch.tensor([-torch.inf, 0, 1])
     noise = torch.tensor(np.stack([gumbel_noise(*counter, np.arange(70_000)) for counter in counters]))
     expected = torch.where(logits >= floors[:, None], logits + noise, -torch.inf)
-    assert_close(twins.perturb(logits, floors, keys), expected)
+    assert_close(reference.perturb(logits, floors, keys), expected)
     assert_close(fused.perturb(logits, floors, keys), expected)
 
 

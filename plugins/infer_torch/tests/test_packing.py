@@ -6,10 +6,10 @@ from torch.nn import functional
 
 from infercore.models import quantize
 from infercore_torch.arena import Arena
-from infercore_torch.bags import Bags
-from infercore_torch.kernels import twins
+from infercore_torch.fbgemm import Bags
+from infercore_torch.kernels import reference
+from infercore_torch.matmul import dense_product, packed_product, unpadded
 from infercore_torch.packing import pack, place
-from infercore_torch.products import dense_product, packed_product, unpadded
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ def normal(*shape):
 
 
 def unpacked(matrix):
-    return twins.multiply(matrix, torch.eye(matrix.inputs, device=matrix.codes.device)).T
+    return reference.multiply(matrix, torch.eye(matrix.inputs, device=matrix.codes.device)).T
 
 
 def relative_error(actual, expected):

@@ -14,7 +14,7 @@ from infercore import LLM, ConfigError, EngineError, SamplingParams, Shard
 from infercore.models import Checkpoint
 from infercore.plugins import Registry
 from infercore.plugins.choice import Wishes, best_engine
-from infercore_torch import choosing, devices
+from infercore_torch import devices, factory
 from infercore_torch.decoder import Decoder
 from infercore_torch.plain import PlainEngine
 from infercore_torch.precision import choose_precision
@@ -134,7 +134,7 @@ def test_too_little_memory_is_refused_before_loading(load, tiny_llama):
 
 
 async def test_bad_ids_and_states_never_reach_the_device(config, device):
-    first, second = choosing.create_engine(config(device=device)), choosing.create_engine(config(device=device))
+    first, second = factory.create_engine(config(device=device)), factory.create_engine(config(device=device))
     for ids in ([[VOCABULARY]], [[-1]]):
         with pytest.raises(EngineError, match="from 0 to 257"):
             await first.infer_tensor("a", Shard("m", 0, 1, 4), np.array(ids))
@@ -169,12 +169,12 @@ def test_a_gpu_without_triton_takes_the_plain_path_unless_it_needs_packed_kernel
     monkeypatch.setattr(devices, "resolve", lambda _: torch.device("cuda", 0))
     monkeypatch.setitem(sys.modules, "triton", None)
     with caplog.at_level(logging.WARNING):
-        assert isinstance(choosing.create_engine(config(dtype="float16")), PlainEngine)
+        assert isinstance(factory.create_engine(config(dtype="float16")), PlainEngine)
     assert "plain path" in caplog.text
     with pytest.raises(EngineError, match="Triton kernels cannot run on cuda:0"):
-        choosing.create_engine(config(dtype="float16", quantize="int4"))
+        factory.create_engine(config(dtype="float16", quantize="int4"))
     with pytest.raises(ConfigError, match="int8 needs the Triton kernels"):
-        choosing.create_engine(config(dtype="float16", quantize="int8", options={"kernels": "torch"}))
+        factory.create_engine(config(dtype="float16", quantize="int8", options={"kernels": "torch"}))
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ def plan(settings: dict[str, Any]) -> None:
     import asyncio
 
     from infercore.cluster.head.preview import preview
-    from infercore.llm.choosing import place
-    from infercore.llm.heading import setup_of
+    from infercore.llm.cluster import setup_of
     from infercore.llm.options import Options
+    from infercore.llm.placement import place
 
     model = settings.pop("model", None)
     options = Options(**settings)

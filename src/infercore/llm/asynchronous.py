@@ -10,20 +10,20 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from infercore.contract import ConfigError, Message, RequestError, SamplingParams, Tokenizer, UnavailableError, checks
-from infercore.llm.choosing import Placement, place
-from infercore.llm.drafting import load_draft
+from infercore.frontend.generation import Generation
+from infercore.frontend.input_processor import Order
+from infercore.frontend.meter import Meter
+from infercore.frontend.pieces import paced, spelt_out
+from infercore.frontend.prompts import Prompt
+from infercore.frontend.results import Delta, Result, Score, score_of
+from infercore.llm.draft_model import load_draft
 from infercore.llm.loaded import LoadedModel
-from infercore.llm.loading import load
+from infercore.llm.local import load
 from infercore.llm.options import Options
+from infercore.llm.placement import Placement, place
 from infercore.llm.status import alone, combined
 from infercore.runtime.driver import Driver
-from infercore.runtime.generation import Generation
-from infercore.runtime.intake import Order
-from infercore.runtime.meter import Meter
-from infercore.runtime.prompts import Prompt
-from infercore.runtime.results import Delta, Result, Score, score_of
 from infercore.runtime.speculation.policy import Speculation
-from infercore.text.pieces import paced, spelt_out
 
 if TYPE_CHECKING:
     from infercore.cluster.head.replicas import Replicas
@@ -198,7 +198,7 @@ class AsyncLLM:
     async def _load_stages(self, placement: Placement) -> LoadedModel:
         if not self._options.has_nodes:
             return await load(placement, self._options, self._resources)
-        from infercore.llm.heading import load_cluster
+        from infercore.llm.cluster import load_cluster
 
         return await load_cluster(placement, self._options, self._resources, partial(setattr, self, "_cluster"))
 

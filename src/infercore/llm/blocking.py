@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
 from typing import Any, TypeVar
 
 from infercore.contract import Message, SamplingParams, UnavailableError
+from infercore.frontend.prompts import Prompt
+from infercore.frontend.results import Delta, Result, Score
 from infercore.llm.asynchronous import AsyncLLM, Params
-from infercore.runtime.prompts import Prompt
-from infercore.runtime.results import Delta, Result, Score
 
 _Result = TypeVar("_Result")
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from infercore.contract import ConfigError, Costs, InferenceEngine, Shard
-from infercore.llm.choosing import place
 from infercore.llm.options import Options
-from infercore.runtime.survey import survey
+from infercore.llm.placement import place
+from infercore.plugins.survey import survey
 
 
 class EngineFactory:

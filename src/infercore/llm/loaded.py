@@ -4,15 +4,15 @@ import asyncio
 from dataclasses import dataclass, replace
 
 from infercore.contract import ModelInfo, SamplingParams, Tokenizer
-from infercore.llm.choosing import Placement
+from infercore.frontend.input_processor import Intake, Order
+from infercore.frontend.prompts import Prompt
+from infercore.llm.placement import Placement
 from infercore.models import Checkpoint
 from infercore.runtime.fleet import Fleet
-from infercore.runtime.intake import Intake, Order
-from infercore.runtime.prompts import Prompt
 from infercore.runtime.stage import Stage
 from infercore.sampling.defaults import read_defaults
-from infercore.text.borrowed import EngineTokenizer
-from infercore.text.template import ChatTemplate
+from infercore.tokenization.engine import EngineTokenizer
+from infercore.tokenization.template import ChatTemplate
 
 
 @dataclass(frozen=True, kw_only=True)

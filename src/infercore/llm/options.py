@@ -9,7 +9,7 @@ from infercore.contract import ConfigError
 from infercore.engine import machine
 from infercore.engine.sizes import parse_size
 from infercore.plugins import Registry
-from infercore.runtime.lending import MAX_SEQUENCES, Lending
+from infercore.plugins.configs import MAX_SEQUENCES, Lending
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

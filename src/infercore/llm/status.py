@@ -5,9 +5,9 @@ from typing import Any
 import psutil
 
 from infercore.engine import machine
+from infercore.frontend.meter import BOUNDS_S, Durations, Meter
 from infercore.llm.loaded import LoadedModel
 from infercore.llm.options import Options
-from infercore.runtime.meter import BOUNDS_S, Durations, Meter
 from infercore.runtime.stage import LOCAL
 
 _COUNTS = ("running", "waiting", "recoveries", "preemptions", "drafted_tokens", "accepted_tokens")

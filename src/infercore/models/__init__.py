@@ -5,7 +5,7 @@ from infercore.models.config import Config
 from infercore.models.names import Stored, WeightNames
 from infercore.models.packed import PackedMatrix
 from infercore.models.quantization import QuantizedMatrix, level_outliers, quantize
-from infercore.models.rotary import Rotary
+from infercore.models.rope import Rotary
 from infercore.models.spec import AttentionSpec, DecoderSpec, ExpertsSpec, Family, MlpSpec, NormSpec
 from infercore.models.weights import Affine, DecoderWeights
 

@@ -17,8 +17,8 @@ from infercore.models.spec import DecoderSpec, Family
 from infercore.models.tensors import TensorReader
 from infercore.models.vocabulary import read_tokenizer
 from infercore.models.weights import DecoderWeights
-from infercore.text.huggingface import HuggingFaceTokenizer
-from infercore.text.numbers import NumberTokenizer
+from infercore.tokenization.huggingface import HuggingFaceTokenizer
+from infercore.tokenization.numbers import NumberTokenizer
 
 
 class Checkpoint:

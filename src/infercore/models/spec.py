@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from infercore.contract import Shard
 from infercore.models.config import Config
 from infercore.models.names import WeightNames
-from infercore.models.rotary import Rotary
+from infercore.models.rope import Rotary
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 

@@ -9,7 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from infercore.contract import ConfigError, ModelError
 from infercore.models.source import MERGES, TOKENIZER, TOOL_TEMPLATE, VOCABULARY, read_json
-from infercore.text.huggingface import HuggingFaceTokenizer
+from infercore.tokenization.huggingface import HuggingFaceTokenizer
 
 _MAX_TEMPLATE_BYTES = 2**20
 _END_OF_TEXT = "<|endoftext|>"

@@ -18,9 +18,8 @@ from infercore.contract import (
 )
 from infercore.runtime.driver import Driver
 from infercore.runtime.pipeline import LocalPipeline
-from infercore.runtime.results import FinishReason
 from infercore.runtime.scheduler import Limits
-from infercore.runtime.sequence import Progress, Sequence
+from infercore.runtime.sequence import FinishReason, Progress, Sequence
 
 logger = logging.getLogger(__name__)
 

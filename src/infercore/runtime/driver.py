@@ -9,7 +9,7 @@ from infercore.contract import EngineError, UnavailableError
 from infercore.runtime.pipeline import Pipeline
 from infercore.runtime.scheduler import Limits, Plan, Scheduler
 from infercore.runtime.sequence import Progress, Sequence
-from infercore.runtime.speculation.model import DraftModel
+from infercore.runtime.speculation.draft_model import DraftModel
 
 logger = logging.getLogger(__name__)
 

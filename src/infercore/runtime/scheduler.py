@@ -4,9 +4,8 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from infercore.contract import Fork, OverloadedError, RequestError, Row, RowOutput, UnavailableError
-from infercore.runtime.accounts import CacheAccounts
-from infercore.runtime.results import FinishReason
-from infercore.runtime.sequence import Progress, Sequence
+from infercore.runtime.cache_manager import CacheAccounts
+from infercore.runtime.sequence import FinishReason, Progress, Sequence
 from infercore.runtime.speculation.policy import MAX_DRAFTS, Drafter, Load, Speculation
 from infercore.sampling import NumpySampler
 

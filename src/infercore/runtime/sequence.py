@@ -2,11 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeAlias
 
 from infercore.contract import RequestError, RowOutput, SamplerSettings, TokenLogprob
-from infercore.runtime.guide import Guide
-from infercore.runtime.results import FinishReason
 from infercore.runtime.speculation.policy import Drafter
+from infercore.sampling import Steering
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+
+class Steerer(Protocol):
+    """What the scheduler needs of a sequence's penalties, biases and grammar."""
+
+    @property
+    def steering(self) -> Steering | None:
+        """For the next token. None leaves it to the plain sampler."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the grammar allows nothing more."""
+
+    def accept(self, token: int) -> None:
+        """Move past a token of the answer. It raises a RequestError if the request then allows no other."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +59,7 @@ class Sequence:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     scored: int = 0
-    guide: Guide | None = None
+    guide: Steerer | None = None
 
     prompt_length: int = field(init=False)
     cached: int = field(init=False, default=0)

@@ -17,10 +17,10 @@ from infercore.contract import InfercoreError
 from infercore.llm import AsyncLLM
 from infercore.server import editors, megatron, metrics, openapi, page, state, tokens
 from infercore.server.access import Access
+from infercore.server.access_log import Journal
 from infercore.server.anthropic import messages
 from infercore.server.bodies import parse
 from infercore.server.errors import error_response, json_response
-from infercore.server.journal import Journal
 from infercore.server.openai import chat, completions, models, responses
 from infercore.server.reading import read_json
 from infercore.server.routes import Operation, Service

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 
 from infercore.contract import RequestError, SamplingParams
 from infercore.contract.params import CONTROLS, SHAPES
-from infercore.runtime import Generation
+from infercore.frontend import Generation
 
 _Body = TypeVar("_Body", bound="Body")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from starlette.requests import Request
 
+from infercore.frontend.infill import find_infill
 from infercore.server.openai.completions import REPLY, CompletionRequest, complete
 from infercore.server.replies import Reply
 from infercore.server.routes import Operation, Service, presented_keys
-from infercore.text.infill import find_infill
 
 _REFRESH_S = 900
 

@@ -8,10 +8,10 @@ from pydantic import Field, SkipValidation
 
 from infercore.contract import RequestError, checks
 from infercore.contract.params import MAX_CHOICES
+from infercore.frontend.pieces import token_texts
 from infercore.server.bodies import Body, Count
 from infercore.server.replies import Reply, finite
 from infercore.server.routes import Operation, Service
-from infercore.text.pieces import token_texts
 
 
 class MegatronRequest(Body):

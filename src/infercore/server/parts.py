@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
-from infercore.runtime import Delta, Generation, ToolCall
+from infercore.frontend import Delta, Generation, ToolCall
 
 
 @dataclass

@@ -13,9 +13,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from infercore.contract import InfercoreError
-from infercore.runtime import Generation
+from infercore.frontend import Generation
+from infercore.server.access_log import GENERATION
 from infercore.server.errors import describe, json_response
-from infercore.server.journal import GENERATION
 
 logger = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ def _create(config: EngineConfig) -> InferenceEngine:
 
 def _devices() -> list[str]:
     from infercore.engine import cache_dir
-    from infercore_native.compiling import find_toolchain, load_kernels
+    from infercore_native.toolchain import find_toolchain, load_kernels
 
     load_kernels(find_toolchain("best"), cache_dir() / "native")  # if this fails, another engine is chosen
     return ["cpu"]

@@ -8,11 +8,11 @@ from infercore import Batch, Capabilities, EngineConfig, Shard, TunedEngine
 from infercore.contract import Array, Costs
 from infercore.engine import Embeddings, Store
 from infercore_native.cache import KVCache
-from infercore_native.compiling import find_toolchain, load_kernels
 from infercore_native.convert import Converter
 from infercore_native.decoder import Decoder, workspace_widths
 from infercore_native.layout import FORMAT_VERSION, Part, rounded_up
 from infercore_native.structures import FLOAT_BITS, PAGE
+from infercore_native.toolchain import find_toolchain, load_kernels
 
 logger = logging.getLogger("infercore.native")
 

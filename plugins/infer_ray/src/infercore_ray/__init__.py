@@ -6,7 +6,7 @@ from importlib import import_module
 
 from infercore import hookimpl
 from infercore.plugins import Launch, Launcher
-from infercore_ray.wishes import OPTIONS, Wishes
+from infercore_ray.resources import OPTIONS, Wishes
 
 __all__: list[str] = []
 
@@ -22,5 +22,5 @@ async def _run(launch: Launch) -> None:
     wishes = Wishes.of(launch)
     # Ray reads this as it loads. It would otherwise answer the server's SIGTERM with a stack dump.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
-    launching = await asyncio.to_thread(import_module, "infercore_ray.launching")
+    launching = await asyncio.to_thread(import_module, "infercore_ray.launcher")
     await launching.run(launch, wishes)

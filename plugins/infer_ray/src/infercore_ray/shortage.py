@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from infercore.plugins import Launch
-from infercore_ray.wishes import Wishes
+from infercore_ray.resources import Wishes
 
 
 def explain(launch: Launch, wishes: Wishes, machines: Sequence[Mapping[str, float]], free: Mapping[str, float]) -> str:

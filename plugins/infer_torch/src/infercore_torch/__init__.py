@@ -42,7 +42,7 @@ def _convert(arguments: list[str]) -> None:
 
 
 def _create(config: EngineConfig) -> InferenceEngine:
-    from infercore_torch.choosing import create_engine
+    from infercore_torch.factory import create_engine
 
     return create_engine(config)
 

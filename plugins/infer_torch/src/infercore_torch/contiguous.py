@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from infercore import Row
 from infercore_torch.attentions import Attention
 from infercore_torch.decoder import Attend
-from infercore_torch.kernels.twins import rotation
+from infercore_torch.kernels.reference import rotation
 
 GROWTH = 64
 """A cache grows by this many positions. Copying it that often costs little beside reading it for every token."""

@@ -16,9 +16,9 @@ from infercore_torch.arena import Arena
 from infercore_torch.attentions import Attention, attentions_of
 from infercore_torch.decoder import Decoder
 from infercore_torch.kernels import Kernels
+from infercore_torch.matmul import Product
 from infercore_torch.packing import Packed
 from infercore_torch.precision import Precision
-from infercore_torch.products import Product
 from infercore_torch.weights import Loader
 
 _Result = TypeVar("_Result")

@@ -12,10 +12,10 @@ from infercore.contract import Array
 from infercore_torch.attentions import Attention
 from infercore_torch.contiguous import GROWTH, ContiguousCache
 from infercore_torch.engine import TorchEngine
-from infercore_torch.kernels import twins
+from infercore_torch.kernels import reference
+from infercore_torch.matmul import Product, packed_product
 from infercore_torch.packing import Packed
 from infercore_torch.precision import Precision
-from infercore_torch.products import Product, packed_product
 
 # Not cuDNN, which makes a new plan for each length, and so for each token.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -25,7 +25,7 @@ class PlainEngine(TorchEngine):
     _cache: ContiguousCache
 
     def __init__(self, config: EngineConfig, device: torch.device, precision: Precision) -> None:
-        super().__init__(config, device, precision, twins)
+        super().__init__(config, device, precision, reference)
         self.prefill_chunk = 256  # the attention's mask and scores grow with it
         if device.type == "cpu":  # its attention is several times faster in float32, which is worth the larger cache
             self.cache_dtype = torch.float32

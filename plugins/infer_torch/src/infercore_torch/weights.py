@@ -12,11 +12,11 @@ from torch import Tensor
 from infercore import Shard
 from infercore.models import Checkpoint, NormSpec
 from infercore_torch.arena import Arena
-from infercore_torch.bags import Bags
 from infercore_torch.devices import return_unused_memory
+from infercore_torch.fbgemm import Bags
+from infercore_torch.matmul import Product, dense_product, unpadded
 from infercore_torch.packing import Packed, pack, place
 from infercore_torch.precision import Precision
-from infercore_torch.products import Product, dense_product, unpadded
 
 _Matrix: TypeAlias = Tensor | Packed | Bags
 

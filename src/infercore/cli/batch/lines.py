@@ -9,7 +9,7 @@ from typing import Any
 
 from infercore.cli.files import encoding_of
 from infercore.contract import RequestError, SamplingParams
-from infercore.runtime.prompts import Prompt
+from infercore.frontend.prompts import Prompt
 from infercore.server.bodies import parse
 from infercore.server.openai.chat import ChatRequest
 from infercore.server.openai.completions import CompletionRequest

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 from infercore.cli.batch.lines import Line
 from infercore.contract import ConfigError, RequestError, SamplingParams, Tokenizer, TokenLogprob
-from infercore.runtime import Choice, Result
+from infercore.frontend import Choice, Result
+from infercore.frontend.pieces import token_texts
 from infercore.server.replies import finite
-from infercore.text.pieces import token_texts
 
 VERSION = 1
 

@@ -18,7 +18,7 @@ from infercore.cluster.head.roster import MAX_PEERS, Roster
 from infercore.cluster.net.addresses import Address
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.trust import Trust, require_token
-from infercore.cluster.weights.library import Library
+from infercore.cluster.weights.weight_server import Library
 from infercore.cluster.wire import facts
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.jobs import bounds_of, encode_job
@@ -27,9 +27,9 @@ from infercore.contract import ConfigError, InfercoreError, ModelInfo, Unavailab
 from infercore.models import Checkpoint
 from infercore.partitioning import Strategy
 from infercore.plugins import EngineSpec
-from infercore.runtime.lending import Lending, Task
+from infercore.plugins.configs import Lending, Task
+from infercore.plugins.survey import Offer, survey
 from infercore.runtime.stage import LOCAL
-from infercore.runtime.survey import Offer, survey
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from infercore.cluster import tasks
 from infercore.cluster.head.member import Member
 from infercore.cluster.step import Step
-from infercore.cluster.weights.library import Library
+from infercore.cluster.weights.weight_server import Library
 from infercore.cluster.worker import Worker
 from infercore.contract import Capabilities, Shard
+from infercore.plugins.survey import Offer
 from infercore.runtime.stage import LOCAL
-from infercore.runtime.survey import Offer
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError, NodeError
 from infercore.cluster.step import Step
 from infercore.contract import Capabilities, InfercoreError, Shard
-from infercore.runtime.survey import Offer
+from infercore.plugins.survey import Offer
 
 _Result = TypeVar("_Result")
 

@@ -13,13 +13,13 @@ from infercore.cluster.net.addresses import MAX_ADDRESSES
 from infercore.cluster.net.dialing import CALL_PATIENCE_S, Connection, Dialer
 from infercore.cluster.net.transport import CLOSED, SILENT, explained, messages, send_all
 from infercore.cluster.step import Step
-from infercore.cluster.weights.library import Library
+from infercore.cluster.weights.weight_server import Library
 from infercore.cluster.wire import facts, steps
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import Capabilities, Shard
 from infercore.partitioning import Link
+from infercore.plugins.survey import Offer
 from infercore.runtime.stage import LOCAL
-from infercore.runtime.survey import Offer
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from infercore.cluster.head.remote import Remote
 from infercore.cluster.net.addresses import Address
 from infercore.cluster.net.dialing import Connection, Dialer
 from infercore.cluster.net.trust import require_token
-from infercore.cluster.weights.library import Library
+from infercore.cluster.weights.weight_server import Library
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.steps import Bounds
 from infercore.cluster.worker import MAX_STAGES

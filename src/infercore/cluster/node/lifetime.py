@@ -12,8 +12,8 @@ from infercore.cluster.net.addresses import DEFAULT_PORT, Address, reachable_at
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.transport import open_server
 from infercore.cluster.net.trust import HOW_TO_GET_ONE, VARIABLE, Trust, require_token
+from infercore.cluster.node.admission import Lender
 from infercore.cluster.node.service import Service
-from infercore.cluster.node.terms import Lender
 from infercore.cluster.wire import facts
 from infercore.cluster.wire.node_pb2_grpc import add_NodeServicer_to_server
 from infercore.contract import ConfigError

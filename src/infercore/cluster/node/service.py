@@ -15,12 +15,12 @@ from infercore.cluster.errors import NodeError, plain
 from infercore.cluster.net.addresses import MAX_ADDRESSES, Address, reachable_at
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.transport import messages, send_all
+from infercore.cluster.node.admission import Lender, Terms
 from infercore.cluster.node.session import Session
-from infercore.cluster.node.terms import Lender, Terms
 from infercore.cluster.wire import facts
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import InfercoreError
-from infercore.runtime.survey import survey
+from infercore.plugins.survey import survey
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from infercore.cluster.errors import NodeError
 from infercore.cluster.net.dialing import Dialer
+from infercore.cluster.node.admission import Terms
 from infercore.cluster.node.onward import Onward
-from infercore.cluster.node.terms import Terms
 from infercore.cluster.step import Step
 from infercore.cluster.weights.origins import HeadOrigin
 from infercore.cluster.wire import node_pb2 as pb

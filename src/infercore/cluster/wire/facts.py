@@ -13,7 +13,7 @@ from infercore.cluster.errors import NodeError, plain
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import Capabilities, Costs
 from infercore.partitioning import Link
-from infercore.runtime.survey import Offer
+from infercore.plugins.survey import Offer
 
 PROTOCOL = 2
 """Machines work together only if they have the same."""

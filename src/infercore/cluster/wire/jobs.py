@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from infercore.cluster.weights.library import Library
+from infercore.cluster.weights.weight_server import Library
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.steps import Bounds
 from infercore.contract import ModelInfo
 from infercore.models import DecoderSpec
-from infercore.runtime.lending import Task
+from infercore.plugins.configs import Task
 from infercore.sampling import LogitProcessor
 
 

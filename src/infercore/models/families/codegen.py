@@ -6,7 +6,7 @@ from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
 from infercore.models.names import Stored, WeightNames
-from infercore.models.rotary import read_rotary, rope_settings
+from infercore.models.rope import read_rotary, rope_settings
 from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
 
 _GROUPS = 4  # it was trained on that many devices, and its fused projection still has a part for each

@@ -8,7 +8,7 @@ from infercore.models.config import Config
 from infercore.models.families import llama
 from infercore.models.families.variations import with_head_norms, with_window
 from infercore.models.names import MATRICES, NORMS, Stored, WeightNames
-from infercore.models.rotary import read_rotary, rope_settings
+from infercore.models.rope import read_rotary, rope_settings
 from infercore.models.spec import DecoderSpec
 
 # Published configs leave these out.

@@ -4,7 +4,7 @@ from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
 from infercore.models.names import Stored, WeightNames
-from infercore.models.rotary import read_rotary, rope_settings, usable_context
+from infercore.models.rope import read_rotary, rope_settings, usable_context
 from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, SkipValidation
 
 from infercore.contract import RequestError, SamplingParams, checks
+from infercore.frontend.chat.messages import MAX_MESSAGES, text_of
 from infercore.server.bodies import Body, Count, Object, Text
-from infercore.text.chat.messages import MAX_MESSAGES, text_of
 
 
 class Turn(Object):

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, TokenLogprob
-from infercore.runtime import Generation
+from infercore.frontend import Generation
+from infercore.frontend.chat.messages import MAX_MESSAGES
+from infercore.frontend.pieces import paced
 from infercore.server.bodies import Count, Object, Text
 from infercore.server.openai.envelope import Alternatives, GenerationRequest, reply, sketch, token_text
 from infercore.server.replies import Reply, finite
 from infercore.server.routes import Operation, Service
-from infercore.text.chat.messages import MAX_MESSAGES
-from infercore.text.pieces import paced
 
 
 class ChatMessage(Object):

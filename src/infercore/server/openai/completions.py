@@ -8,11 +8,11 @@ from pydantic import SkipValidation
 
 from infercore.contract import RequestError, SamplingParams, Tokenizer, TokenLogprob
 from infercore.contract.params import MAX_CHOICES
-from infercore.runtime import Choice, Delta, Generation
+from infercore.frontend import Choice, Delta, Generation
+from infercore.frontend.pieces import is_special, paced
 from infercore.server.openai.envelope import Alternatives, GenerationRequest, reply, sketch, token_text
 from infercore.server.replies import Reply, finite
 from infercore.server.routes import Operation, Service
-from infercore.text.pieces import is_special, paced
 
 
 class CompletionRequest(GenerationRequest):

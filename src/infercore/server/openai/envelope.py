@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 from pydantic import Field
 
 from infercore.contract.params import MAX_LOGPROBS
-from infercore.runtime import Generation
+from infercore.frontend import Generation
 from infercore.server.bodies import Body, Object
 from infercore.server.replies import Reply
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from pydantic import SkipValidation
 
 from infercore.contract import RequestError, SamplingParams, checks
+from infercore.frontend.chat.messages import MAX_MESSAGES, text_of
 from infercore.server.bodies import Body, Count, Object
 from infercore.server.openai.chat import effort_variables
 from infercore.server.openai.envelope import WITHOUT_EFFECT
-from infercore.text.chat.messages import MAX_MESSAGES, text_of
 
 
 class Reasoning(Object):

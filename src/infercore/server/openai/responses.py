@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from infercore.contract import SamplingParams
-from infercore.runtime import Generation
+from infercore.frontend import Generation
 from infercore.server.errors import describe
 from infercore.server.openai.inputs import ResponseRequest
 from infercore.server.parts import Block, Blocks

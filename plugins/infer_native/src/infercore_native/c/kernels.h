@@ -24,7 +24,7 @@ typedef void Work(const void *context, int first, int end);
 // Calls `work` for every index below `count`, in runs of at least `grain`, and returns when all are done.
 void in_parallel(Pool *pool, int count, int grain, Work *work, const void *context);
 
-// packing.c and products.c
+// packing.c and matmul.c
 
 // Floats are [tile][columns][TILE]. A quantised matrix is read in steps of 4 inputs, each [panel][PANEL][4] codes. An
 // 8-bit code is a weight plus 128. At 4 bits the panels share bytes, the first in the low half, and a code indexes

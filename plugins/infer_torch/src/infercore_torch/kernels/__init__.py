@@ -1,4 +1,4 @@
-"""The operations between the matrix products. `twins` has them in plain torch, and `fused` as Triton kernels."""
+"""The operations between the matrix products. `reference` has them in plain torch, and `fused` as Triton kernels."""
 
 from dataclasses import dataclass
 from typing import Protocol

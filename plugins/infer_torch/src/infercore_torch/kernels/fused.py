@@ -7,7 +7,7 @@ from infercore_torch.kernels.attention import attend
 from infercore_torch.kernels.noise import perturb
 from infercore_torch.kernels.norm import add_norm
 from infercore_torch.kernels.packed import multiply
-from infercore_torch.kernels.rotary import rotate_and_store
+from infercore_torch.kernels.rope import rotate_and_store
 
 __all__ = ["activate", "add_norm", "attend", "multiply", "perturb", "rotate_and_store"]
 

@@ -16,6 +16,7 @@ from infercore_torch.attentions import Attention
 from infercore_torch.devices import is_out_of_memory
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import PAGE_SIZE, Kernels
+from infercore_torch.matmul import Product
 from infercore_torch.packing import Packed
 from infercore_torch.paged.answers import Answers
 from infercore_torch.paged.cache import PagedCache
@@ -25,7 +26,6 @@ from infercore_torch.paged.passes import Passes
 from infercore_torch.paged.sampling import BYTES_PER_LOGIT, ROWS_AT_ONCE, draw
 from infercore_torch.paged.transfers import upload
 from infercore_torch.precision import Precision
-from infercore_torch.products import Product
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,121 @@
+"""Compiles grammars with llguidance, and follows an answer through one."""
+
+import asyncio
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+
+import llguidance
+import numpy as np
+
+from infercore.contract import Array, RequestError
+from infercore.frontend.constraints import trial
+from infercore.frontend.constraints.grammar import Grammar
+from infercore.frontend.constraints.lexicon import Lexicon
+
+_GRAMMARS_KEPT = 32
+_COMPILED_AT_ONCE = 2
+_TRIAL_S = 20
+_LONGEST_FAULT = 300
+
+
+class Matcher:
+    """One answer's place in a grammar.
+
+    Attributes:
+        allowed: A bool for each token that may come next.
+        may_end: Whether the text so far is a whole answer.
+    """
+
+    def __init__(self, matcher: llguidance.LLMatcher, size: int, param: str) -> None:
+        self._matcher, self._size, self._param = matcher, size, param
+        self.allowed: Array
+        self._look_ahead()
+
+    def copy(self) -> "Matcher":
+        twin = object.__new__(Matcher)
+        vars(twin).update(vars(self), _matcher=self._matcher.deep_copy())
+        return twin
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            raise _refusal(self._param, self._matcher.get_error())
+        flags = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(bool)
+        self.allowed, self.may_end = flags[:-1], bool(flags[-1])
+
+
+class Compiler:
+    """Making one holds Python's lock while the vocabulary is indexed. Compiling leaves the event loop free."""
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        self._size = len(lexicon.pieces)
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(lexicon)))
+        self._threads = ThreadPoolExecutor(_COMPILED_AT_ONCE, thread_name_prefix="infercore-grammar")
+        self._outcomes = lru_cache(_GRAMMARS_KEPT)(self._begin)
+
+    async def start(self, grammar: Grammar) -> Matcher:
+        """Requests with the same grammar share its compilation, and its refusal."""
+        outcome = await asyncio.shield(self._outcomes(grammar))
+        if isinstance(outcome, str):
+            raise RequestError(outcome, grammar.param)
+        return outcome
+
+    def _begin(self, grammar: Grammar) -> "asyncio.Future[Matcher | str]":
+        threads = None if grammar.is_simple else self._threads  # so that a simple one does not wait for the others
+        return asyncio.get_running_loop().run_in_executor(threads, self._compile, grammar)
+
+    def _compile(self, grammar: Grammar) -> Matcher | str:
+        try:
+            if not grammar.is_simple:
+                _try_out(grammar)
+            limits = llguidance.LLParserLimits(verbose_errors=False)
+            matcher = llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=limits)
+            return Matcher(matcher, self._size, grammar.param)
+        except RequestError as error:
+            return str(error)
+
+
+class _Vocabulary:
+    """What llguidance asks of a tokenizer. The end is an id past the real ones, which each request maps to its own."""
+
+    bos_token_id = None
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        self.eos_token_id = len(lexicon.pieces)
+        self.tokens = [piece or b"<%d>" % token for token, piece in enumerate([*lexicon.pieces, b""])]
+        self.special_token_ids = [*lexicon.special, self.eos_token_id]
+
+    def __call__(self, _: bytes) -> Sequence[int]:
+        return []  # only forcing would encode text
+
+
+def _try_out(grammar: Grammar) -> None:
+    try:
+        done = subprocess.run(
+            [sys.executable, trial.__file__],
+            input=grammar.lark.encode(),
+            capture_output=True,
+            timeout=_TRIAL_S,
+            check=True,
+        )
+    except (subprocess.TimeoutExpired, subprocess.CalledProcessError):
+        raise _refusal(grammar.param, "It is too large or too intricate to compile") from None
+    if done.stdout:
+        raise _refusal(grammar.param, done.stdout.decode())
+
+
+def _refusal(param: str, fault: str) -> RequestError:
+    """llguidance's places and excerpts are of the grammar, which the caller never wrote."""
+    words = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", fault, flags=re.DOTALL).split()
+    reason = " ".join(words).replace("NoExtensionBias", "No text can match it").rstrip(".")
+    if len(reason) > _LONGEST_FAULT:
+        reason = f"{reason[: _LONGEST_FAULT // 2]} ... {reason[-_LONGEST_FAULT // 2 :]}"
+    return RequestError(f"{param} cannot be enforced: {reason}.", param)

@@ -1,0 +1,179 @@
+"""One request from the caller's side."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator
+from functools import partial
+
+from infercore.contract import RequestError, Tokenizer, UnavailableError
+from infercore.frontend.input_processor import Order
+from infercore.frontend.meter import Meter
+from infercore.frontend.output_processor import Answer
+from infercore.frontend.results import Choice, Delta, Result, Usage
+from infercore.runtime.fleet import Fleet
+from infercore.runtime.sequence import Progress, Sequence
+
+MAX_LOGPROBS_IN_ALL = 1_000_000
+
+
+class Generation:
+    """A request that is already queued. Iterate it once for deltas, or await `results`.
+
+    Leaving its `with` block cancels whatever is unfinished.
+
+    Attributes:
+        prompts: The token ids of each prompt, as in its `Result`.
+        documents_used: For each prompt, how many of the documents fitted.
+    """
+
+    def __init__(self, fleet: Fleet, meter: Meter, tokenizer: Tokenizer, orders: list[Order]) -> None:
+        self.prompts = [order.prompt.own_tokens for order in orders]
+        self.documents_used = [order.prompt.documents_used for order in orders]
+        self._fleet, self._meter = fleet, meter
+        # Unbounded, but a sequence puts in no more than a context of tokens, however slow its reader is.
+        self._inbox: asyncio.Queue[tuple[int, Progress, float] | None] = asyncio.Queue()
+        self._answers: list[Answer] = []
+        self._sequences: list[Sequence] = []
+        self._spans: list[range] = []  # each prompt's answers
+        request_id = uuid.uuid4().hex
+        for order in orders:
+            self._spans.append(span := range(len(self._answers), len(self._answers) + order.params.n))
+            for index, settings in zip(span, order.settings, strict=True):
+                self._answers.append(Answer(index, order, tokenizer))
+                sequence = Sequence(
+                    id=f"{request_id}-{index}",
+                    tokens=list(order.prompt.tokens),
+                    max_length=order.max_length,
+                    settings=settings,
+                    notify=partial(_deliver, self._inbox, index),
+                    end_ids=order.end_ids,
+                    logprobs=order.params.logprobs,
+                    prompt_logprobs=order.params.prompt_logprobs,
+                    scored=order.prompt.unscored,
+                    guide=order.guide.copy() if order.guide else None,
+                )
+                self._sequences.append(sequence)
+        _check_logprob_count(self._sequences)
+        self._unfinished = len(self._answers)
+        self._times = [time.perf_counter()] * len(self._answers)  # of each one's last token, or else of the request
+        self._uncounted = {span.start for span in self._spans}
+        fleet.submit(self._sequences)
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __aiter__(self) -> AsyncIterator[Delta]:
+        return self
+
+    async def __anext__(self) -> Delta:
+        while self._unfinished and (item := await self._inbox.get()) is not None:
+            index, progress, when = item
+            if (answer := self._answers[index]).is_done:  # tokens that were sampled past a stop string
+                continue
+            if progress.error is not None:
+                self._end("error")
+                raise progress.error
+            answer.scores += progress.output.scores
+            if progress.output.tokens or progress.finish_reason:
+                delta = await answer.read(progress)
+                self._count(delta, when)
+                if delta.finish_reason:
+                    self._fleet.stop(self._sequences[index], keep_cache=True)
+                    self._unfinished = max(self._unfinished - 1, 0)
+                return delta
+        raise StopAsyncIteration
+
+    @property
+    def usage(self) -> Usage:
+        """The counts over all prompts, for what has been read so far."""
+        return self._usage(self._spans)
+
+    def cancel(self) -> None:
+        """Stop all unfinished answers, and free their caches."""
+        self._end("cancelled")
+
+    async def results(self) -> list[Result]:
+        """Wait for every answer, and return one result for each prompt."""
+        pieces: list[list[Delta]] = [[] for _ in self._answers]
+        with self:
+            async for delta in self:
+                pieces[delta.index].append(delta)
+        return [
+            Result(
+                prompt,
+                tuple(self._answers[span.start].scores),
+                tuple(_join(pieces[index]) for index in span),
+                self._usage([span]),
+                documents_used=used,
+            )
+            for span, prompt, used in zip(self._spans, self.prompts, self.documents_used, strict=True)
+        ]
+
+    def _end(self, reason: str) -> None:
+        self._meter.endings[reason] += self._unfinished
+        self._unfinished = 0
+        self._inbox.put_nowait(None)
+        for sequence in self._sequences:
+            self._fleet.stop(sequence, keep_cache=False)
+
+    def _count(self, delta: Delta, when: float) -> None:
+        meter, index, count = self._meter, delta.index, len(delta.tokens)
+        if index in self._uncounted:
+            self._uncounted.remove(index)
+            meter.prompt_tokens += self._sequences[index].prompt_length
+            meter.cached_tokens += self._sequences[index].reused or 0
+        if count:
+            seconds, self._times[index] = when - self._times[index], when
+            meter.generated_tokens += count
+            if self._answers[index].length == count:
+                meter.first_token.add(seconds)
+            else:
+                meter.between_tokens.add(seconds, count)
+        if delta.finish_reason and self._unfinished:
+            meter.endings[delta.finish_reason] += 1
+
+    def _usage(self, spans: list[range]) -> Usage:
+        firsts = [self._sequences[span.start] for span in spans]
+        return Usage(
+            prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
+            completion_tokens=sum(self._answers[index].length for span in spans for index in span),
+            cached_tokens=sum(sequence.reused or 0 for sequence in firsts),
+        )
+
+
+def _check_logprob_count(sequences: list[Sequence]) -> None:
+    count = 0
+    for sequence in sequences:
+        if sequence.prompt_logprobs is not None:
+            count += sequence.prompt_length * (1 + sequence.prompt_logprobs)
+        if sequence.logprobs is not None:
+            count += (sequence.max_length - sequence.prompt_length) * (1 + sequence.logprobs)
+    if count > MAX_LOGPROBS_IN_ALL:
+        raise RequestError(
+            f"The request could return {count} log-probabilities, and the limit is {MAX_LOGPROBS_IN_ALL}. "
+            "Lower max_tokens, n or the number of alternatives.",
+            "logprobs",
+        )
+
+
+def _deliver(inbox: "asyncio.Queue[tuple[int, Progress, float] | None]", index: int, progress: Progress) -> None:
+    inbox.put_nowait((index, progress, time.perf_counter()))
+
+
+def _join(deltas: list[Delta]) -> Choice:
+    if not deltas or (last := deltas[-1]).finish_reason is None:
+        raise UnavailableError("The request was cancelled before its answers were finished.")
+    return Choice(
+        text="".join(delta.text for delta in deltas),
+        tokens=tuple(token for delta in deltas for token in delta.tokens),
+        logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+        finish_reason=last.finish_reason,
+        reasoning_content="".join(delta.reasoning_content for delta in deltas),
+        tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+        stop_string=last.stop_string,
+        end_logprob=last.end_logprob,
+    )

@@ -1,0 +1,139 @@
+"""Does all that a request needs before it is queued, and so all that can refuse it."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from infercore.contract import Capabilities, RequestError, SamplerSettings, SamplingParams, Tokenizer, checks
+from infercore.frontend.constraints.bad_words import BadWords
+from infercore.frontend.constraints.grammar import Grammar, write_grammar
+from infercore.frontend.constraints.lexicon import Lexicon
+from infercore.frontend.logits_state import Guide, Rules, steering_controls
+from infercore.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder, check_length
+from infercore.runtime.delegation import check_honoured
+from infercore.sampling import LogitProcessor
+from infercore.sampling.defaults import resolve
+
+if TYPE_CHECKING:
+    from infercore.frontend.constraints.matcher import Compiler, Matcher
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """One prompt that is ready to queue. `settings` has an item for each of its answers, which copy `guide`."""
+
+    prompt: EncodedPrompt
+    params: SamplingParams
+    max_length: int
+    end_ids: frozenset[int]
+    settings: list[SamplerSettings]
+    guide: Guide | None
+
+
+class Intake:
+    """What takes long to make, such as the vocabulary as llguidance needs it, is made when a request first needs it."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, defaults: SamplingParams, processors: Mapping[str, LogitProcessor]
+    ) -> None:
+        self.encoder = PromptEncoder(tokenizer)
+        self._tokenizer, self._defaults, self._processors = tokenizer, defaults, processors
+        self._lexicon: Lexicon | None = None
+        self._compiler: Compiler | None = None
+        self._making = asyncio.Lock()
+
+    async def order(self, prompt: Prompt, params: SamplingParams, able: Capabilities, context_length: int) -> Order:
+        """`able` is what the last stage can do."""
+        vocab_size = self._tokenizer.vocab_size
+        for name in ("stop_token_ids", "banned_token_ids", "logit_bias"):
+            checks.in_vocabulary(name, getattr(params, name), vocab_size)
+        encoded = await self.encoder.encode(prompt, params, context_length)
+        check_length(encoded, params, context_length)
+        grammar = write_grammar(params, encoded.chat, is_thinking=encoded.is_thinking)
+        settings = resolve(params, self._defaults, len(encoded.tokens), vocab_size)
+        needs_logits = steering_controls(params) + ([grammar.param] if grammar else [])
+        if able.generates is not None:
+            check_honoured(able.generates, params, settings[0], needs_logits)
+        elif not able.logits:
+            needs_logits += ["logprobs"] * ((params.logprobs, params.prompt_logprobs) != (None, None))
+            for name in needs_logits:
+                raise RequestError(f"This model has no logits or log-probabilities, which {name} needs.", name)
+        elif params.repetition_penalty is None and self._defaults.repetition_penalty is not None:
+            params = replace(params, repetition_penalty=self._defaults.repetition_penalty)
+        self._check_processors(params, able)
+        usual_ends = () if params.ignore_eos else self._tokenizer.eos_token_ids | encoded.end_ids
+        end_ids = frozenset((*usual_ends, *params.stop_token_ids))
+        is_steered = params.max_tokens != 0 and (grammar or steering_controls(params))
+        budget = context_length if params.max_tokens is None else params.max_tokens
+        return Order(
+            prompt=encoded,
+            params=params,
+            max_length=min(len(encoded.tokens) + budget, context_length),
+            end_ids=end_ids,
+            settings=settings,
+            guide=Guide(await self._rules(params, grammar, end_ids), encoded.tokens) if is_steered else None,
+        )
+
+    def _check_processors(self, params: SamplingParams, able: Capabilities) -> None:
+        there = self._processors if able.logit_processors is None else able.logit_processors
+        usable = [name for name in self._processors if name in there]
+        for name, options in params.logit_processors.items():
+            if name not in usable:
+                raise RequestError(
+                    f"There is no logit processor {name!r:.80} both here and where the last stage runs. "
+                    f"There are: {', '.join(usable) or 'none'}.",
+                    "logit_processors",
+                )
+            try:
+                self._processors[name].check(options)
+            except Exception as error:  # the options are any JSON, so a plugin's check may trip over them
+                raise RequestError(
+                    f"The logit processor {name} refused its options: {error}", "logit_processors"
+                ) from None
+
+    async def _rules(self, params: SamplingParams, grammar: Grammar | None, end_ids: frozenset[int]) -> Rules:
+        reads_text = bool(grammar or params.bad_words or params.dry_multiplier)
+        lexicon = await self._whole_vocabulary() if reads_text else Lexicon([])
+        matcher = await self._compile(grammar, lexicon) if grammar else None
+
+        def make() -> Rules:
+            bad_words = BadWords(params.bad_words, lexicon) if params.bad_words else None
+            permitted = None
+            if bad_words or params.banned_token_ids:
+                permitted = np.ones(self._tokenizer.vocab_size, bool)
+                permitted[[*params.banned_token_ids, *(bad_words.always if bad_words else ())]] = False
+            given = params.dry_sequence_breakers if params.dry_multiplier else ()
+            breakers = (lexicon.containing(each.encode()) if isinstance(each, str) else [each] for each in given)
+            return Rules(
+                params=params,
+                vocab_size=self._tokenizer.vocab_size,
+                end_ids=end_ids,
+                lexicon=lexicon,
+                biased=np.fromiter(params.logit_bias, np.uint32),
+                biases=np.fromiter(params.logit_bias.values(), np.float32),
+                permitted=permitted,
+                bad_words=bad_words,
+                breakers=lexicon.special.union(*breakers),
+                matcher=matcher,
+                processors=self._processors,
+            )
+
+        return await asyncio.to_thread(make) if reads_text else make()
+
+    async def _whole_vocabulary(self) -> Lexicon:
+        async with self._making:
+            self._lexicon = self._lexicon or await Lexicon.of(self._tokenizer)
+            return self._lexicon
+
+    async def _compile(self, grammar: Grammar, lexicon: Lexicon) -> "Matcher":
+        def make() -> "Compiler":
+            from infercore.frontend.constraints.matcher import Compiler
+
+            return Compiler(lexicon)
+
+        async with self._making:
+            self._compiler = self._compiler or await asyncio.to_thread(make)
+        return await self._compiler.start(grammar)

@@ -1,0 +1,93 @@
+"""One answer's tokens, read back as text."""
+
+from infercore.contract import Tokenizer, TokenLogprob
+from infercore.frontend.chat.parser import AnswerReader, Reading
+from infercore.frontend.chat.renderer import offered_tools
+from infercore.frontend.detokenizer import StreamDecoder
+from infercore.frontend.input_processor import Order
+from infercore.frontend.results import Delta
+from infercore.frontend.stops import StopFilter, stop_strings
+from infercore.runtime.sequence import FinishReason, Progress
+
+
+class Answer:
+    """Tokens are decoded, and in a chat divided into reasoning, content and calls. Stop strings apply to the content.
+
+    Attributes:
+        scores: Of the prompt, as far as they have come.
+        length: How many tokens have been read.
+    """
+
+    def __init__(self, index: int, order: Order, tokenizer: Tokenizer) -> None:
+        self.scores: list[TokenLogprob] = []
+        self.length = 0
+        self.is_done = False
+        self._index, self._order = index, order
+        self._decoder, self._stops = StreamDecoder(tokenizer), StopFilter(stop_strings(order.params))
+        self._reader = _reader(order)
+        chat, has_tools = order.prompt.chat, bool(offered_tools(order.params))
+        markers = chat.special.items() if chat else ()
+        self._markers = {
+            token: text for text, token in markers if chat and (has_tools or text not in chat.format.markers)
+        }
+
+    async def read(self, progress: Progress) -> Delta:
+        output, prompt, params = progress.output, self._order.prompt, self._order.params
+        if (is_first := self.length == 0) and (prompt.chat is None or params.continue_final_message):
+            await self._decoder.follow(prompt.tokens)
+        reading, before = Reading(), self.length
+        for token in output.tokens:
+            self.length += 1
+            self._take(self._markers.get(token) or await self._decoder.push(token), reading, is_last=False)
+            if self._is_over:
+                break
+        count = self.length - before
+        reason: FinishReason | None = "stop" if self._is_over else progress.finish_reason
+        if reason and not self._is_over:
+            self._take("", reading, is_last=True)
+        if reason:
+            reading.content += self._stops.flush()
+        if self._reader and self._reader.call_count and reason == "stop":
+            reason = "tool_calls"
+        self.is_done = reason is not None
+        return Delta(
+            self._index,
+            reading.content,
+            output.tokens[:count],
+            output.logprobs[:count],
+            tuple(self.scores) if is_first else (),
+            reason,
+            reasoning_content=reading.reasoning,
+            tool_calls=tuple(reading.calls),
+            stop_string=self._stops.matched,
+            end_logprob=None if self._is_over else progress.end_logprob,
+            documents_used=prompt.documents_used,
+        )
+
+    @property
+    def _is_over(self) -> bool:
+        return self._stops.matched is not None or (self._reader is not None and self._reader.is_done)
+
+    def _take(self, text: str, reading: Reading, *, is_last: bool) -> None:
+        if self._reader is not None:
+            part = self._reader.push(text, is_last=is_last)
+            text, reading.reasoning, reading.calls = (
+                part.content,
+                reading.reasoning + part.reasoning,
+                reading.calls + part.calls,
+            )
+        reading.content += text if self.length <= self._order.params.min_tokens else self._stops.push(text)
+
+
+def _reader(order: Order) -> AnswerReader | None:
+    if (chat := order.prompt.chat) is None:
+        return None
+    params = order.params
+    has_shape = bool(params.regex or params.choices)  # which may itself begin like reasoning
+    return AnswerReader(
+        chat.format,
+        {tool["function"]["name"] for tool in offered_tools(params)},
+        parallel=params.parallel_tool_calls,
+        is_thinking=order.prompt.is_thinking,
+        may_think=not params.continue_final_message and (chat.thinks or not has_shape),
+    )

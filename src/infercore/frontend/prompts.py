@@ -1,0 +1,180 @@
+"""Turns what a caller sent into token ids that the model can take."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, checks
+from infercore.frontend.chat.conventions import Conventions, find_conventions
+from infercore.frontend.chat.messages import checked_messages
+from infercore.frontend.chat.renderer import Passage, offered_tools, opens_reasoning, passage_heading, write_chat
+from infercore.frontend.infill import find_infill
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+"""Text, token ids, or the messages of a chat."""
+
+# Few tokens are this long and no real text averages it, so longer text is refused without being encoded.
+_CHARACTERS_PER_TOKEN = 128
+_USUAL_ANSWER = 256
+_TOO_LONG = "context_length_exceeded"
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    """The tokens that the model is given.
+
+    Attributes:
+        chat: None if the answer carries on plain text.
+        is_thinking: The template has opened the model's reasoning.
+        passages: Where documents were put into a plain prompt. Results leave those tokens out.
+        end_ids: Tokens that end an answer to this kind of prompt, beside the usual ones.
+    """
+
+    tokens: tuple[int, ...]
+    chat: Conventions | None = None
+    is_thinking: bool = False
+    passages: range = range(0)
+    documents_used: int = 0
+    end_ids: frozenset[int] = frozenset()
+
+    @property
+    def own_tokens(self) -> tuple[int, ...]:
+        return self.tokens[: self.passages.start] + self.tokens[self.passages.stop :]
+
+    @property
+    def unscored(self) -> int:
+        """How many leading positions are followed by none of `own_tokens` but the first."""
+        return self.passages.stop - (self.passages.start > 0)
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._conventions: Conventions | None = None
+
+    async def encode(self, prompt: Prompt, params: SamplingParams, context_length: int) -> EncodedPrompt:
+        """Raise a RequestError unless the prompt is well formed. It may be longer than the context."""
+        if isinstance(prompt, Mapping | bytes) or not hasattr(prompt, "__len__"):
+            raise RequestError("A prompt must be text, a list of token ids or a list of messages.", "prompt")
+        items: Sequence[Any] = prompt
+        for document in params.documents:
+            if isinstance(document, tuple):
+                checks.in_vocabulary("documents", document, self._tokenizer.vocab_size)
+        write: Callable[[int], Awaitable[EncodedPrompt]]
+        if len(items) and isinstance(items[0], Mapping):
+            write = partial(self._chat, checked_messages(items), params, context_length)
+        else:
+            write = partial(
+                self._with_passages, await self._plain(items, params, context_length), params, context_length
+            )
+        return await _with_most_documents(write, params, context_length)
+
+    async def _chat(
+        self, messages: list[dict[str, Any]], params: SamplingParams, context_length: int, count: int
+    ) -> EncodedPrompt:
+        if params.suffix is not None:
+            raise RequestError("suffix needs a plain prompt, not a chat.", "suffix")
+        self._conventions = conventions = self._conventions or await find_conventions(self._tokenizer)
+        passages: list[Passage] = []
+        for each in params.documents[:count]:
+            text = await self._tokenizer.decode(each) if isinstance(each, tuple) else each
+            passages.append(text if isinstance(text, Mapping) else {"text": str(text)})
+        text = write_chat(self._tokenizer, conventions, messages, params, passages)
+        tokens = self._with_bos(await self._ids(text, "messages", context_length, special=False), params)
+        return EncodedPrompt(tokens, conventions, opens_reasoning(text, messages, params), documents_used=count)
+
+    async def _plain(self, prompt: Sequence[Any], params: SamplingParams, context_length: int) -> EncodedPrompt:
+        for name in ("chat_template_kwargs", "continue_final_message", *["tools"] * bool(offered_tools(params))):
+            if getattr(params, name):
+                raise RequestError(f"{name} needs the messages of a chat, not a plain prompt.", name)
+        end_ids: frozenset[int] = frozenset()
+        if params.suffix is not None:
+            if (infill := await find_infill(self._tokenizer)) is None:
+                raise RequestError("This model has no tokens for filling in the middle. Leave out suffix.", "suffix")
+            if not isinstance(prompt, str) or params.prompt_logprobs is not None:
+                raise RequestError("suffix needs a prompt that is text, and that is not scored.", "suffix")
+            prompt, end_ids = infill.layout.format(prefix=prompt, suffix=params.suffix), infill.end_ids
+        if len(prompt) == 0 and not params.add_bos:
+            raise RequestError("The prompt is empty.", "prompt")
+        if isinstance(prompt, str):
+            tokens = await self._ids(prompt, "prompt", context_length, special=params.add_bos is not False)
+        else:
+            tokens = checks.in_vocabulary("prompt", prompt, self._tokenizer.vocab_size)
+        return EncodedPrompt(self._with_bos(tokens, params), end_ids=end_ids)
+
+    async def _with_passages(
+        self, prompt: EncodedPrompt, params: SamplingParams, context_length: int, count: int
+    ) -> EncodedPrompt:
+        """Each part is encoded alone, so that the prompt keeps its tokens and a document keeps its ids."""
+        encode = partial(self._ids, field="documents", context_length=context_length, special=False)
+        block: list[int] = []
+        for number, each in enumerate(params.documents[:count], 1):
+            if isinstance(each, tuple):
+                block += [*await encode(passage_heading(number, {})), *each, *await encode("\n\n")]
+            else:
+                passage = each if isinstance(each, Mapping) else {"text": str(each)}
+                block += await encode(f"{passage_heading(number, passage)}{passage['text']}\n\n")
+            if len(block) > context_length:
+                break
+        start = int(bool(block) and prompt.tokens[:1] == (self._first_token,))
+        tokens = (*prompt.tokens[:start], *block, *prompt.tokens[start:])
+        return replace(prompt, tokens=tokens, passages=range(start, start + len(block)), documents_used=count)
+
+    async def _ids(self, text: str, field: str, context_length: int, *, special: bool) -> list[int]:
+        if len(text) > context_length * _CHARACTERS_PER_TOKEN:
+            message = f"The prompt has {len(text)} characters, and the context holds {context_length} tokens."
+            raise RequestError(f"{message} Shorten it.", field, _TOO_LONG)
+        tokens = await self._tokenizer.encode(checks.text(field, text), add_special_tokens=special)
+        is_sound = max(tokens, default=0) < self._tokenizer.vocab_size and min(tokens, default=0) >= 0
+        return tokens if is_sound else checks.in_vocabulary(field, tokens, self._tokenizer.vocab_size)
+
+    @property
+    def _first_token(self) -> int | None:
+        """A model with no such token was trained on documents that each followed an end token."""
+        bos = self._tokenizer.bos_token_id
+        return min(self._tokenizer.eos_token_ids, default=None) if bos is None else bos
+
+    def _with_bos(self, tokens: list[int], params: SamplingParams) -> tuple[int, ...]:
+        if not params.add_bos or tokens[:1] == [self._first_token]:
+            return tuple(tokens)
+        if self._first_token is None:
+            raise RequestError("This model has no token to begin a sequence with.", "add_bos")
+        return (self._first_token, *tokens)
+
+
+def check_length(prompt: EncodedPrompt, params: SamplingParams, context_length: int) -> None:
+    field = "prompt" if prompt.chat is None else "messages"
+    if not prompt.own_tokens:
+        raise RequestError("The prompt has no tokens.", field)
+    if len(prompt.tokens) + (params.max_tokens != 0) > context_length:
+        raise RequestError(
+            f"The prompt has {len(prompt.tokens)} tokens, and the context holds {context_length} including the answer. "
+            "Shorten the prompt.",
+            field,
+            _TOO_LONG,
+        )
+
+
+async def _with_most_documents(
+    write: Callable[[int], Awaitable[EncodedPrompt]], params: SamplingParams, context_length: int
+) -> EncodedPrompt:
+    """Leave room for `max_tokens`, unless that is unset or could never fit."""
+    best = await write(0)
+    free = context_length - len(best.tokens)
+    is_feasible = params.max_tokens is not None and params.max_tokens <= free
+    room = context_length - ((params.max_tokens or 0) if is_feasible else min(_USUAL_ANSWER, -(-free // 2)))
+    count = most = len(params.documents) if free > 0 else 0  # all of them are tried first
+    while best.documents_used < most:
+        try:
+            attempt = await write(count)
+        except RequestError as error:
+            if error.code != _TOO_LONG:
+                raise
+            attempt = None
+        if attempt is not None and len(attempt.tokens) <= room:
+            best = attempt
+        else:
+            most = count - 1
+        count = (best.documents_used + most + 1) // 2
+    return best

@@ -1,0 +1,76 @@
+"""`--draft-model`."""
+
+import asyncio
+import logging
+import os
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+from infercore.contract import ConfigError, Shard
+from infercore.llm.local import scratch_folder
+from infercore.llm.options import Options
+from infercore.llm.placement import Placement, place
+from infercore.models import Checkpoint
+from infercore.plugins.configs import MAX_SEQUENCES
+from infercore.runtime.speculation.draft_model import DraftModel
+from infercore.runtime.speculation.policy import Speculation
+from infercore.runtime.stage import open_stage
+from infercore.sampling.defaults import read_defaults
+
+logger = logging.getLogger(__name__)
+
+_TOKENS_COMPARED = 512
+
+
+async def load_draft(served: Placement, options: Options, resources: AsyncExitStack) -> DraftModel:
+    """Load it whole on this machine."""
+    alone = replace(
+        options,
+        **dict.fromkeys(("split", "memory", "max_context", "draft_model")),  # type: ignore[arg-type]
+        engine=next((engine.name for engine in served.engines), None),
+        peers=(),
+        discover=False,
+        launcher=None,
+        launcher_options={},
+        replicas=1,
+        nodes=1,
+        max_sequences=min(options.max_sequences * options.replicas, MAX_SEQUENCES),
+        registry=served.registry,
+    )
+    if options.launcher is not None:  # those settings are the nodes'
+        alone = replace(alone, device=None, threads=None, engine_options={})
+    draft = await asyncio.to_thread(place, os.fspath(options.draft_model or ""), alone)
+    if await _spelling(draft) != await _spelling(served):
+        raise ConfigError(f"{draft.task.model_id} cannot draft for {served.task.model_id}, since their tokens differ.")
+    task = replace(draft.task, max_context=min(draft.task.max_context, served.task.max_context))
+    spec, shard = draft.engines[0], Shard(task.model_id, 0, draft.n_layers - 1, draft.n_layers)
+    config = alone.lending.configure(spec, task)
+    config = replace(config, free_memory=config.free_memory // 2)  # the served model will count on that memory too
+    if options.random_weights:
+        config = replace(config, cache_dir=scratch_folder(resources))
+    stage = await open_stage(spec, config, shard, resources)
+    if isinstance(served.model, Checkpoint) and read_defaults(
+        served.model.generation_config
+    ).repetition_penalty not in (None, 1):
+        logger.warning("The model has a repetition penalty by default. Only requests that set it to 1 are drafted for.")
+    if not stage.capabilities.rewind:
+        raise ConfigError(f"The {spec.name} engine cannot rewind, which a draft model needs.")
+    logger.info("%s drafts on the %s.", task.model_id, stage)
+    vocab_size = (served.model.spec if isinstance(served.model, Checkpoint) else served.model).vocab_size
+    return DraftModel(stage, Speculation(_size(draft) / _size(served), task.max_context), vocab_size)
+
+
+async def _spelling(placement: Placement) -> object:
+    if not isinstance(model := placement.model, Checkpoint):
+        return model.vocab_size
+    tokenizer = await asyncio.to_thread(lambda: placement.tokenizer or model.tokenizer)
+    sample = range(tokenizer.vocab_size - 1, -1, -1 - tokenizer.vocab_size // _TOKENS_COMPARED)
+    return [(token, await tokenizer.token_bytes(token)) for token in sample]
+
+
+def _size(placement: Placement) -> int:
+    """What a step reads."""
+    if not isinstance(placement.model, Checkpoint):
+        return placement.n_layers
+    spec = placement.model.spec
+    return spec.n_layers * (spec.layer_parameters - spec.idle_parameters) + spec.vocab_size * spec.hidden_size

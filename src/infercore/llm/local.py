@@ -1,0 +1,73 @@
+"""Loads every stage in this process, and puts a scheduler in front of them."""
+
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from infercore.contract import ConfigError, Shard
+from infercore.engine import EngineConfig, machine
+from infercore.frontend.input_processor import Intake
+from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
+from infercore.llm.options import Options
+from infercore.llm.placement import Placement
+from infercore.runtime.delegation import Delegate
+from infercore.runtime.driver import Driver
+from infercore.runtime.fleet import Fleet
+from infercore.runtime.pipeline import LocalPipeline, limits_of
+from infercore.runtime.stage import open_stage
+
+logger = logging.getLogger(__name__)
+
+
+async def load(placement: Placement, options: Options, resources: AsyncExitStack) -> LoadedModel:
+    """Load a model. Closing `resources` frees it, or whatever part of it had been loaded before an error."""
+    task, lending, wanted = placement.task, options.lending, placement.local_stages(options)
+    defaults = await read_small_files(placement)
+    # All are configured before any is loaded, so that they divide the same free memory.
+    configs = [_share_of(lending.configure(spec, task), shard) for spec, shard in wanted]
+    stages = []
+    for (spec, shard), config in zip(wanted, configs, strict=True):
+        if options.random_weights:
+            config = replace(config, cache_dir=scratch_folder(resources))
+        stages.append(await open_stage(spec, config, shard, resources))
+    limits = limits_of(stages, task.max_context, task.max_sequences, options.max_queue)
+    context_length = min(task.max_context, limits.kv_tokens)
+    if context_length < task.max_context:
+        if options.max_context is not None:
+            raise ConfigError(f"max_context is {options.max_context}, but the memory holds {context_length} tokens.")
+        logger.warning("The memory holds a context of %d tokens, not the model's %d.", context_length, task.max_context)
+    for stage in stages:
+        details = filter(None, (stage.capabilities.device, stage.capabilities.precision, f"context {context_length}"))
+        logger.info("%s on the %s: %s", task.model_id, stage, ", ".join(details))
+    tokenizer = tokenizer_of(placement, stages[0])
+    driver = (Driver if stages[0].capabilities.generates is None else Delegate)(
+        LocalPipeline(stages, tokenizer.vocab_size), limits
+    )
+    resources.push_async_callback(driver.close)
+    (fleet := Fleet()).add(driver)
+    return LoadedModel(
+        model_id=task.model_id,
+        model=placement.model,
+        max_context=task.max_context,
+        tokenizer=tokenizer,
+        intake=Intake(tokenizer, defaults, placement.registry.logit_processors),
+        fleet=fleet,
+    )
+
+
+def _share_of(config: EngineConfig, shard: Shard) -> EngineConfig:
+    share = shard.get_layer_count() / shard.n_layers
+    return replace(
+        config,
+        memory=None if config.memory is None else int(config.memory * share),
+        free_memory=int(config.free_memory * share),
+        device_share=shard.get_layer_count() / (shard.n_layers - shard.start_layer),
+    )
+
+
+def scratch_folder(resources: AsyncExitStack) -> Path:
+    # Nothing made from random weights is worth keeping. The system's temporary folder may be too small.
+    (folder := machine.cache_dir()).mkdir(parents=True, exist_ok=True)
+    return Path(resources.enter_context(TemporaryDirectory(prefix="random-", dir=folder, ignore_cleanup_errors=True)))

@@ -1,3 +1,0 @@
-"""Tokenizers, chat templates, tool calls, grammars, streaming decode and stop strings."""
-
-__all__: list[str] = []

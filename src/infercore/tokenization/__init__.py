@@ -1,0 +1,3 @@
+"""The tokenizers, and their chat templates."""
+
+__all__: list[str] = []

@@ -1,0 +1,90 @@
+"""The tokenizer of a checkpoint."""
+
+import asyncio
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from infercore.contract import Message
+from infercore.tokenization.template import ChatTemplate
+
+# Longer text is encoded on a thread, so that it does not hold up other requests' streams.
+_INLINE_CHARACTERS = 2000
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class HuggingFaceTokenizer:
+    """`config` is the content of `tokenizer_config.json`. Its end token counts beside `eos_token_ids`."""
+
+    def __init__(
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        config: Mapping[str, Any],
+        templates: Mapping[str, str],
+        eos_token_ids: Iterable[int],
+        embeddings: int,
+    ) -> None:
+        self._tokenizer = tokenizer
+        # A tokenizer.json saved during training may ask for these, and would cut or pad prompts silently.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        special = _special_tokens(config)
+        self._template = ChatTemplate(templates.get("default"), special)
+        self._tool_template = (
+            ChatTemplate(templates["tool_use"], special) if "tool_use" in templates else self._template
+        )
+        ids = {name: self._tokenizer.token_to_id(text) for name, text in special.items()}
+        self._added: dict[int, Any] = self._tokenizer.get_added_tokens_decoder()
+        self.bos_token_id: int | None = ids.get("bos_token")
+        self.eos_token_ids = frozenset(i for i in (*eos_token_ids, ids.get("eos_token")) if i is not None)
+        known = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)
+        self.vocab_size: int = min(known, embeddings)  # a fine-tune may add a token that the model has no row for
+
+    async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if len(text) <= _INLINE_CHARACTERS:
+            return self._encode(text, add_special_tokens)
+        return await asyncio.to_thread(self._encode, text, add_special_tokens)
+
+    async def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    async def token_bytes(self, token: int) -> bytes:
+        piece: str = self._tokenizer.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_alphabet:
+            return b"".join(self._byte_alphabet.get(character) or character.encode() for character in piece)
+        if byte := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        has_tools = (variables or {}).get("tools") is not None
+        return (self._tool_template if has_tools else self._template).render(messages, variables)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike encode, encode_batch lets go of the GIL.
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        doubled = ids[:2] == [self.bos_token_id] * 2 and encoding.sequence_ids[0] is None
+        return ids[1:] if doubled else ids
+
+    @cached_property
+    def _byte_alphabet(self) -> dict[str, bytes]:
+        """The byte that each character of a byte-level vocabulary stands for. Empty for other vocabularies."""
+        decoder = self._tokenizer.decoder
+        if decoder is None or decoder.decode(["a", "\u0120"]) != "a ":
+            return {}
+        printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+        others = sorted(set(range(0x100)) - set(printable))
+        alphabet = {chr(byte): bytes([byte]) for byte in printable}
+        return alphabet | {chr(0x100 + i): bytes([byte]) for i, byte in enumerate(others)}
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    named = {name: value for name, value in config.items() if name.endswith("_token")}
+    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}

@@ -1,0 +1,78 @@
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from infercore.frontend.detokenizer import StreamDecoder
+from infercore.frontend.stops import StopFilter
+from infercore.models import Checkpoint
+from infercore.models.vocabulary import read_tokenizer
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny_llama):
+    return Checkpoint(str(tiny_llama)).tokenizer
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """Like Llama 2's: a space belongs to the next token, and unknown characters fall back to bytes."""
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
+    tokenizer = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    path = tmp_path_factory.mktemp("sentencepiece") / "tokenizer.json"
+    tokenizer.save(str(path))
+    return read_tokenizer(path.parent, [], len(pieces))
+
+
+async def streamed(tokenizer, tokens, prompt=None):
+    decoder = StreamDecoder(tokenizer)
+    if prompt:
+        await decoder.follow(prompt)
+    return [await decoder.push(token) for token in tokens]
+
+
+@given(text=st.text("ab é😀中\n"))
+def test_the_pieces_join_to_the_text(byte_level, sentencepiece, text):
+    for tokenizer in (byte_level, sentencepiece):
+        assert "".join(asyncio.run(streamed(tokenizer, asyncio.run(tokenizer.encode(text))))) == text
+
+
+async def test_a_character_is_given_as_soon_as_it_is_whole_and_never_in_part(byte_level):
+    tokens = await byte_level.encode("a😀中", add_special_tokens=False)
+    assert await streamed(byte_level, tokens[:-1]) == ["a", "", "", "", "😀", "", ""]
+
+
+async def test_a_continuation_keeps_its_leading_space(sentencepiece):
+    word = await sentencepiece.encode("a")
+    assert await streamed(sentencepiece, word) == ["a"]
+    assert await streamed(sentencepiece, word, prompt=await sentencepiece.encode("b😀")) == [" a"]
+
+
+async def test_token_bytes_spell_the_text(byte_level, sentencepiece):
+    for tokenizer, spelt in ((byte_level, "<s>a é😀\n"), (sentencepiece, " a é😀\n")):
+        pieces = [await tokenizer.token_bytes(token) for token in await tokenizer.encode("a é😀\n")]
+        assert b"".join(pieces) == spelt.encode()
+
+
+@given(st.lists(st.text("abc", max_size=3)), st.text("abc", min_size=1, max_size=4))
+def test_text_ends_where_the_stop_string_begins_however_it_is_cut(pieces, stop):
+    stops, text = StopFilter([stop]), ""
+    for piece in pieces:
+        text += "" if stops.matched else stops.push(piece)
+    assert text + stops.flush() == "".join(pieces).partition(stop)[0]
+    assert bool(stops.matched) == (stop in "".join(pieces))
+
+
+def test_only_a_possible_beginning_is_held_back():
+    stops = StopFilter(["END", "\n\n"])
+    assert [stops.push(piece) for piece in ("the E", "N", "T\n", "x\n\nEND")] == ["the ", "", "ENT", "\nx"]
+
+
+async def test_an_answer_can_finish_the_prompts_last_character(byte_level):
+    tokens = await byte_level.encode("😀" * 9 + "!")
+    assert await streamed(byte_level, tokens[-2:], prompt=tokens[:-2]) == ["😀", "!"]
