@@ -11,7 +11,7 @@ import pytest
 import infercore_dummy
 from infercore import AsyncLLM, ConfigError, EngineError, SamplingParams, hookimpl
 from infercore.cluster.head import member, route, supervisor
-from infercore.cluster.node.admission import Lender
+from infercore.cluster.node.admission import JobAcceptor
 from infercore.cluster.node.lifetime import lend
 from infercore.engine import machine
 from infercore.llm.options import Options
@@ -35,8 +35,10 @@ async def lent():
 
         async def start(name, engine_class=StatefulEngine):
             (spec,) = infercore_dummy.infercore_engines()
-            lender = Lender(registry_of(replace(spec, create=engine_class)), "dummy", None, Options().lending)
-            return str(await nodes.enter_async_context(lend(lender, None, listen="127.0.0.1:0", name=name)))
+            acceptor = JobAcceptor(
+                registry_of(replace(spec, create=engine_class)), "dummy", None, Options().device_config
+            )
+            return str(await nodes.enter_async_context(lend(acceptor, None, listen="127.0.0.1:0", name=name)))
 
         yield start
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from infercore import LLM, SamplingParams
 from infercore.cluster.errors import NodeError
 from infercore.cluster.weights.origins import PIECE_BYTES, HeadOrigin
-from infercore.cluster.weights.weight_server import Library
+from infercore.cluster.weights.weight_server import WeightServer
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.models import Checkpoint
 from tests.support.checkpoints import write_checkpoint
@@ -138,13 +138,13 @@ def test_the_head_gives_out_only_the_checkpoint(tmp_path):
     folder = write_checkpoint(tmp_path / "model")
     for private in (folder / "notes.txt", tmp_path / "config.json"):
         private.write_text("private")
-    library = Library(Checkpoint(str(folder)))
+    weight_server = WeightServer(Checkpoint(str(folder)))
     for file in ("notes.txt", "../config.json", str(tmp_path / "config.json"), ""):
-        assert library.piece(pb.Range(file=file, length=4)) == pb.Piece(error="That is not a piece of the model.")
-    assert library.piece(pb.Range(file="model.safetensors", length=PIECE_BYTES + 1)).error
-    assert library.piece(pb.Range(file="model.safetensors", start=2**63, length=1)).error
+        assert weight_server.piece(pb.Range(file=file, length=4)) == pb.Piece(error="That is not a piece of the model.")
+    assert weight_server.piece(pb.Range(file="model.safetensors", length=PIECE_BYTES + 1)).error
+    assert weight_server.piece(pb.Range(file="model.safetensors", start=2**63, length=1)).error
     size = (folder / "config.json").stat().st_size
-    assert json.loads(library.piece(pb.Range(file="config.json", length=size)).data)["model_type"] == "llama"
+    assert json.loads(weight_server.piece(pb.Range(file="config.json", length=size)).data)["model_type"] == "llama"
 
 
 class Garbling:

@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infercore.frontend.chat.formats import FORMATS, HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, SMOLLM2
-from infercore.frontend.chat.parser import AnswerReader
+from infercore.frontend.chat.parser import OutputParser
 
 F, G = '{"name": "f", "arguments": {"x": "é"}}', '{"name": "g", "arguments": {}}'
 BOTH = [("f", {"x": "é"}), ("g", {})]
 
 
 def read(tool_format, pieces, names=("f", "g"), parallel=True, is_thinking=False):
-    reader = AnswerReader(tool_format, names, parallel=parallel, is_thinking=is_thinking, may_think=True)
+    reader = OutputParser(tool_format, names, parallel=parallel, is_thinking=is_thinking, may_think=True)
     parts = [*map(reader.push, pieces), reader.push("", is_last=True)]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls

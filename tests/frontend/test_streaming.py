@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from infercore.frontend.detokenizer import StreamDecoder
+from infercore.frontend.detokenizer import Detokenizer
 from infercore.frontend.stops import StopFilter
 from infercore.models import Checkpoint
 from infercore.models.vocabulary import read_tokenizer
@@ -30,7 +30,7 @@ def sentencepiece(tmp_path_factory):
 
 
 async def streamed(tokenizer, tokens, prompt=None):
-    decoder = StreamDecoder(tokenizer)
+    decoder = Detokenizer(tokenizer)
     if prompt:
         await decoder.follow(prompt)
     return [await decoder.push(token) for token in tokens]

@@ -10,7 +10,7 @@ from infercore import LLM, EngineError, EngineSpec, SamplingParams, hookimpl
 from infercore.models import Family
 from infercore.models.families import llama
 from infercore.plugins import Registry
-from infercore.plugins.choice import Wishes, best_engine
+from infercore.plugins.choice import EngineRequirements, best_engine
 from infercore_dummy import DummyEngine
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import registry_of
@@ -90,9 +90,9 @@ def test_a_missing_engine_gives_the_install_command():
 def test_the_best_usable_engine_is_chosen():
     fast = replace(SLOW, name="fast", priority=9)
     unusable = replace(SLOW, name="gpu", priority=99, devices=no_driver)
-    assert best_engine(registry_of(SLOW, unusable, fast), None, Wishes()) is fast
+    assert best_engine(registry_of(SLOW, unusable, fast), None, EngineRequirements()) is fast
     with pytest.raises(EngineError, match="libcuda is missing"):
-        best_engine(registry_of(unusable), None, Wishes())
+        best_engine(registry_of(unusable), None, EngineRequirements())
 
 
 def test_the_choice_follows_the_device_and_the_precision():
@@ -101,18 +101,18 @@ def test_the_choice_follows_the_device_and_the_precision():
 
     gpu = replace(SLOW, name="gpu", priority=on_a_gpu, devices=lambda: ["cuda", "cpu"], dtypes=["float16"])
     registry = registry_of(SLOW, gpu)
-    assert best_engine(registry, None, Wishes()) is gpu
-    assert best_engine(registry, None, Wishes(device="cpu")) is SLOW
-    assert best_engine(registry, None, Wishes(device="cuda:1")) is gpu
-    assert best_engine(registry, None, Wishes(dtype="float32")) is SLOW
-    assert best_engine(registry, None, Wishes(quantize="int4")) is gpu
+    assert best_engine(registry, None, EngineRequirements()) is gpu
+    assert best_engine(registry, None, EngineRequirements(device="cpu")) is SLOW
+    assert best_engine(registry, None, EngineRequirements(device="cuda:1")) is gpu
+    assert best_engine(registry, None, EngineRequirements(dtype="float32")) is SLOW
+    assert best_engine(registry, None, EngineRequirements(quantize="int4")) is gpu
 
 
 def test_the_dummy_is_never_chosen():
     with pytest.raises(EngineError, match="pip install"):
-        best_engine(registry_of(Registry.installed().engine("dummy")), None, Wishes())
+        best_engine(registry_of(Registry.installed().engine("dummy")), None, EngineRequirements())
     with pytest.raises(EngineError, match="Pass --engine dummy"):
-        best_engine(Registry.installed(), "dummy", Wishes())
+        best_engine(Registry.installed(), "dummy", EngineRequirements())
 
 
 def test_two_plugins_cannot_share_an_engine_name():

@@ -178,15 +178,17 @@ class World:
 
 
 async def check(world, reference):
-    scheduler, accounts = world.scheduler, world.scheduler.accounts
+    scheduler, cache_manager = world.scheduler, world.scheduler.cache_manager
     most_drafts = 0 if world.limits.draft_cost is None else MAX_DRAFTS
-    assert (len(scheduler.running), len(scheduler.waiting), accounts.running_tokens) == (0, 0, 0)
-    assert accounts.idle_tokens <= sum(len(sequence.tokens) + most_drafts for sequence in accounts)
-    assert world.limits.fork or not accounts.idle_tokens
+    assert (len(scheduler.running), len(scheduler.waiting), cache_manager.running_tokens) == (0, 0, 0)
+    assert cache_manager.idle_tokens <= sum(len(sequence.tokens) + most_drafts for sequence in cache_manager)
+    assert world.limits.fork or not cache_manager.idle_tokens
     for engine in world.engines:
-        assert sum(map(len, engine.caches.values())) <= accounts.idle_tokens
-        assert set(engine.caches) == {sequence.id for sequence in accounts}
-        assert all(each.cached <= len(engine.caches[each.id]) <= len(each.tokens) + most_drafts for each in accounts)
+        assert sum(map(len, engine.caches.values())) <= cache_manager.idle_tokens
+        assert set(engine.caches) == {sequence.id for sequence in cache_manager}
+        assert all(
+            each.cached <= len(engine.caches[each.id]) <= len(each.tokens) + most_drafts for each in cache_manager
+        )
     for request in world.requests:
         tokens, scores, reason = await alone(reference, request)
         said = [token for progress in request.progress for token in progress.output.tokens]

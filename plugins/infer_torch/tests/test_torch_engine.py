@@ -13,7 +13,7 @@ import infercore_torch
 from infercore import LLM, ConfigError, EngineError, SamplingParams, Shard
 from infercore.models import Checkpoint
 from infercore.plugins import Registry
-from infercore.plugins.choice import Wishes, best_engine
+from infercore.plugins.choice import EngineRequirements, best_engine
 from infercore_torch import devices, factory
 from infercore_torch.decoder import Decoder
 from infercore_torch.plain import PlainEngine
@@ -209,4 +209,4 @@ def test_it_is_chosen_for_a_gpu_and_for_what_onnx_lacks(monkeypatch, has_gpu, se
     monkeypatch.setattr(infercore_torch, "shutil", SimpleNamespace(which=lambda name: name))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     registry = registry_of(*map(Registry.installed().engine, ("onnx", "torch")))
-    assert best_engine(registry, None, Wishes(**settings)).name == expected
+    assert best_engine(registry, None, EngineRequirements(**settings)).name == expected

@@ -9,7 +9,7 @@ _UNFINISHED = "\ufffd"
 _CONTEXT_LENGTHS = (1, 2, 3, 4, 16)
 
 
-class StreamDecoder:
+class Detokenizer:
     """Gives each character once, when it is whole. One that the answer never finishes is left out.
 
     A token's text can depend on what precedes it (a leading space, say). So each token is decoded in

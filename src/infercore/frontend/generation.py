@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from infercore.contract import RequestError, Tokenizer, UnavailableError
-from infercore.frontend.input_processor import Order
+from infercore.frontend.input_processor import Request
 from infercore.frontend.meter import Meter
-from infercore.frontend.output_processor import Answer
+from infercore.frontend.output_processor import OutputProcessor
 from infercore.frontend.results import Choice, Delta, Result, Usage
 from infercore.runtime.fleet import Fleet
 from infercore.runtime.sequence import Progress, Sequence
@@ -27,31 +27,31 @@ class Generation:
         documents_used: For each prompt, how many of the documents fitted.
     """
 
-    def __init__(self, fleet: Fleet, meter: Meter, tokenizer: Tokenizer, orders: list[Order]) -> None:
-        self.prompts = [order.prompt.own_tokens for order in orders]
-        self.documents_used = [order.prompt.documents_used for order in orders]
+    def __init__(self, fleet: Fleet, meter: Meter, tokenizer: Tokenizer, requests: list[Request]) -> None:
+        self.prompts = [request.prompt.own_tokens for request in requests]
+        self.documents_used = [request.prompt.documents_used for request in requests]
         self._fleet, self._meter = fleet, meter
         # Unbounded, but a sequence puts in no more than a context of tokens, however slow its reader is.
         self._inbox: asyncio.Queue[tuple[int, Progress, float] | None] = asyncio.Queue()
-        self._answers: list[Answer] = []
+        self._answers: list[OutputProcessor] = []
         self._sequences: list[Sequence] = []
         self._spans: list[range] = []  # each prompt's answers
         request_id = uuid.uuid4().hex
-        for order in orders:
-            self._spans.append(span := range(len(self._answers), len(self._answers) + order.params.n))
-            for index, settings in zip(span, order.settings, strict=True):
-                self._answers.append(Answer(index, order, tokenizer))
+        for request in requests:
+            self._spans.append(span := range(len(self._answers), len(self._answers) + request.params.n))
+            for index, settings in zip(span, request.settings, strict=True):
+                self._answers.append(OutputProcessor(index, request, tokenizer))
                 sequence = Sequence(
                     id=f"{request_id}-{index}",
-                    tokens=list(order.prompt.tokens),
-                    max_length=order.max_length,
+                    tokens=list(request.prompt.tokens),
+                    max_length=request.max_length,
                     settings=settings,
                     notify=partial(_deliver, self._inbox, index),
-                    end_ids=order.end_ids,
-                    logprobs=order.params.logprobs,
-                    prompt_logprobs=order.params.prompt_logprobs,
-                    scored=order.prompt.unscored,
-                    guide=order.guide.copy() if order.guide else None,
+                    end_ids=request.end_ids,
+                    logprobs=request.params.logprobs,
+                    prompt_logprobs=request.params.prompt_logprobs,
+                    scored=request.prompt.unscored,
+                    logits_state=request.logits_state.copy() if request.logits_state else None,
                 )
                 self._sequences.append(sequence)
         _check_logprob_count(self._sequences)

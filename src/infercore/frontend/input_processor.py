@@ -11,29 +11,29 @@ from infercore.contract import Capabilities, RequestError, SamplerSettings, Samp
 from infercore.frontend.constraints.bad_words import BadWords
 from infercore.frontend.constraints.grammar import Grammar, write_grammar
 from infercore.frontend.constraints.lexicon import Lexicon
-from infercore.frontend.logits_state import Guide, Rules, steering_controls
+from infercore.frontend.logits_state import LogitsRules, LogitsState, steering_controls
 from infercore.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder, check_length
 from infercore.runtime.delegation import check_honoured
 from infercore.sampling import LogitProcessor
 from infercore.sampling.defaults import resolve
 
 if TYPE_CHECKING:
-    from infercore.frontend.constraints.matcher import Compiler, Matcher
+    from infercore.frontend.constraints.matcher import GrammarCompiler, GrammarMatcher
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
-    """One prompt that is ready to queue. `settings` has an item for each of its answers, which copy `guide`."""
+class Request:
+    """One prompt that is ready to queue. `settings` has an item for each of its answers, which copy `logits_state`."""
 
     prompt: EncodedPrompt
     params: SamplingParams
     max_length: int
     end_ids: frozenset[int]
     settings: list[SamplerSettings]
-    guide: Guide | None
+    logits_state: LogitsState | None
 
 
-class Intake:
+class InputProcessor:
     """What takes long to make, such as the vocabulary as llguidance needs it, is made when a request first needs it."""
 
     def __init__(
@@ -42,10 +42,10 @@ class Intake:
         self.encoder = PromptEncoder(tokenizer)
         self._tokenizer, self._defaults, self._processors = tokenizer, defaults, processors
         self._lexicon: Lexicon | None = None
-        self._compiler: Compiler | None = None
+        self._compiler: GrammarCompiler | None = None
         self._making = asyncio.Lock()
 
-    async def order(self, prompt: Prompt, params: SamplingParams, able: Capabilities, context_length: int) -> Order:
+    async def process(self, prompt: Prompt, params: SamplingParams, able: Capabilities, context_length: int) -> Request:
         """`able` is what the last stage can do."""
         vocab_size = self._tokenizer.vocab_size
         for name in ("stop_token_ids", "banned_token_ids", "logit_bias"):
@@ -68,13 +68,15 @@ class Intake:
         end_ids = frozenset((*usual_ends, *params.stop_token_ids))
         is_steered = params.max_tokens != 0 and (grammar or steering_controls(params))
         budget = context_length if params.max_tokens is None else params.max_tokens
-        return Order(
+        return Request(
             prompt=encoded,
             params=params,
             max_length=min(len(encoded.tokens) + budget, context_length),
             end_ids=end_ids,
             settings=settings,
-            guide=Guide(await self._rules(params, grammar, end_ids), encoded.tokens) if is_steered else None,
+            logits_state=LogitsState(await self._rules(params, grammar, end_ids), encoded.tokens)
+            if is_steered
+            else None,
         )
 
     def _check_processors(self, params: SamplingParams, able: Capabilities) -> None:
@@ -94,12 +96,12 @@ class Intake:
                     f"The logit processor {name} refused its options: {error}", "logit_processors"
                 ) from None
 
-    async def _rules(self, params: SamplingParams, grammar: Grammar | None, end_ids: frozenset[int]) -> Rules:
+    async def _rules(self, params: SamplingParams, grammar: Grammar | None, end_ids: frozenset[int]) -> LogitsRules:
         reads_text = bool(grammar or params.bad_words or params.dry_multiplier)
         lexicon = await self._whole_vocabulary() if reads_text else Lexicon([])
         matcher = await self._compile(grammar, lexicon) if grammar else None
 
-        def make() -> Rules:
+        def make() -> LogitsRules:
             bad_words = BadWords(params.bad_words, lexicon) if params.bad_words else None
             permitted = None
             if bad_words or params.banned_token_ids:
@@ -107,7 +109,7 @@ class Intake:
                 permitted[[*params.banned_token_ids, *(bad_words.always if bad_words else ())]] = False
             given = params.dry_sequence_breakers if params.dry_multiplier else ()
             breakers = (lexicon.containing(each.encode()) if isinstance(each, str) else [each] for each in given)
-            return Rules(
+            return LogitsRules(
                 params=params,
                 vocab_size=self._tokenizer.vocab_size,
                 end_ids=end_ids,
@@ -128,11 +130,11 @@ class Intake:
             self._lexicon = self._lexicon or await Lexicon.of(self._tokenizer)
             return self._lexicon
 
-    async def _compile(self, grammar: Grammar, lexicon: Lexicon) -> "Matcher":
-        def make() -> "Compiler":
-            from infercore.frontend.constraints.matcher import Compiler
+    async def _compile(self, grammar: Grammar, lexicon: Lexicon) -> "GrammarMatcher":
+        def make() -> "GrammarCompiler":
+            from infercore.frontend.constraints.matcher import GrammarCompiler
 
-            return Compiler(lexicon)
+            return GrammarCompiler(lexicon)
 
         async with self._making:
             self._compiler = self._compiler or await asyncio.to_thread(make)

@@ -16,7 +16,7 @@ from infercore.sampling import LogitProcessor, Steering
 from infercore.sampling.dry import dry_penalties
 
 if TYPE_CHECKING:
-    from infercore.frontend.constraints.matcher import Matcher
+    pass
 
 STEERING_CONTROLS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "dry_multiplier", "logit_bias"),
@@ -31,7 +31,7 @@ def steering_controls(params: SamplingParams) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class LogitsRules:
     """What all of a request's answers share.
 
     Attributes:
@@ -49,11 +49,11 @@ class Rules:
     permitted: Array | None
     bad_words: BadWords | None
     breakers: frozenset[int]
-    matcher: "Matcher | None"
+    matcher: "GrammarMatcher | None"
     processors: Mapping[str, LogitProcessor]
 
 
-class Guide:
+class LogitsState:
     """Each answer follows a copy of its prompt's.
 
     Attributes:
@@ -61,7 +61,7 @@ class Guide:
         is_complete: The grammar allows nothing more.
     """
 
-    def __init__(self, rules: Rules, prompt: Sequence[int]) -> None:
+    def __init__(self, rules: LogitsRules, prompt: Sequence[int]) -> None:
         self.steering: Steering | None = None
         self.is_complete = False
         self._rules, self._params = rules, rules.params
@@ -72,7 +72,7 @@ class Guide:
         self._tail = b""
         self._steer()
 
-    def copy(self) -> "Guide":
+    def copy(self) -> "LogitsState":
         twin = copy(self)
         twin._tokens, twin._seen, twin._counts = copy(self._tokens), copy(self._seen), copy(self._counts)
         twin._matcher = self._matcher and self._matcher.copy()

@@ -1,16 +1,16 @@
 """One answer's tokens, read back as text."""
 
 from infercore.contract import Tokenizer, TokenLogprob
-from infercore.frontend.chat.parser import AnswerReader, Reading
+from infercore.frontend.chat.parser import OutputParser, Reading
 from infercore.frontend.chat.renderer import offered_tools
-from infercore.frontend.detokenizer import StreamDecoder
-from infercore.frontend.input_processor import Order
+from infercore.frontend.detokenizer import Detokenizer
+from infercore.frontend.input_processor import Request
 from infercore.frontend.results import Delta
 from infercore.frontend.stops import StopFilter, stop_strings
 from infercore.runtime.sequence import FinishReason, Progress
 
 
-class Answer:
+class OutputProcessor:
     """Tokens are decoded, and in a chat divided into reasoning, content and calls. Stop strings apply to the content.
 
     Attributes:
@@ -18,21 +18,21 @@ class Answer:
         length: How many tokens have been read.
     """
 
-    def __init__(self, index: int, order: Order, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
         self.scores: list[TokenLogprob] = []
         self.length = 0
         self.is_done = False
-        self._index, self._order = index, order
-        self._decoder, self._stops = StreamDecoder(tokenizer), StopFilter(stop_strings(order.params))
-        self._reader = _reader(order)
-        chat, has_tools = order.prompt.chat, bool(offered_tools(order.params))
+        self._index, self._request = index, request
+        self._decoder, self._stops = Detokenizer(tokenizer), StopFilter(stop_strings(request.params))
+        self._reader = _reader(request)
+        chat, has_tools = request.prompt.chat, bool(offered_tools(request.params))
         markers = chat.special.items() if chat else ()
         self._markers = {
             token: text for text, token in markers if chat and (has_tools or text not in chat.format.markers)
         }
 
     async def read(self, progress: Progress) -> Delta:
-        output, prompt, params = progress.output, self._order.prompt, self._order.params
+        output, prompt, params = progress.output, self._request.prompt, self._request.params
         if (is_first := self.length == 0) and (prompt.chat is None or params.continue_final_message):
             await self._decoder.follow(prompt.tokens)
         reading, before = Reading(), self.length
@@ -76,18 +76,18 @@ class Answer:
                 reading.reasoning + part.reasoning,
                 reading.calls + part.calls,
             )
-        reading.content += text if self.length <= self._order.params.min_tokens else self._stops.push(text)
+        reading.content += text if self.length <= self._request.params.min_tokens else self._stops.push(text)
 
 
-def _reader(order: Order) -> AnswerReader | None:
-    if (chat := order.prompt.chat) is None:
+def _reader(request: Request) -> OutputParser | None:
+    if (chat := request.prompt.chat) is None:
         return None
-    params = order.params
+    params = request.params
     has_shape = bool(params.regex or params.choices)  # which may itself begin like reasoning
-    return AnswerReader(
+    return OutputParser(
         chat.format,
         {tool["function"]["name"] for tool in offered_tools(params)},
         parallel=params.parallel_tool_calls,
-        is_thinking=order.prompt.is_thinking,
+        is_thinking=request.prompt.is_thinking,
         may_think=not params.continue_final_message and (chat.thinks or not has_shape),
     )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from infercore.contract import ConfigError, Message, RequestError, SamplingParams, Tokenizer, UnavailableError, checks
 from infercore.frontend.generation import Generation
-from infercore.frontend.input_processor import Order
+from infercore.frontend.input_processor import Request
 from infercore.frontend.meter import Meter
 from infercore.frontend.pieces import paced, spelt_out
 from infercore.frontend.prompts import Prompt
@@ -120,22 +120,22 @@ class AsyncLLM:
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
         """Return a result for each prompt, in order. However many there are, they do not overfill the queue."""
         batch = _listed(prompts)
-        orders = await self._orders(batch, _for_each(params, batch))
+        requests = await self._requests(batch, _for_each(params, batch))
         results: dict[int, Result] = {}
-        pending = enumerate(orders)
+        pending = enumerate(requests)
 
         async def work() -> None:
-            for index, order in pending:
-                (results[index],) = await self._queue([order]).results()
+            for index, request in pending:
+                (results[index],) = await self._queue([request]).results()
 
-        at_once = max(self.max_sequences // max((order.params.n for order in orders), default=1), 1)
-        workers = [asyncio.create_task(work()) for _ in range(min(at_once, len(orders)))]
+        at_once = max(self.max_sequences // max((request.params.n for request in requests), default=1), 1)
+        workers = [asyncio.create_task(work()) for _ in range(min(at_once, len(requests)))]
         try:
             await asyncio.gather(*workers)
         finally:
             for worker in workers:
                 worker.cancel()
-        return [results[index] for index in range(len(orders))]
+        return [results[index] for index in range(len(requests))]
 
     async def score(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Score]:
         """Return each prompt's tokens with their log-probabilities. Of `params`, only what shapes a prompt counts."""
@@ -148,7 +148,7 @@ class AsyncLLM:
         (checked,) = _for_each(params, [prompt])
         if isinstance(prompt, str) and not (prompt or checked.add_bos or checked.suffix or checked.documents):
             return []
-        return list((await self._loaded.intake.encoder.encode(prompt, checked, self.context_length)).tokens)
+        return list((await self._loaded.input_processor.encoder.encode(prompt, checked, self.context_length)).tokens)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         """Return the text of `tokens`, with any special ones."""
@@ -172,7 +172,7 @@ class AsyncLLM:
         """Check and queue all the prompts, or none, and return at once. A full queue raises OverloadedError."""
         each = _for_each(params, prompts)
         self._loaded.fleet.check_room(sum(own.n for own in each))
-        return self._queue(await self._orders(prompts, each))
+        return self._queue(await self._requests(prompts, each))
 
     @property
     def _loaded(self) -> LoadedModel:
@@ -202,11 +202,11 @@ class AsyncLLM:
 
         return await load_cluster(placement, self._options, self._resources, partial(setattr, self, "_cluster"))
 
-    async def _orders(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Order]:
-        return [await self._loaded.order(*pair) async for pair in paced(zip(prompts, params, strict=True))]
+    async def _requests(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Request]:
+        return [await self._loaded.process(*pair) async for pair in paced(zip(prompts, params, strict=True))]
 
-    def _queue(self, orders: list[Order]) -> Generation:
-        return Generation(self._loaded.fleet, self._meter, self.tokenizer, orders)
+    def _queue(self, requests: list[Request]) -> Generation:
+        return Generation(self._loaded.fleet, self._meter, self.tokenizer, requests)
 
 
 def _for_each(params: Params, prompts: Sequence[Prompt]) -> Sequence[SamplingParams]:

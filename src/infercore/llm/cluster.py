@@ -11,7 +11,7 @@ from infercore.cluster.head.replicas import Replicas
 from infercore.cluster.head.supervisor import Supervisor
 from infercore.cluster.net import trust
 from infercore.contract import ConfigError, Shard, Tokenizer
-from infercore.frontend.input_processor import Intake
+from infercore.frontend.input_processor import InputProcessor
 from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
 from infercore.llm.placement import Placement
@@ -23,10 +23,10 @@ logger = logging.getLogger(__name__)
 
 def setup_of(placement: Placement, options: Options) -> Setup:
     return Setup(
-        task=placement.task,
+        model_config=placement.model_config,
         model=placement.model,
         engine=next(iter(placement.engines), None),
-        lending=options.lending,
+        device_config=options.device_config,
         context_is_set=options.max_context is not None,
         peers=options.peers,
         discover=options.discover,
@@ -62,11 +62,11 @@ async def load_cluster(
     ]
     resources.push_async_callback(replicas.close)
     return LoadedModel(
-        model_id=placement.task.model_id,
+        model_id=placement.model_config.model_id,
         model=placement.model,
-        max_context=placement.task.max_context,
+        max_context=placement.model_config.max_context,
         tokenizer=tokenizer,
-        intake=Intake(tokenizer, defaults, placement.registry.logit_processors),
+        input_processor=InputProcessor(tokenizer, defaults, placement.registry.logit_processors),
         fleet=await replicas.start(supervisors),
     )
 
@@ -74,7 +74,7 @@ async def load_cluster(
 async def _launch(placement: Placement, options: Options, resources: AsyncExitStack) -> list[Head]:
     layers, nodes, split, token = placement.n_layers, options.nodes, options.split, trust.new_token()
     if nodes > layers:
-        raise ConfigError(f"{placement.task.model_id} has {layers} layers, which is too few for {nodes} nodes.")
+        raise ConfigError(f"{placement.model_config.model_id} has {layers} layers, which is too few for {nodes} nodes.")
     if split is None and options.strategy is None:  # the last stage has the output head too, so it gets no odd layer
         split = [0, *(layers // nodes + (index < layers % nodes) for index in range(nodes))]
     settings = {
@@ -82,7 +82,7 @@ async def _launch(placement: Placement, options: Options, resources: AsyncExitSt
         "engine": options.engine,
         "device": options.device,
         "threads": options.threads,
-        "memory": options.lending.memory,
+        "memory": options.device_config.memory,
         "engine_options": dict(options.engine_options),
     }
     settings = {name: value for name, value in settings.items() if value is not None}
@@ -99,6 +99,9 @@ async def _tokenizer(placement: Placement, options: Options, resources: AsyncExi
     """Text never waits for a node. A built-in model's tokenizer is its engine, so one layer is loaded for that."""
     if isinstance(placement.model, Checkpoint):
         return placement.tokenizer or placement.model.tokenizer
-    spec, task = placement.engines[0], placement.task
-    config, shard = options.lending.configure(spec, task), Shard(task.model_id, 0, 0, placement.n_layers)
+    spec, model_config = placement.engines[0], placement.model_config
+    config, shard = (
+        options.device_config.configure(spec, model_config),
+        Shard(model_config.model_id, 0, 0, placement.n_layers),
+    )
     return tokenizer_of(placement, await open_stage(spec, config, shard, resources))

@@ -41,10 +41,14 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
         alone = replace(alone, device=None, threads=None, engine_options={})
     draft = await asyncio.to_thread(place, os.fspath(options.draft_model or ""), alone)
     if await _spelling(draft) != await _spelling(served):
-        raise ConfigError(f"{draft.task.model_id} cannot draft for {served.task.model_id}, since their tokens differ.")
-    task = replace(draft.task, max_context=min(draft.task.max_context, served.task.max_context))
-    spec, shard = draft.engines[0], Shard(task.model_id, 0, draft.n_layers - 1, draft.n_layers)
-    config = alone.lending.configure(spec, task)
+        raise ConfigError(
+            f"{draft.model_config.model_id} cannot draft for {served.model_config.model_id}, since their tokens differ."
+        )
+    model_config = replace(
+        draft.model_config, max_context=min(draft.model_config.max_context, served.model_config.max_context)
+    )
+    spec, shard = draft.engines[0], Shard(model_config.model_id, 0, draft.n_layers - 1, draft.n_layers)
+    config = alone.device_config.configure(spec, model_config)
     config = replace(config, free_memory=config.free_memory // 2)  # the served model will count on that memory too
     if options.random_weights:
         config = replace(config, cache_dir=scratch_folder(resources))
@@ -55,9 +59,9 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
         logger.warning("The model has a repetition penalty by default. Only requests that set it to 1 are drafted for.")
     if not stage.capabilities.rewind:
         raise ConfigError(f"The {spec.name} engine cannot rewind, which a draft model needs.")
-    logger.info("%s drafts on the %s.", task.model_id, stage)
+    logger.info("%s drafts on the %s.", model_config.model_id, stage)
     vocab_size = (served.model.spec if isinstance(served.model, Checkpoint) else served.model).vocab_size
-    return DraftModel(stage, Speculation(_size(draft) / _size(served), task.max_context), vocab_size)
+    return DraftModel(stage, Speculation(_size(draft) / _size(served), model_config.max_context), vocab_size)
 
 
 async def _spelling(placement: Placement) -> object:

@@ -25,8 +25,12 @@ class EngineFactory:
         if checked.has_nodes or checked.split is not None or not isinstance(checked.engine, str | None):
             raise ConfigError("An EngineFactory makes engines of one kind, and takes no split and no nodes.")
         placement = place(None if model is None else os.fspath(model), checked)
-        (self.spec,), self._task, self._lending = placement.engines, placement.task, checked.lending
-        self.config = checked.lending.configure(self.spec, placement.task)
+        (self.spec,), self._model_config, self._device_config = (
+            placement.engines,
+            placement.model_config,
+            checked.device_config,
+        )
+        self.config = checked.device_config.configure(self.spec, placement.model_config)
         self.model = placement.model
         self.whole = Shard(self.config.model_id, 0, placement.n_layers - 1, placement.n_layers)
 
@@ -36,5 +40,5 @@ class EngineFactory:
 
     async def estimate(self) -> Costs:
         """Return what a stage would take, with the memory and the speed that this machine has for it."""
-        offer = await survey(self.spec, self._task, self._lending)
+        offer = await survey(self.spec, self._model_config, self._device_config)
         return replace(offer.costs, device_memory=offer.memory, bandwidth=offer.bandwidth)

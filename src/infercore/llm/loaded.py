@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, replace
 
 from infercore.contract import ModelInfo, SamplingParams, Tokenizer
-from infercore.frontend.input_processor import Intake, Order
+from infercore.frontend.input_processor import InputProcessor, Request
 from infercore.frontend.prompts import Prompt
 from infercore.llm.placement import Placement
 from infercore.models import Checkpoint
@@ -23,18 +23,18 @@ class LoadedModel:
     model: Checkpoint | ModelInfo
     max_context: int
     tokenizer: Tokenizer
-    intake: Intake
+    input_processor: InputProcessor
     fleet: Fleet
 
     @property
     def context_length(self) -> int:
         return min(self.max_context, *(driver.scheduler.limits.kv_tokens for driver in self.fleet.usable))
 
-    async def order(self, prompt: Prompt, params: SamplingParams) -> Order:
+    async def process(self, prompt: Prompt, params: SamplingParams) -> Request:
         able = self.fleet.usable[0].pipeline.stages[-1].capabilities
         if isinstance(self.model, ModelInfo) and not self.model.has_logits:
             able = replace(able, logits=False)
-        return await self.intake.order(prompt, params, able, self.context_length)
+        return await self.input_processor.process(prompt, params, able, self.context_length)
 
 
 async def read_small_files(placement: Placement) -> SamplingParams:

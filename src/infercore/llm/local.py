@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from infercore.contract import ConfigError, Shard
 from infercore.engine import EngineConfig, machine
-from infercore.frontend.input_processor import Intake
+from infercore.frontend.input_processor import InputProcessor
 from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
 from infercore.llm.placement import Placement
@@ -23,24 +23,26 @@ logger = logging.getLogger(__name__)
 
 async def load(placement: Placement, options: Options, resources: AsyncExitStack) -> LoadedModel:
     """Load a model. Closing `resources` frees it, or whatever part of it had been loaded before an error."""
-    task, lending, wanted = placement.task, options.lending, placement.local_stages(options)
+    model_config, device_config, wanted = placement.model_config, options.device_config, placement.local_stages(options)
     defaults = await read_small_files(placement)
     # All are configured before any is loaded, so that they divide the same free memory.
-    configs = [_share_of(lending.configure(spec, task), shard) for spec, shard in wanted]
+    configs = [_share_of(device_config.configure(spec, model_config), shard) for spec, shard in wanted]
     stages = []
     for (spec, shard), config in zip(wanted, configs, strict=True):
         if options.random_weights:
             config = replace(config, cache_dir=scratch_folder(resources))
         stages.append(await open_stage(spec, config, shard, resources))
-    limits = limits_of(stages, task.max_context, task.max_sequences, options.max_queue)
-    context_length = min(task.max_context, limits.kv_tokens)
-    if context_length < task.max_context:
+    limits = limits_of(stages, model_config.max_context, model_config.max_sequences, options.max_queue)
+    context_length = min(model_config.max_context, limits.kv_tokens)
+    if context_length < model_config.max_context:
         if options.max_context is not None:
             raise ConfigError(f"max_context is {options.max_context}, but the memory holds {context_length} tokens.")
-        logger.warning("The memory holds a context of %d tokens, not the model's %d.", context_length, task.max_context)
+        logger.warning(
+            "The memory holds a context of %d tokens, not the model's %d.", context_length, model_config.max_context
+        )
     for stage in stages:
         details = filter(None, (stage.capabilities.device, stage.capabilities.precision, f"context {context_length}"))
-        logger.info("%s on the %s: %s", task.model_id, stage, ", ".join(details))
+        logger.info("%s on the %s: %s", model_config.model_id, stage, ", ".join(details))
     tokenizer = tokenizer_of(placement, stages[0])
     driver = (Driver if stages[0].capabilities.generates is None else Delegate)(
         LocalPipeline(stages, tokenizer.vocab_size), limits
@@ -48,11 +50,11 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
     resources.push_async_callback(driver.close)
     (fleet := Fleet()).add(driver)
     return LoadedModel(
-        model_id=task.model_id,
+        model_id=model_config.model_id,
         model=placement.model,
-        max_context=task.max_context,
+        max_context=model_config.max_context,
         tokenizer=tokenizer,
-        intake=Intake(tokenizer, defaults, placement.registry.logit_processors),
+        input_processor=InputProcessor(tokenizer, defaults, placement.registry.logit_processors),
         fleet=fleet,
     )
 

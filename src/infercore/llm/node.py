@@ -29,10 +29,12 @@ async def lend(
     """
     from infercore.cluster.net.trust import Trust, from_environment  # here, since gRPC is slow to load
     from infercore.cluster.node import lifetime
-    from infercore.cluster.node.admission import Lender
+    from infercore.cluster.node.admission import JobAcceptor
 
     trust = from_environment() if token is None else Trust(token)
-    lending = Options(device=device, threads=threads, memory=memory, engine_options=engine_options or {}).lending
-    lender = Lender(registry or Registry.installed(), engine, model, lending)
-    async with lifetime.lend(lender, trust, listen=listen, name=name, discover=discover) as address:
+    device_config = Options(
+        device=device, threads=threads, memory=memory, engine_options=engine_options or {}
+    ).device_config
+    acceptor = JobAcceptor(registry or Registry.installed(), engine, model, device_config)
+    async with lifetime.lend(acceptor, trust, listen=listen, name=name, discover=discover) as address:
         yield str(address)

@@ -9,7 +9,7 @@ from infercore.contract import ConfigError
 from infercore.engine import machine
 from infercore.engine.sizes import parse_size
 from infercore.plugins import Registry
-from infercore.plugins.configs import MAX_SEQUENCES, Lending
+from infercore.plugins.configs import MAX_SEQUENCES, DeviceConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -131,10 +131,15 @@ class Options:
         return bool(self.peers or self.discover or self.launcher is not None)
 
     @cached_property
-    def lending(self) -> Lending:
-        return Lending(
+    def device_config(self) -> DeviceConfig:
+        return DeviceConfig(
             device=self.device,
             threads=self.threads or machine.default_threads(),
             memory=parse_size(self.memory) if isinstance(self.memory, str) else self.memory,
             engine_options=self.engine_options,
         )
+
+    @property
+    def lending(self) -> DeviceConfig:
+        """An alias of `device_config`."""
+        return self.device_config

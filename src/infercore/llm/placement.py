@@ -11,10 +11,9 @@ from infercore.llm.options import DEFAULT_MODEL, Options
 from infercore.llm.tokenizer import chosen_tokenizer
 from infercore.models import Checkpoint
 from infercore.plugins import EngineSpec, Registry
-from infercore.plugins.choice import Wishes, choose_engines
-from infercore.plugins.configs import Task
-from infercore.plugins.registry import EXTRAS
-from infercore.runtime.stage import blamed_on
+from infercore.plugins.choice import EngineRequirements, choose_engines
+from infercore.plugins.configs import ModelConfig
+from infercore.plugins.registry import EXTRAS, blamed_on
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class Placement:
         tokenizer: The one to use, unless that is the model's own.
     """
 
-    task: Task
+    model_config: ModelConfig
     model: Checkpoint | ModelInfo
     n_layers: int
     engines: tuple[EngineSpec, ...]
@@ -43,7 +42,7 @@ class Placement:
                 f"There are {len(engines)} engines for {len(counts)} stages. Give a split with one count for each."
             )
         return [
-            (engines[index % len(engines)], Shard(self.task.model_id, end - count, end - 1, self.n_layers))
+            (engines[index % len(engines)], Shard(self.model_config.model_id, end - count, end - 1, self.n_layers))
             for index, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True))
             if count
         ]
@@ -72,7 +71,7 @@ def place(model_id: str | None, options: Options) -> Placement:
         )
     if options.split is not None and sum(options.split) != shape.n_layers:
         raise ConfigError(f"The split has {sum(options.split)} layers, but {model_id} has {shape.n_layers}.")
-    task = Task(
+    model_config = ModelConfig(
         model_id=model_id,
         checkpoint=model if isinstance(model, Checkpoint) else None,
         dtype=options.dtype,
@@ -81,7 +80,12 @@ def place(model_id: str | None, options: Options) -> Placement:
         max_sequences=options.max_sequences,
     )
     return Placement(
-        task, model, shape.n_layers, tuple(engines), registry, chosen_tokenizer(model, file if owner else None, options)
+        model_config,
+        model,
+        shape.n_layers,
+        tuple(engines),
+        registry,
+        chosen_tokenizer(model, file if owner else None, options),
     )
 
 
@@ -107,7 +111,7 @@ def _engine_of_file(registry: Registry, file: Path, options: Options) -> EngineS
 def _engines(registry: Registry, model_id: str | None, options: Options, owner: EngineSpec | None) -> list[EngineSpec]:
     named = options.engine if owner is None else owner.name
     names = [named] if isinstance(named, str) else named or []
-    wishes = Wishes(
+    requirements = EngineRequirements(
         device=options.device, dtype=options.dtype, quantize=options.quantize, options=options.engine_options
     )
     is_built_in = any(
@@ -117,7 +121,7 @@ def _engines(registry: Registry, model_id: str | None, options: Options, owner: 
     if options.launcher is not None and not is_built_in:  # the engine is the nodes', and need not be here
         return []
     try:
-        return choose_engines(registry, names, model_id, wishes)
+        return choose_engines(registry, names, model_id, requirements)
     except EngineError as error:
         if names or is_built_in or not options.has_nodes or (options.split and options.split[0]):
             raise

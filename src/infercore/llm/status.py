@@ -19,7 +19,11 @@ def alone(model: LoadedModel | None, options: Options, waiting_for: str | None) 
     """Describe the one replica of a model in this process. Its stages share the process's memory."""
     status = model.fleet.drivers[0].status() if model else {}
     stages, taken = status.get("stages", []), psutil.Process().memory_info().rss
-    node = {"name": LOCAL, "state": "active", "memory_bytes": options.lending.memory or taken + machine.free_memory()}
+    node = {
+        "name": LOCAL,
+        "state": "active",
+        "memory_bytes": options.device_config.memory or taken + machine.free_memory(),
+    }
     for stage in stages:
         stage["memory_bytes"] = taken // len(stages)
         node = {"engine": stage["engine"], "device": stage["device"]} | node

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class EngineRequirements:
     """What the user asked of an engine. None is no wish, and `options` has the names of the engine options."""
 
     device: str | None = None
@@ -31,26 +31,28 @@ class Wishes:
         return None
 
 
-def choose_engines(registry: Registry, names: Sequence[str], model: str | None, wishes: Wishes) -> list[EngineSpec]:
+def choose_engines(
+    registry: Registry, names: Sequence[str], model: str | None, requirements: EngineRequirements
+) -> list[EngineSpec]:
     """Return the named engines, or else the best one for `model`. None is any checkpoint."""
-    engines = [registry.engine(name) for name in names] or [best_engine(registry, model, wishes)]
+    engines = [registry.engine(name) for name in names] or [best_engine(registry, model, requirements)]
     known = sorted({option for engine in engines for option in engine.options})
-    if unknown := [option for option in wishes.options if option not in known]:
+    if unknown := [option for option in requirements.options if option not in known]:
         raise ConfigError(f"There is no engine option {unknown[0]!r}. This engine has: {', '.join(known) or 'none'}.")
     for engine in engines:
-        if lack := wishes.unmet_by(engine):
+        if lack := requirements.unmet_by(engine):
             raise ConfigError(lack)
     return engines
 
 
-def best_engine(registry: Registry, model: str | None, wishes: Wishes) -> EngineSpec:
+def best_engine(registry: Registry, model: str | None, requirements: EngineRequirements) -> EngineSpec:
     """Return the usable engine of the highest priority. One that meets the wishes comes before any that does not."""
     engines = registry.engines
     for name, engine in engines.items():
         if model in engine.models and engine.priority is None:
             raise EngineError(f"The model {model} belongs to the {name} engine. Pass --engine {name}.")
     ranked = [engine for engine in engines.values() if engine.priority is not None]
-    ranked.sort(key=lambda engine: (model not in engine.models, -_priority(engine, wishes.device)))
+    ranked.sort(key=lambda engine: (model not in engine.models, -_priority(engine, requirements.device)))
     reasons, usable = [], []
     for engine in ranked:
         if engine.reads_checkpoints or model in engine.models:
@@ -59,7 +61,7 @@ def best_engine(registry: Registry, model: str | None, wishes: Wishes) -> Engine
             except EngineError as error:
                 reasons.append(str(error))
                 continue
-            if wishes.unmet_by(engine) is None:
+            if requirements.unmet_by(engine) is None:
                 return engine
             usable.append(engine)
     if usable:

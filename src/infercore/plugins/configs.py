@@ -13,7 +13,7 @@ MAX_SEQUENCES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class ModelConfig:
     """What is the same for every stage. `checkpoint` is None for a model that an engine has built in."""
 
     model_id: str
@@ -25,7 +25,7 @@ class Task:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lending:
+class DeviceConfig:
     """The settings that each machine has for itself."""
 
     device: str | None = None
@@ -37,16 +37,18 @@ class Lending:
     def host_bandwidth(self) -> float:
         return machine.read_bandwidth(self.threads)
 
-    def configure(self, spec: EngineSpec, task: Task) -> EngineConfig:
+    def configure(self, spec: EngineSpec, model_config: ModelConfig) -> EngineConfig:
         """Return the settings of a stage that has all of this to itself."""
         if (
-            task.checkpoint
+            model_config.checkpoint
             and spec.features is not None
-            and (lacks := task.checkpoint.spec.features - {*spec.features})
+            and (lacks := model_config.checkpoint.spec.features - {*spec.features})
         ):
-            raise ModelError(f"{task.model_id} needs {', '.join(sorted(lacks))}, which the {spec.name} engine lacks.")
+            raise ModelError(
+                f"{model_config.model_id} needs {', '.join(sorted(lacks))}, which the {spec.name} engine lacks."
+            )
         return EngineConfig(
-            **vars(task),
+            **vars(model_config),
             device=self.device,
             threads=self.threads,
             memory=self.memory,

@@ -1,12 +1,14 @@
 """Finds plugins and holds what they register."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 import pluggy
 
-from infercore.contract import ConfigError, EngineError
+from infercore.contract import ConfigError, EngineError, InfercoreError
 from infercore.models import Family
 from infercore.models.families import BUILT_IN
 from infercore.partitioning import Strategy, strategies
@@ -118,6 +120,19 @@ def usable_devices(engine: EngineSpec) -> list[str]:
         return list(engine.devices())
     except Exception as error:
         raise EngineError(f"The {engine.name} engine cannot run here: {describe(error)}") from error
+
+
+@contextmanager
+def blamed_on(spec: EngineSpec) -> Iterator[None]:
+    """Turn whatever a plugin raises while it gets ready into an error for the user."""
+    try:
+        yield
+    except InfercoreError:
+        raise
+    except MemoryError as error:
+        raise ConfigError("The memory ran out while loading. Choose a lower precision or a smaller model.") from error
+    except Exception as error:
+        raise EngineError(f"The {spec.name} engine failed to load: {type(error).__name__}: {error}") from error
 
 
 def install_hint(extra: str) -> str:

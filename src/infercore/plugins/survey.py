@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from infercore.contract import Costs, EngineError
 from infercore.engine import EngineConfig
 from infercore.plugins import EngineSpec
-from infercore.plugins.configs import Lending, Task
-from infercore.runtime.stage import blamed_on
+from infercore.plugins.configs import DeviceConfig, ModelConfig
+from infercore.plugins.registry import blamed_on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +20,8 @@ class Offer:
     costs: Costs
 
 
-async def survey(spec: EngineSpec, task: Task, lending: Lending) -> Offer:
-    config = lending.configure(spec, task)
+async def survey(spec: EngineSpec, model_config: ModelConfig, device_config: DeviceConfig) -> Offer:
+    config = device_config.configure(spec, model_config)
     with blamed_on(spec):
         engine = await asyncio.to_thread(spec.create, config)  # this imports its framework
         try:
@@ -34,7 +34,7 @@ async def survey(spec: EngineSpec, task: Task, lending: Lending) -> Offer:
     return Offer(
         engine=spec.name,
         memory=free if config.memory is None else min(free, config.memory),
-        bandwidth=costs.bandwidth or await asyncio.to_thread(lambda: lending.host_bandwidth),
+        bandwidth=costs.bandwidth or await asyncio.to_thread(lambda: device_config.host_bandwidth),
         costs=costs,
     )
 

@@ -6,7 +6,7 @@ from infercore.contract import Fork
 from infercore.runtime.sequence import Sequence
 
 
-class CacheAccounts:
+class KVCacheManager:
     """Counts positions and sequences against the stages' capacity, and records the forks and releases to send.
 
     A running sequence holds room for all its tokens. A finished one may stay, idle, in case a later

@@ -32,6 +32,6 @@ def cheapest(schedulers: Listed[Scheduler], sequence: Sequence) -> int:
 
 def _held(scheduler: Scheduler, sequence: Sequence) -> int:
     """How many of its leading tokens are cached there, or are about to be."""
-    others = chain(scheduler.accounts, islice(reversed(scheduler.waiting), _NEWEST_WAITING))
+    others = chain(scheduler.cache_manager, islice(reversed(scheduler.waiting), _NEWEST_WAITING))
     shared = (sequence.shared_prefix(other, min(sequence.reusable, len(other.tokens))) for other in others)
     return max(shared, default=0) if scheduler.limits.fork else 0

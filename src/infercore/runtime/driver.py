@@ -77,7 +77,7 @@ class Driver:
             sequence.notify(Progress(error=UnavailableError(reason)))
 
     def status(self) -> dict[str, Any]:
-        scheduler, accounts, pipeline = self.scheduler, self.scheduler.accounts, self.pipeline
+        scheduler, cache_manager, pipeline = self.scheduler, self.scheduler.cache_manager, self.pipeline
         return {
             "stages": [
                 {
@@ -99,9 +99,9 @@ class Driver:
             "drafted_tokens": scheduler.drafted,
             "accepted_tokens": scheduler.accepted,
             "cache": {
-                "capacity_tokens": 0 if self.is_paused else accounts.max_tokens,
-                "running_tokens": accounts.running_tokens,
-                "idle_tokens": accounts.idle_tokens,
+                "capacity_tokens": 0 if self.is_paused else cache_manager.max_tokens,
+                "running_tokens": cache_manager.running_tokens,
+                "idle_tokens": cache_manager.idle_tokens,
             },
         }
 
@@ -119,8 +119,8 @@ class Driver:
         if not self.is_paused and self._probe is None:
             logger.warning("%s", error)
             self.refuse(str(error))
-            for idle in list(self.scheduler.accounts):
-                self.scheduler.accounts.release(idle)
+            for idle in list(self.scheduler.cache_manager):
+                self.scheduler.cache_manager.release(idle)
             if self.draft_model is not None:
                 self.draft_model.forget()
             self._probe = self._loop.create_task(self._await_return())
@@ -128,7 +128,7 @@ class Driver:
     async def _await_return(self) -> None:
         while True:
             try:
-                await self.pipeline.run(Plan((), (), [], (), self.scheduler.accounts.take_changes()[1]))
+                await self.pipeline.run(Plan((), (), [], (), self.scheduler.cache_manager.take_changes()[1]))
                 break
             except (EngineError, UnavailableError) as error:
                 self.refusal = str(error)

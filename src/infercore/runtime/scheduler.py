@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from infercore.contract import Fork, OverloadedError, RequestError, Row, RowOutput, UnavailableError
-from infercore.runtime.cache_manager import CacheAccounts
+from infercore.runtime.cache_manager import KVCacheManager
 from infercore.runtime.sequence import FinishReason, Progress, Sequence
 from infercore.runtime.speculation.policy import MAX_DRAFTS, Drafter, Load, Speculation
 from infercore.sampling import NumpySampler
@@ -52,7 +52,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.accounts = CacheAccounts(limits.kv_tokens, limits.max_sequences)
+        self.cache_manager = KVCacheManager(limits.kv_tokens, limits.max_sequences)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self.drafted = self.accepted = 0
@@ -88,7 +88,7 @@ class Scheduler:
         while self.running:
             self._requeue(self.running.pop())
         self.limits = limits
-        self.accounts = CacheAccounts(limits.kv_tokens, limits.max_sequences)
+        self.cache_manager = KVCacheManager(limits.kv_tokens, limits.max_sequences)
 
     def schedule(self) -> Plan | None:
         """Plan the next step, or return None if nothing can be done until a plan returns or a sequence arrives."""
@@ -114,7 +114,7 @@ class Scheduler:
             budget -= length
         work = work or self._chunk_ahead(budget)
         drafts = self._drafts(work, decoding) if self.speculation and decoding else {}
-        forks, releases = self.accounts.take_changes()
+        forks, releases = self.cache_manager.take_changes()
         if not work and not releases:
             return None
         rows, tokens = [], []
@@ -140,22 +140,22 @@ class Scheduler:
             if not sequence.finished:
                 self._retire(sequence, keep_cache=False)
                 sequence.notify(Progress(error=error))
-            elif sequence in self.accounts:  # stopped in flight, and its cache can no longer be trusted
-                self.accounts.release(sequence)
+            elif sequence in self.cache_manager:  # stopped in flight, and its cache can no longer be trusted
+                self.cache_manager.release(sequence)
 
     def _drafts(self, work: list[tuple[Sequence, int, int]], decoding: int) -> dict[Sequence, list[int]]:
         """Draft for the first `decoding` rows, in room that no running sequence is about to need."""
-        limits, accounts, drafts = self.limits, self.accounts, {}
+        limits, cache_manager, drafts = self.limits, self.cache_manager, {}
         if self.speculation is None or limits.draft_cost is None or len(work) > limits.draft_rows:
             return {}
         load = Load(decoding, sum(length for _, _, length in work), limits.draft_cost)
-        spare = accounts.max_tokens - accounts.running_tokens - MAX_DRAFTS * (len(self.running) - 1)
+        spare = cache_manager.max_tokens - cache_manager.running_tokens - MAX_DRAFTS * (len(self.running) - 1)
         room = min(spare, limits.prefill_chunk - load.positions)
         for sequence, _, _ in work[:decoding]:
-            if sequence.guide is None:  # a guide must see each token before the next is drawn
+            if sequence.logits_state is None:  # a guide must see each token before the next is drawn
                 sequence.drafter = sequence.drafter or Drafter(sequence.tokens, self.speculation)
                 if draft := sequence.drafter.draft(load, min(room, sequence.max_length - len(sequence.tokens) - 1)):
-                    accounts.grow(sequence, len(draft))
+                    cache_manager.grow(sequence, len(draft))
                     drafts[sequence], room = draft, room - len(draft)
         return drafts
 
@@ -175,7 +175,7 @@ class Scheduler:
         for sequence in self.running:  # the list shrinks only from its end
             if sequence.in_flight:
                 continue
-            while not (fits := self.accounts.grow(sequence)):
+            while not (fits := self.cache_manager.grow(sequence)):
                 youngest = self.running[-1]
                 if youngest.in_flight:
                     break
@@ -187,7 +187,7 @@ class Scheduler:
         return ready
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.accounts.release(sequence)
+        self.cache_manager.release(sequence)
         self._requeue(sequence)
         self.preemptions += 1
 
@@ -204,16 +204,16 @@ class Scheduler:
         if not self.waiting:
             return None
         sequence = self.waiting[0]
-        if not self.accounts.can_admit(len(sequence.tokens) + _HEADROOM * len(self.running)):
+        if not self.cache_manager.can_admit(len(sequence.tokens) + _HEADROOM * len(self.running)):
             return None
         donor, shared = None, 0
         if self.limits.fork:
-            for other in self.accounts:
+            for other in self.cache_manager:
                 if (length := sequence.shared_prefix(other, min(sequence.reusable, other.cached))) > shared:
                     donor, shared = other, length
             if self._is_being_computed(sequence, shared + _WORTH_WAITING_FOR):
                 return None
-        self.accounts.admit(sequence, donor, shared)
+        self.cache_manager.admit(sequence, donor, shared)
         self.running.append(self.waiting.popleft())
         if sequence.reused is None:
             sequence.reused = shared
@@ -256,12 +256,12 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence, *, keep_cache: bool) -> None:
         # A row may still be in flight. Its release follows it down the pipeline, and forks take only `cached`.
-        sequence.finished, sequence.drafter, sequence.guide = True, None, None
+        sequence.finished, sequence.drafter, sequence.logits_state = True, None, None
         self.running.remove(sequence)
         if keep_cache and self.limits.fork and sequence.cached:
-            self.accounts.park(sequence)
+            self.cache_manager.park(sequence)
         else:
-            self.accounts.release(sequence)
+            self.cache_manager.release(sequence)
 
 
 def check_room(count: int, load: int, room: int) -> None:
@@ -275,7 +275,7 @@ def check_room(count: int, load: int, room: int) -> None:
 def _row(sequence: Sequence, start: int, length: int) -> Row:
     end = start + length
     samples = end == len(sequence.tokens) and sequence.finish_reason is None
-    steering = sequence.guide.steering if sequence.guide else None
+    steering = sequence.logits_state.steering if sequence.logits_state else None
     sampler = NumpySampler(sequence.settings, end, steering) if samples else None
     if sequence.prompt_logprobs is None or min(end, sequence.prompt_length - 1) <= sequence.scored:
         return Row(sequence.id, start, length, sampler, logprobs=sequence.logprobs)

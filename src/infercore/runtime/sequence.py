@@ -59,7 +59,7 @@ class Sequence:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     scored: int = 0
-    guide: Steerer | None = None
+    logits_state: Steerer | None = None
 
     prompt_length: int = field(init=False)
     cached: int = field(init=False, default=0)
@@ -90,7 +90,7 @@ class Sequence:
     @property
     def finish_reason(self) -> FinishReason | None:
         """Why it can have no more tokens, if that is so."""
-        if self.guide is not None and self.guide.is_complete:
+        if self.logits_state is not None and self.logits_state.is_complete:
             return "stop"
         return "length" if len(self.tokens) >= self.max_length else None
 
@@ -98,8 +98,8 @@ class Sequence:
         """Append what was sampled. It raises a RequestError if the request then allows no token."""
         self.tokens += tokens
         try:
-            for token in tokens if self.guide else ():
-                self.guide.accept(token)  # type: ignore[union-attr]
+            for token in tokens if self.logits_state else ():
+                self.logits_state.accept(token)  # type: ignore[union-attr]
         except RequestError:
             if len(self.tokens) < self.max_length:  # or else nothing more is needed
                 raise

@@ -1,8 +1,8 @@
 """One loaded engine, whose every failure becomes an error that names it."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,6 @@ from infercore.contract import (
     Capabilities,
     ConfigError,
     EngineError,
-    InfercoreError,
     InferenceEngine,
     Row,
     RowOutput,
@@ -22,6 +21,7 @@ from infercore.contract import (
 )
 from infercore.engine import EngineConfig
 from infercore.plugins import EngineSpec
+from infercore.plugins.registry import blamed_on
 
 logger = logging.getLogger(__name__)
 
@@ -99,16 +99,3 @@ def check_outputs(rows: Sequence[Row], outputs: Sequence[RowOutput], vocab_size:
             raise EngineError("It did not return what a row asked for.")
         if not all(0 <= token < vocab_size for token in output.tokens):
             raise EngineError(f"It sampled {output.tokens}, outside a vocabulary of {vocab_size}.")
-
-
-@contextmanager
-def blamed_on(spec: EngineSpec) -> Iterator[None]:
-    """Turn whatever a plugin raises while it gets ready into an error for the user."""
-    try:
-        yield
-    except InfercoreError:
-        raise
-    except MemoryError as error:
-        raise ConfigError("The memory ran out while loading. Choose a lower precision or a smaller model.") from error
-    except Exception as error:
-        raise EngineError(f"The {spec.name} engine failed to load: {type(error).__name__}: {error}") from error

@@ -23,7 +23,7 @@ _HUNG_UP = 499  # as nginx has it
 _SUMMARY = ": {prompt_tokens} tokens in ({cached_tokens} cached), {completion_tokens} out"
 
 
-class Journal:
+class AccessLog:
     """`counts` is by route and status. A path is the client's own text, so only the route that it matches is kept."""
 
     def __init__(self, app: ASGIApp, routes: Sequence[Route], counts: Counter[tuple[str, int]]) -> None:

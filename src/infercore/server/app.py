@@ -17,7 +17,7 @@ from infercore.contract import InfercoreError
 from infercore.llm import AsyncLLM
 from infercore.server import editors, megatron, metrics, openapi, page, state, tokens
 from infercore.server.access import Access
-from infercore.server.access_log import Journal
+from infercore.server.access_log import AccessLog
 from infercore.server.anthropic import messages
 from infercore.server.bodies import parse
 from infercore.server.errors import error_response, json_response
@@ -64,6 +64,6 @@ def create_app(
         Middleware(Access, api_key=api_key, origins=origins, public={"/health", *(each.path for each in pages)}),
     ]
     handlers = dict.fromkeys((InfercoreError, HTTPException, Exception), handle)
-    return Journal(
+    return AccessLog(
         Starlette(routes=routes, middleware=middleware, exception_handlers=handlers), routes, service.requests
     )

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from infercore import hookimpl
 from infercore.plugins import Launch, Launcher
-from infercore_ray.resources import OPTIONS, Wishes
+from infercore_ray.resources import OPTIONS, Resources
 
 __all__: list[str] = []
 
@@ -19,8 +19,8 @@ def infercore_launchers() -> list[Launcher]:
 
 
 async def _run(launch: Launch) -> None:
-    wishes = Wishes.of(launch)
+    resources = Resources.of(launch)
     # Ray reads this as it loads. It would otherwise answer the server's SIGTERM with a stack dump.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     launching = await asyncio.to_thread(import_module, "infercore_ray.launcher")
-    await launching.run(launch, wishes)
+    await launching.run(launch, resources)

@@ -20,7 +20,7 @@ from infercore import ConfigError
 from infercore.plugins import Launch
 from infercore_ray import actor, shortage
 from infercore_ray.connection import join
-from infercore_ray.resources import Wishes
+from infercore_ray.resources import Resources
 
 logger = logging.getLogger("infercore.ray")
 
@@ -31,18 +31,18 @@ _SETTLING_S = 1  # for Ray to count as free what the groups had reserved
 ray.cloudpickle.register_pickle_by_value(actor)
 
 
-async def run(launch: Launch, wishes: Wishes) -> None:
-    await join(wishes.address)
+async def run(launch: Launch, resources: Resources) -> None:
+    await join(resources.address)
     with ExitStack() as held:
         groups = []
         for _ in range(launch.replicas):
-            groups.append(group := placement_group([wishes.bundle] * launch.nodes, wishes.placement))
+            groups.append(group := placement_group([resources.bundle] * launch.nodes, resources.placement))
             held.callback(remove_placement_group, group)  # and its actors with it
-        if await _are_placed(groups, max(wishes.wait, _SETTLING_S)):
-            await _keep_all(launch, wishes, groups)
+        if await _are_placed(groups, max(resources.wait, _SETTLING_S)):
+            await _keep_all(launch, resources, groups)
     await asyncio.sleep(_SETTLING_S)
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    raise ConfigError(shortage.explain(launch, wishes, machines, ray.available_resources()))
+    raise ConfigError(shortage.explain(launch, resources, machines, ray.available_resources()))
 
 
 async def _are_placed(groups: Sequence[PlacementGroup], patience: float) -> bool:
@@ -54,10 +54,10 @@ async def _are_placed(groups: Sequence[PlacementGroup], patience: float) -> bool
     return True
 
 
-async def _keep_all(launch: Launch, wishes: Wishes, groups: Sequence[PlacementGroup]) -> None:
-    rest = dict(wishes.bundle)
+async def _keep_all(launch: Launch, resources: Resources, groups: Sequence[PlacementGroup]) -> None:
+    rest = dict(resources.bundle)
     needs = {"num_cpus": rest.pop("CPU"), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
-    launch = replace(launch, settings={"threads": max(int(wishes.bundle["CPU"]), 1), **launch.settings})
+    launch = replace(launch, settings={"threads": max(int(resources.bundle["CPU"]), 1), **launch.settings})
     kind: Any = ray.remote(actor.Node)
     keeping = []
     for replica, group in enumerate(groups):

@@ -14,7 +14,7 @@ _WAIT_S = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class Resources:
     """`bundle` is what each node reserves, by Ray's names. `wait` is the seconds that Ray has to find the room."""
 
     address: str
@@ -23,7 +23,7 @@ class Wishes:
     wait: float
 
     @classmethod
-    def of(cls, launch: Launch) -> "Wishes":
+    def of(cls, launch: Launch) -> "Resources":
         options, settings = launch.options, launch.settings
         on_gpu = settings.get("device", "").startswith("cuda")
         bundle = {

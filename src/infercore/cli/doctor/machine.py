@@ -15,7 +15,7 @@ from infercore.cli.doctor.findings import Finding
 from infercore.contract import EngineError
 from infercore.engine import machine
 from infercore.engine.sizes import format_size
-from infercore.plugins.choice import Wishes, best_engine
+from infercore.plugins.choice import EngineRequirements, best_engine
 from infercore.plugins.registry import Registry, install_hint, usable_devices
 
 _ENOUGH_BYTES = 2**30  # for the default model, in memory and in each cache
@@ -47,7 +47,7 @@ def _engines(registry: Registry, has_nodes: bool) -> Iterator[Finding]:
     for name, launcher in registry.launchers.items():
         yield Finding("ok", f"launcher {name}", launcher.summary or "installed")
     try:
-        yield Finding("ok", "default engine", best_engine(registry, None, Wishes()).name)
+        yield Finding("ok", "default engine", best_engine(registry, None, EngineRequirements()).name)
     except EngineError:
         text = "None can run a model here, so this machine can only be a head."
         yield Finding("warning" if has_nodes else "problem", "default engine", text, install_hint("onnx"))

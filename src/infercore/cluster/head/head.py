@@ -18,7 +18,7 @@ from infercore.cluster.head.roster import MAX_PEERS, Roster
 from infercore.cluster.net.addresses import Address
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.trust import Trust, require_token
-from infercore.cluster.weights.weight_server import Library
+from infercore.cluster.weights.weight_server import WeightServer
 from infercore.cluster.wire import facts
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.jobs import bounds_of, encode_job
@@ -27,7 +27,7 @@ from infercore.contract import ConfigError, InfercoreError, ModelInfo, Unavailab
 from infercore.models import Checkpoint
 from infercore.partitioning import Strategy
 from infercore.plugins import EngineSpec
-from infercore.plugins.configs import Lending, Task
+from infercore.plugins.configs import DeviceConfig, ModelConfig
 from infercore.plugins.survey import Offer, survey
 from infercore.runtime.stage import LOCAL
 
@@ -48,10 +48,10 @@ class Setup:
         may_compute: Whether the head is one of the first replica's machines.
     """
 
-    task: Task
+    model_config: ModelConfig
     model: Checkpoint | ModelInfo
     engine: EngineSpec | None
-    lending: Lending
+    device_config: DeviceConfig
     context_is_set: bool
     peers: Sequence[str]
     discover: bool
@@ -66,7 +66,7 @@ class Setup:
 class Head:
     """The head, to one replica. `local` is its own member while it can take a stage, and `local_fault` why not."""
 
-    task: Task
+    model_config: ModelConfig
     context_is_set: bool
     has_split: bool
     may_compute: bool
@@ -79,8 +79,10 @@ class Head:
     @property
     def title(self) -> str:
         """The model, with the precision of all its stages."""
-        precision = self.task.dtype if self.task.quantize in (None, "none") else self.task.quantize
-        return f"{self.task.model_id} at {precision}" if precision else self.task.model_id
+        precision = (
+            self.model_config.dtype if self.model_config.quantize in (None, "none") else self.model_config.quantize
+        )
+        return f"{self.model_config.model_id} at {precision}" if precision else self.model_config.model_id
 
     @property
     def members(self) -> list[Member]:
@@ -90,20 +92,20 @@ class Head:
 async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: bool = False) -> list[Head]:
     """Begin to look for each replica's nodes, and return without waiting for any."""
     groups = _checked_peers(setup)
-    task, offer = await _settle_precision(setup)
-    library = await asyncio.to_thread(Library, setup.model) if isinstance(setup.model, Checkpoint) else None
+    model_config, offer = await _settle_precision(setup)
+    weight_server = await asyncio.to_thread(WeightServer, setup.model) if isinstance(setup.model, Checkpoint) else None
     greeting = facts.greeting(socket.gethostname())
-    model = setup.model if isinstance(setup.model, ModelInfo) else library
+    model = setup.model if isinstance(setup.model, ModelInfo) else weight_server
     assert model is not None
-    job = await asyncio.to_thread(encode_job, greeting, task, model)
+    job = await asyncio.to_thread(encode_job, greeting, model_config, model)
     shape = setup.model.spec if isinstance(setup.model, Checkpoint) else setup.model
     bounds = bounds_of(job, shape, {})  # only outputs come back, and they have no sampler
     brief = Brief(
-        model_id=task.model_id,
+        model_id=model_config.model_id,
         n_layers=shape.n_layers,
         activation_bytes=4 * (bounds.hidden_size or 1),
-        max_context=task.max_context,
-        least_tokens=task.max_context if setup.context_is_set else min(task.max_context, LEAST_TOKENS),
+        max_context=model_config.max_context,
+        least_tokens=model_config.max_context if setup.context_is_set else min(model_config.max_context, LEAST_TOKENS),
         strategy=setup.strategy,
         split=setup.split,
     )
@@ -112,9 +114,9 @@ async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: boo
         own = pb.Job()  # a node works for one head, so to the nodes each replica is another
         own.CopyFrom(job)
         own.head.CopyFrom(facts.greeting(greeting.name))
-        roster = Roster(Dialer(own.head, setup.trust), own, bounds, library, looks_only=looks_only)
+        roster = Roster(Dialer(own.head, setup.trust), own, bounds, weight_server, looks_only=looks_only)
         head: Head = Head(
-            task=task,
+            model_config=model_config,
             context_is_set=setup.context_is_set,
             has_split=setup.split is not None,
             may_compute=may_compute,
@@ -123,9 +125,11 @@ async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: boo
             planner=Planner(brief, roster, lambda: head.local),
         )
         if may_compute and setup.engine is not None and offer is not None:
-            worker = Worker(LOCAL, setup.engine, setup.lending.configure(setup.engine, task), shape.vocab_size)
+            worker = Worker(
+                LOCAL, setup.engine, setup.device_config.configure(setup.engine, model_config), shape.vocab_size
+            )
             resources.push_async_callback(worker.close)
-            means = Means(worker, partial(survey, setup.engine, task, setup.lending), library)
+            means = Means(worker, partial(survey, setup.engine, model_config, setup.device_config), weight_server)
             resources.push_async_callback(tasks.stop, [asyncio.create_task(_keep_local(head, means, offer))])
         resources.push_async_callback(roster.close)
         roster.open(addresses, discover=setup.discover)
@@ -155,20 +159,22 @@ def _checked_peers(setup: Setup) -> list[list[Address]]:
     return groups
 
 
-async def _settle_precision(setup: Setup) -> tuple[Task, Offer | None]:
+async def _settle_precision(setup: Setup) -> tuple[ModelConfig, Offer | None]:
     """Every stage gets the precision that the head's own device would have alone. Return it, and the head's offer."""
-    task, engine, lending = setup.task, setup.engine, setup.lending
+    model_config, engine, device_config = setup.model_config, setup.engine, setup.device_config
 
     async def offer() -> Offer | None:
-        return None if engine is None else await survey(engine, task, lending)
+        return None if engine is None else await survey(engine, model_config, device_config)
 
-    if task.checkpoint is not None and task.dtype is None:
-        is_cpu = (own.costs.device if (own := await offer()) else lending.device or "cpu") == "cpu"
+    if model_config.checkpoint is not None and model_config.dtype is None:
+        is_cpu = (own.costs.device if (own := await offer()) else device_config.device or "cpu") == "cpu"
         has_int8 = engine is None or "int8" in engine.quantizations
-        task = replace(task, quantize=task.quantize or ("int8" if is_cpu and has_int8 else "none"))
-        if task.quantize == "none" and is_cpu and (engine is None or "float32" in engine.dtypes):
-            task = replace(task, dtype="float32")
-    return task, await offer()
+        model_config = replace(
+            model_config, quantize=model_config.quantize or ("int8" if is_cpu and has_int8 else "none")
+        )
+        if model_config.quantize == "none" and is_cpu and (engine is None or "float32" in engine.dtypes):
+            model_config = replace(model_config, dtype="float32")
+    return model_config, await offer()
 
 
 async def _keep_local(head: Head, means: Means, offer: Offer) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from infercore.cluster import tasks
 from infercore.cluster.head.member import Member
 from infercore.cluster.step import Step
-from infercore.cluster.weights.weight_server import Library
+from infercore.cluster.weights.weight_server import WeightServer
 from infercore.cluster.worker import Worker
 from infercore.contract import Capabilities, Shard
 from infercore.plugins.survey import Offer
@@ -19,7 +19,7 @@ class Means:
 
     worker: Worker
     survey: Callable[[], Awaitable[Offer]]
-    library: Library | None
+    weight_server: WeightServer | None
 
 
 class Local(Member):
@@ -47,8 +47,8 @@ class Local(Member):
         await self._worker.unload()
 
     async def _fetch(self, shard: Shard) -> None:
-        if self._means.library is not None:
-            await tasks.detached(self._means.library.fetch, shard)
+        if self._means.weight_server is not None:
+            await tasks.detached(self._means.weight_server.fetch, shard)
 
     async def _survey(self) -> Offer:
         return await self._means.survey()

@@ -13,7 +13,7 @@ from infercore.cluster.net.addresses import MAX_ADDRESSES
 from infercore.cluster.net.dialing import CALL_PATIENCE_S, Connection, Dialer
 from infercore.cluster.net.transport import CLOSED, SILENT, explained, messages, send_all
 from infercore.cluster.step import Step
-from infercore.cluster.weights.weight_server import Library
+from infercore.cluster.weights.weight_server import WeightServer
 from infercore.cluster.wire import facts, steps
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import Capabilities, Shard
@@ -51,7 +51,7 @@ class Remote(Member):
         """Learn its offer, and ask nothing of it."""
         self.offer = await self._survey()
 
-    async def attach(self, library: Library | None, dialer: Dialer, joined: Callable[[], None]) -> None:
+    async def attach(self, weight_server: WeightServer | None, dialer: Dialer, joined: Callable[[], None]) -> None:
         """Have it take the job, call `joined`, and keep the link until the member ends or this raises why."""
         with explained():
             call = self._stub.Attach(metadata=self._metadata)
@@ -62,7 +62,7 @@ class Remote(Member):
                 first = await tasks.first_of(_next(reports), _too_slow())
                 self.offer = facts.decode_offer(first.offer)
                 joined()
-                supply = [] if library is None else [self._supply(library, dialer)]
+                supply = [] if weight_server is None else [self._supply(weight_server, dialer)]
                 await tasks.first_of(self._listen(reports), *supply)
 
             await tasks.first_of(self._until_ended(), follow(), send_all(self._outbox, call))
@@ -132,13 +132,13 @@ class Remote(Member):
                     raise LinkError("It has left.")
         raise LinkError(CLOSED)
 
-    async def _supply(self, library: Library, dialer: Dialer) -> None:
+    async def _supply(self, weight_server: WeightServer, dialer: Dialer) -> None:
         # On a connection of its own, so that a step never queues behind weights.
         connection = await dialer.connect(self.address, self.id)
         try:
             call = connection.stub.Supply(metadata=self._metadata)
             async for wanted in messages(call):
-                await call.write(await tasks.detached(library.piece, wanted))
+                await call.write(await tasks.detached(weight_server.piece, wanted))
         finally:
             await connection.close()
         raise LinkError(CLOSED)

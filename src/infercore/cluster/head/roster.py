@@ -14,7 +14,7 @@ from infercore.cluster.head.remote import Remote
 from infercore.cluster.net.addresses import Address
 from infercore.cluster.net.dialing import Connection, Dialer
 from infercore.cluster.net.trust import require_token
-from infercore.cluster.weights.weight_server import Library
+from infercore.cluster.weights.weight_server import WeightServer
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.steps import Bounds
 from infercore.cluster.worker import MAX_STAGES
@@ -60,12 +60,18 @@ class Roster:
     """
 
     def __init__(
-        self, dialer: Dialer, job: pb.Job, bounds: Bounds, library: Library | None, *, looks_only: bool = False
+        self,
+        dialer: Dialer,
+        job: pb.Job,
+        bounds: Bounds,
+        weight_server: WeightServer | None,
+        *,
+        looks_only: bool = False,
     ) -> None:
         self.members: dict[str, Remote] = {}
         self.static: list[Peer] = []
         self.changed = asyncio.Event()
-        self._dialer, self._job, self._bounds, self._library = dialer, job, bounds, library
+        self._dialer, self._job, self._bounds, self._weight_server = dialer, job, bounds, weight_server
         self._looks_only = looks_only
         self._found: dict[tuple[Address, ...], Peer] = {}
         self._claims: dict[str, Remote] = {}  # members, and those that are joining
@@ -158,7 +164,7 @@ class Roster:
                 await member.describe()
                 joined()
                 await asyncio.Future()
-            await member.attach(self._library, self._dialer, joined)
+            await member.attach(self._weight_server, self._dialer, joined)
         except NodeError as error:
             had_joined = member.id in self.members
             member.end(error)

@@ -176,15 +176,17 @@ class Supervisor:
         return max((each.max_length for each in live), default=0), max((len(each.tokens) for each in live), default=0)
 
     def _adopt(self, route: Route) -> Driver:
-        task = self._head.task
-        limits = limits_of(route.stages, task.max_context, task.max_sequences, self._max_queue)
+        model_config = self._head.model_config
+        limits = limits_of(route.stages, model_config.max_context, model_config.max_sequences, self._max_queue)
         limits = replace(limits, prefill_chunk=min(max(limits.prefill_chunk, 1), MAX_PREFILL_CHUNK))
-        context = min(task.max_context, limits.kv_tokens)
-        if context < task.max_context:
+        context = min(model_config.max_context, limits.kv_tokens)
+        if context < model_config.max_context:
             if self._head.context_is_set and self._driver is None:
-                raise ConfigError(f"max_context is {task.max_context}, but the memory holds {context} tokens.")
+                raise ConfigError(f"max_context is {model_config.max_context}, but the memory holds {context} tokens.")
             advice = "" if self._head.context_is_set else " Set --max-context to plan for more."
-            logger.warning("The memory holds a context of %d tokens, not %d.%s", context, task.max_context, advice)
+            logger.warning(
+                "The memory holds a context of %d tokens, not %d.%s", context, model_config.max_context, advice
+            )
         driver = self._driver or Driver(route, limits)
         driver.resume(route, limits)
         self._route = route

@@ -12,7 +12,7 @@ from infercore.cluster.net.addresses import DEFAULT_PORT, Address, reachable_at
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.transport import open_server
 from infercore.cluster.net.trust import HOW_TO_GET_ONE, VARIABLE, Trust, require_token
-from infercore.cluster.node.admission import Lender
+from infercore.cluster.node.admission import JobAcceptor
 from infercore.cluster.node.service import Service
 from infercore.cluster.wire import facts
 from infercore.cluster.wire.node_pb2_grpc import add_NodeServicer_to_server
@@ -26,7 +26,12 @@ _LONGEST_NAME = 100
 
 @asynccontextmanager
 async def lend(
-    lender: Lender, trust: Trust | None, *, listen: str | None = None, name: str | None = None, discover: bool = False
+    acceptor: JobAcceptor,
+    trust: Trust | None,
+    *,
+    listen: str | None = None,
+    name: str | None = None,
+    discover: bool = False,
 ) -> AsyncIterator[Address]:
     """Be a node for as long as the block lasts. It is given the address, with the port that was taken."""
     if name is not None and not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
@@ -36,7 +41,7 @@ async def lend(
     server, port = open_server(address, trust)
     address = Address(address.host, port)
     greeting = facts.greeting(name or f"{socket.gethostname()}:{port}")
-    service = Service(lender, Dialer(greeting, trust), address)
+    service = Service(acceptor, Dialer(greeting, trust), address)
     add_NodeServicer_to_server(service, server)
     await server.start()
     announcing = []

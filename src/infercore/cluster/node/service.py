@@ -15,7 +15,7 @@ from infercore.cluster.errors import NodeError, plain
 from infercore.cluster.net.addresses import MAX_ADDRESSES, Address, reachable_at
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.transport import messages, send_all
-from infercore.cluster.node.admission import Lender, Terms
+from infercore.cluster.node.admission import AcceptedJob, JobAcceptor
 from infercore.cluster.node.session import Session
 from infercore.cluster.wire import facts
 from infercore.cluster.wire import node_pb2 as pb
@@ -37,7 +37,7 @@ class _Lease:
 
     key: str
     job: pb.Job
-    terms: Terms
+    accepted: AcceptedJob
     offer: pb.Offer
     session: Session
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -59,8 +59,8 @@ def _refusing(method: "_Method[_Reply]") -> "_Method[_Reply]":
 class Service:
     """Works for one head at a time. The same head may take over from itself, as after a partition."""
 
-    def __init__(self, lender: Lender, dialer: Dialer, listening: Address) -> None:
-        self._lender, self._dialer, self._listening = lender, dialer, listening
+    def __init__(self, acceptor: JobAcceptor, dialer: Dialer, listening: Address) -> None:
+        self._acceptor, self._dialer, self._listening = acceptor, dialer, listening
         self._lease: _Lease | None = None
         self._closing: asyncio.Task[None] | None = None
         self._admitting = asyncio.Lock()
@@ -101,7 +101,9 @@ class Service:
             request.head.CopyFrom(self._lease.job.head)
             if request != self._lease.job:  # its free memory now would say nothing of another job
                 raise self._busy(self._lease)
-            return self._lease.offer if self._lease.session.worker.is_loaded else await self._offer(self._lease.terms)
+            return (
+                self._lease.offer if self._lease.session.worker.is_loaded else await self._offer(self._lease.accepted)
+            )
 
     @_refusing
     async def Attach(self, _: object, context: _Context) -> None:
@@ -132,7 +134,7 @@ class Service:
 
     @_refusing
     async def Load(self, request: pb.Layers, context: _Context) -> pb.Capabilities:
-        return facts.encode_capabilities(await self._held(context).session.load(request), self._lender.processors)
+        return facts.encode_capabilities(await self._held(context).session.load(request), self._acceptor.processors)
 
     @_refusing
     async def Unload(self, request: pb.Nothing, context: _Context) -> pb.Nothing:
@@ -165,30 +167,30 @@ class Service:
                 if self._lease.job.head.id != job.head.id:
                     raise self._busy(self._lease)
                 self._end(self._lease)
-            terms, offer = await self._consider(job)
+            accepted, offer = await self._consider(job)
             logger.info(
                 "Working for %s on %s, with the %s engine.", plain(job.head.name), plain(job.model), offer.engine
             )
-            self._lease, self._last_refusal = _Lease(key, job, terms, offer, Session(terms, self._dialer)), ""
+            self._lease, self._last_refusal = _Lease(key, job, accepted, offer, Session(accepted, self._dialer)), ""
             return self._lease
 
-    async def _consider(self, job: pb.Job) -> tuple[Terms, pb.Offer]:
+    async def _consider(self, job: pb.Job) -> tuple[AcceptedJob, pb.Offer]:
         try:
             await asyncio.wait_for(self.closed(), _CLOSING_PATIENCE_S)  # its memory counts again
         except asyncio.TimeoutError:
             raise NodeError("It is still finishing work for its last head.") from None
         try:
             facts.check_protocol(job.head, self._dialer.greeting)
-            terms = await asyncio.to_thread(self._lender.consider, job)
-            return terms, await self._offer(terms)
+            accepted = await asyncio.to_thread(self._acceptor.consider, job)
+            return accepted, await self._offer(accepted)
         except InfercoreError as error:
             if str(error) != self._last_refusal:  # the head will keep asking
                 self._last_refusal = str(error)
                 logger.warning("Refused a job from %s. %s", plain(job.head.name), plain(str(error)))
             raise
 
-    async def _offer(self, terms: Terms) -> pb.Offer:
-        return facts.encode_offer(await survey(terms.spec, terms.task, self._lender.lending))
+    async def _offer(self, accepted: AcceptedJob) -> pb.Offer:
+        return facts.encode_offer(await survey(accepted.spec, accepted.model_config, self._acceptor.device_config))
 
     def _end(self, lease: _Lease) -> None:
         async def close() -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from infercore.cluster.errors import NodeError
 from infercore.cluster.net.dialing import Dialer
-from infercore.cluster.node.admission import Terms
+from infercore.cluster.node.admission import AcceptedJob
 from infercore.cluster.node.onward import Onward
 from infercore.cluster.step import Step
 from infercore.cluster.weights.origins import HeadOrigin
@@ -26,21 +26,21 @@ class Session:
         outbox: What is to be sent to the head.
     """
 
-    def __init__(self, terms: Terms, dialer: Dialer) -> None:
-        self._terms, self._dialer, self._name = terms, dialer, dialer.greeting.name
+    def __init__(self, accepted: AcceptedJob, dialer: Dialer) -> None:
+        self._accepted, self._dialer, self._name = accepted, dialer, dialer.greeting.name
         self.outbox: asyncio.Queue[pb.ToHead] = asyncio.Queue()
         self.head_origin = HeadOrigin()
-        self.worker = Worker(self._name, terms.spec, terms.config, terms.bounds.vocab_size)
+        self.worker = Worker(self._name, accepted.spec, accepted.config, accepted.bounds.vocab_size)
         self._onward: Onward | None = None
 
     def receive(self, message: pb.Step) -> None:
-        self.worker.put(steps.decode(message, self._terms.bounds, self._name))
+        self.worker.put(steps.decode(message, self._accepted.bounds, self._name))
 
     async def fetch(self, layers: pb.Layers) -> Shard:
-        shard = Shard(self._terms.config.model_id, layers.start, layers.end, self._terms.n_layers)
-        if self._terms.holdings is not None:
+        shard = Shard(self._accepted.config.model_id, layers.start, layers.end, self._accepted.n_layers)
+        if self._accepted.fetcher is not None:
             with self._busy():
-                await self._terms.holdings.fetch(shard, self.head_origin, self._tell)
+                await self._accepted.fetcher.fetch(shard, self.head_origin, self._tell)
         return shard
 
     async def load(self, layers: pb.Layers) -> Capabilities:

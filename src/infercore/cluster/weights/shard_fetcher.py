@@ -39,7 +39,7 @@ class _Copy:
         return FolderSource(self.folder).fetch(name)
 
 
-class Holdings:
+class ShardFetcher:
     """Nothing that the head sends is taken as a path: the node reads only within its own two caches.
 
     Attributes:

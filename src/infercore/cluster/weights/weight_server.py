@@ -12,7 +12,7 @@ from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX,
 from infercore.models.tensors import read_index
 
 
-class Library:
+class WeightServer:
     """Its methods block. A node can ask only for the checkpoint's own files, whatever else is in the folder."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -2,25 +2,27 @@
 
 from collections.abc import Mapping
 
-from infercore.cluster.weights.weight_server import Library
+from infercore.cluster.weights.weight_server import WeightServer
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.steps import Bounds
 from infercore.contract import ModelInfo
 from infercore.models import DecoderSpec
-from infercore.plugins.configs import Task
+from infercore.plugins.configs import ModelConfig
 from infercore.sampling import LogitProcessor
 
 
-def encode_job(head: pb.Greeting, task: Task, model: Library | ModelInfo) -> pb.Job:
+def encode_job(head: pb.Greeting, model_config: ModelConfig, model: WeightServer | ModelInfo) -> pb.Job:
     return pb.Job(
         head=head,
-        model=task.model_id.encode(errors="replace").decode(),
-        fingerprint=built_in_fingerprint(task.model_id, model) if isinstance(model, ModelInfo) else model.fingerprint,
+        model=model_config.model_id.encode(errors="replace").decode(),
+        fingerprint=built_in_fingerprint(model_config.model_id, model)
+        if isinstance(model, ModelInfo)
+        else model.fingerprint,
         checkpoint=None if isinstance(model, ModelInfo) else model.describe(),
-        dtype=task.dtype,
-        quantize=task.quantize,
-        max_context=task.max_context,
-        max_sequences=task.max_sequences,
+        dtype=model_config.dtype,
+        quantize=model_config.quantize,
+        max_context=model_config.max_context,
+        max_sequences=model_config.max_sequences,
     )
 
 

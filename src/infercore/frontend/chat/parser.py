@@ -33,7 +33,7 @@ class Reading:
     calls: list[ToolCall] = field(default_factory=list)
 
 
-class AnswerReader:
+class OutputParser:
     """The parts do not depend on how the text is cut. White space around reasoning and calls is left out.
 
     A call is given once it is whole, because markup that never parses must come back as content.

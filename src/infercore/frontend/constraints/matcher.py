@@ -22,7 +22,7 @@ _TRIAL_S = 20
 _LONGEST_FAULT = 300
 
 
-class Matcher:
+class GrammarMatcher:
     """One answer's place in a grammar.
 
     Attributes:
@@ -35,8 +35,8 @@ class Matcher:
         self.allowed: Array
         self._look_ahead()
 
-    def copy(self) -> "Matcher":
-        twin = object.__new__(Matcher)
+    def copy(self) -> "GrammarMatcher":
+        twin = object.__new__(GrammarMatcher)
         vars(twin).update(vars(self), _matcher=self._matcher.deep_copy())
         return twin
 
@@ -52,7 +52,7 @@ class Matcher:
         self.allowed, self.may_end = flags[:-1], bool(flags[-1])
 
 
-class Compiler:
+class GrammarCompiler:
     """Making one holds Python's lock while the vocabulary is indexed. Compiling leaves the event loop free."""
 
     def __init__(self, lexicon: Lexicon) -> None:
@@ -61,24 +61,24 @@ class Compiler:
         self._threads = ThreadPoolExecutor(_COMPILED_AT_ONCE, thread_name_prefix="infercore-grammar")
         self._outcomes = lru_cache(_GRAMMARS_KEPT)(self._begin)
 
-    async def start(self, grammar: Grammar) -> Matcher:
+    async def start(self, grammar: Grammar) -> GrammarMatcher:
         """Requests with the same grammar share its compilation, and its refusal."""
         outcome = await asyncio.shield(self._outcomes(grammar))
         if isinstance(outcome, str):
             raise RequestError(outcome, grammar.param)
         return outcome
 
-    def _begin(self, grammar: Grammar) -> "asyncio.Future[Matcher | str]":
+    def _begin(self, grammar: Grammar) -> "asyncio.Future[GrammarMatcher | str]":
         threads = None if grammar.is_simple else self._threads  # so that a simple one does not wait for the others
         return asyncio.get_running_loop().run_in_executor(threads, self._compile, grammar)
 
-    def _compile(self, grammar: Grammar) -> Matcher | str:
+    def _compile(self, grammar: Grammar) -> GrammarMatcher | str:
         try:
             if not grammar.is_simple:
                 _try_out(grammar)
             limits = llguidance.LLParserLimits(verbose_errors=False)
             matcher = llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=limits)
-            return Matcher(matcher, self._size, grammar.param)
+            return GrammarMatcher(matcher, self._size, grammar.param)
         except RequestError as error:
             return str(error)
 

@@ -78,7 +78,7 @@ class DraftModel:
         for sequence, row in zip(plan.sequences, plan.rows, strict=True):
             end, offset = row.start + row.length - row.drafts, offset + row.length
             wants_drafts = row.sequence_id in plan.to_draft
-            may_want = sequence.guide is None and sequence.max_length > len(sequence.tokens) + 1
+            may_want = sequence.logits_state is None and sequence.max_length > len(sequence.tokens) + 1
             if (wants_drafts or (may_want and end - row.start > 1)) and self._has_room(row):
                 await self._read(row.sequence_id, sequence.tokens, end - _USUAL_LAG * wants_drafts)
                 if wants_drafts:
