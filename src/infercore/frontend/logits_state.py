@@ -1,9 +1,9 @@
-"""Works out the steering of each next token from the tokens so far. It is on the head, so a stage needs no history."""
+"""Each sequence's penalties, bans and grammar. They are kept on the head node, so that a stage needs no history."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +16,7 @@ from infercore.sampling import LogitProcessor, Steering
 from infercore.sampling.dry import dry_penalties
 
 if TYPE_CHECKING:
-    pass
+    from infercore.frontend.constraints.matcher import GrammarMatcher
 
 STEERING_CONTROLS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "dry_multiplier", "logit_bias"),
@@ -52,38 +52,67 @@ class LogitsRules:
     matcher: "GrammarMatcher | None"
     processors: Mapping[str, LogitProcessor]
 
+    @cached_property
+    def ends(self) -> list[int]:
+        return [token for token in self.end_ids if token < self.vocab_size]
+
+    @cached_property
+    def permitted_bits(self) -> Array:
+        permitted = np.ones(self.vocab_size, bool) if self.permitted is None else self.permitted
+        return np.packbits(permitted, bitorder="little")
+
 
 class LogitsState:
-    """Each answer follows a copy of its prompt's.
+    """One sequence's steering, kept up to date token by token. Each answer follows a copy of its prompt's.
 
     Attributes:
-        steering: For the next token. None leaves it to the plain sampler.
+        steering: For the next token. None leaves that token, and all later ones, to the plain sampler.
         is_complete: The grammar allows nothing more.
     """
 
     def __init__(self, rules: LogitsRules, prompt: Sequence[int]) -> None:
+        params = rules.params
         self.steering: Steering | None = None
         self.is_complete = False
-        self._rules, self._params = rules, rules.params
+        self._rules, self._params = rules, params
         self._matcher = rules.matcher
-        self._tokens, self._prompt_length = list(prompt), len(prompt)
-        self._seen = set(prompt) if self._params.repetition_penalty not in (None, 1) else None
-        self._counts: Counter[int] = Counter()
+        self._generated = 0
+        self._window = list(prompt) if params.dry_multiplier else []
+        self._history: Array = np.array(prompt if params.logit_processors else (), np.uint32)
         self._tail = b""
+        penalty = params.repetition_penalty or 1
+        self._penalties = Steering(
+            repeated=np.fromiter(set(prompt) if penalty != 1 else (), np.uint32),
+            repetition_penalty=penalty,
+            biased=rules.biased,
+            biases=rules.biases,
+            allowed=np.empty(0, np.uint8) if rules.permitted is None else rules.permitted_bits,
+            installed=rules.processors,
+            advances=True,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+        )
         self._steer()
 
     def copy(self) -> "LogitsState":
-        twin = copy(self)
-        twin._tokens, twin._seen, twin._counts = copy(self._tokens), copy(self._seen), copy(self._counts)
-        twin._matcher = self._matcher and self._matcher.copy()
-        return twin
+        other = copy(self)
+        other._window = copy(self._window)
+        other._matcher = self._matcher and self._matcher.copy()
+        return other
 
     def accept(self, token: int) -> None:
         """Move past a token of the answer. It raises a RequestError if the request then allows no other."""
-        self._tokens.append(token)
-        self._counts[token] += 1
-        if self._seen is not None:
-            self._seen.add(token)
+        if self.steering is None:
+            return
+        if self.steering.advances:
+            self.steering = self.steering.after(token)
+            return
+        self._generated += 1
+        self._penalties = self._penalties.after(token)
+        if self._params.dry_multiplier:
+            self._window.append(token)
+        if self._params.logit_processors:
+            self._history = np.append(self._history, np.uint32(token))
         if bad_words := self._rules.bad_words:
             self._tail = (self._tail + self._rules.lexicon.pieces[token])[-bad_words.reach :]
         if self._matcher is not None:
@@ -91,48 +120,65 @@ class LogitsState:
         self._steer()
 
     def _steer(self) -> None:
-        params, penalties, allowed = self._params, self._penalties(), self._allowed()
-        if allowed is None and not (penalties or params.logit_bias or self._seen or params.logit_processors):
-            self.steering = None
-            return
-        self.steering = Steering(
-            repeated=np.fromiter(self._seen or (), np.uint32),
-            repetition_penalty=params.repetition_penalty or 1,
-            biased=np.append(self._rules.biased, np.fromiter(penalties, np.uint32)),
-            biases=np.append(self._rules.biases, -np.fromiter(penalties.values(), np.float32)),
-            processors=params.logit_processors,
-            history=np.array(self._tokens if params.logit_processors else (), np.uint32),
-            allowed=np.empty(0, np.uint8) if allowed is None else np.packbits(allowed, bitorder="little"),
-            installed=self._rules.processors,
+        rules, params, penalties = self._rules, self._params, self._penalties
+        is_short = self._generated < params.min_tokens
+        is_masked = is_short or self._matcher is not None or rules.permitted is not None
+        allowed = self._allowed(is_short) if is_masked else penalties.allowed
+        if is_short or self._matcher or rules.bad_words or params.dry_multiplier or params.logit_processors:
+            biased, biases = self._with_dry() if params.dry_multiplier else (penalties.biased, penalties.biases)
+            self.steering = Steering(
+                repeated=penalties.repeated,
+                repetition_penalty=penalties.repetition_penalty,
+                biased=biased,
+                biases=biases,
+                processors=params.logit_processors,
+                history=self._history,
+                allowed=allowed,
+                installed=rules.processors,
+            )
+        else:
+            self.steering = penalties if set(steering_controls(params)) - {"min_tokens"} else None
+
+    def _with_dry(self) -> tuple[Array, Array]:
+        """Return `biased` and `biases` with DRY's penalties. A token's penalties are summed before they are rounded."""
+        params, penalties = self._params, self._penalties
+        window = self._window[-(params.dry_range if params.dry_range > 0 else MAX_DRY_RANGE) :]
+        texts = [each.encode() for each in params.dry_sequence_breakers if isinstance(each, str)]
+        longest = self._rules.lexicon.count_after(window, texts)  # a breaker may span tokens
+        settings = params.dry_multiplier, params.dry_base, params.dry_allowed_length
+        dry = dry_penalties(window, *settings, self._rules.breakers, longest)
+        if not dry:
+            return penalties.biased, penalties.biases
+        biases, first = penalties.biases.copy(), len(self._rules.biased)
+        for index in np.flatnonzero(np.isin(penalties.biased[first:], list(dry))):
+            counted = params.presence_penalty + params.frequency_penalty * int(penalties.counts[index])
+            biases[first + index] = -(counted + dry.pop(int(penalties.biased[first + index])))
+        return (
+            np.append(penalties.biased, np.fromiter(dry, np.uint32)),
+            np.append(biases, -np.fromiter(dry.values(), np.float32)),
         )
 
-    def _penalties(self) -> dict[int, float]:
-        params = self._params
-        counts = self._counts.items() if params.presence_penalty or params.frequency_penalty else ()
-        penalties = {token: params.presence_penalty + params.frequency_penalty * count for token, count in counts}
-        if params.dry_multiplier:
-            window = self._tokens[-(params.dry_range if params.dry_range > 0 else MAX_DRY_RANGE) :]
-            texts = [each.encode() for each in params.dry_sequence_breakers if isinstance(each, str)]
-            longest = self._rules.lexicon.count_after(window, texts)  # a breaker may span tokens
-            settings = params.dry_multiplier, params.dry_base, params.dry_allowed_length
-            for token, penalty in dry_penalties(window, *settings, self._rules.breakers, longest).items():
-                penalties[token] = penalties.get(token, 0) + penalty
-        return penalties
-
-    def _allowed(self) -> Array | None:
+    def _allowed(self, is_short: bool) -> Array:
+        """Return the mask. It is worked out on packed bits, and from the tokens that each rule names."""
         rules, matcher = self._rules, self._matcher
-        is_short = len(self._tokens) - self._prompt_length < self._params.min_tokens
-        if rules.permitted is None and matcher is None and not is_short:
-            return None
-        allowed: Array = np.ones(rules.vocab_size, bool) if matcher is None else matcher.allowed.copy()
-        ends = [token for token in rules.end_ids if token < rules.vocab_size]
-        allowed[ends] = not is_short and (matcher is None or matcher.may_end)
-        if rules.permitted is not None:
-            allowed &= rules.permitted
+        allowed = rules.permitted_bits.copy() if matcher is None else np.packbits(matcher.allowed, bitorder="little")
+        if is_short or not (matcher is None or matcher.may_end):
+            _clear(allowed, rules.ends)
+        elif matcher is not None:
+            for token in rules.ends:
+                allowed[token >> 3] |= 1 << (token & 7)
+        if matcher is not None and rules.permitted is not None:
+            allowed &= rules.permitted_bits
         if rules.bad_words is not None:
-            allowed[rules.bad_words.after(self._tail)] = False
-        choices = np.count_nonzero(allowed)
-        self.is_complete = matcher is not None and matcher.may_end and choices == np.count_nonzero(allowed[ends])
-        if not (choices or self.is_complete):
+            _clear(allowed, rules.bad_words.after(self._tail))
+        self.is_complete = matcher is not None and matcher.may_end and not _clear(allowed.copy(), rules.ends).any()
+        if not (self.is_complete or np.count_nonzero(allowed)):
             raise RequestError("No token is allowed next. Loosen the format, the bans, stop_token_ids or min_tokens.")
         return allowed
+
+
+def _clear(bits: Array, tokens: Sequence[int]) -> Array:
+    if tokens:
+        ids = np.array(tokens)
+        np.bitwise_and.at(bits, ids >> 3, ~(1 << (ids & 7)).astype(np.uint8))
+    return bits

@@ -22,6 +22,10 @@ class NumpySampler:
     def is_steered(self) -> bool:
         return self.steering is not None
 
+    def after(self, token: int) -> "NumpySampler":
+        """Return the next position's sampler, if this one draws `token`. Any steering must be one that `advances`."""
+        return NumpySampler(self.settings, self.position + 1, self.steering and self.steering.after(token))
+
     def sample(self, logits: Array) -> Array:
         """Take float logits `(..., V)` and return the token that follows the last position, as int64 `(1,)`."""
         settings = self.settings
@@ -29,7 +33,7 @@ class NumpySampler:
         token = last.argmax()  # this finds a NaN too, if there is one
         if not np.isfinite(last[token]):
             raise EngineError(f"The model gave a logit of {last[token]}. Its weights may be damaged.")
-        if self.steering is not None:
+        if self.steering is not None and not (settings.is_greedy and self.steering.keeps_best(int(token))):
             last = self.steering.apply(last, settings.prompt_length)
             token = last.argmax()
             if last[token] == -np.inf:
