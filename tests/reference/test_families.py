@@ -22,7 +22,7 @@ from infercore_torch.decoder import Decoder
 from tests.support.checkpoints import edit_json
 from tests.support.cluster import Cluster, complete
 from tests.support.engines import registry_of
-from tests.support.families import CASES, ENGINES, save_random, table
+from tests.support.families import CASES, ENGINES, FAMILIES, save_random, table
 from tests.support.paged import paged_registry
 from tests.support.reference import TOLERANCE, assert_matches, assert_scores_match, greedy
 
@@ -33,8 +33,9 @@ PARAMS = SamplingParams(max_tokens=8, temperature=0, logprobs=0, prompt_logprobs
 UNUSUAL = ["gemma3_text scaled", "codegen partial", "qwen3_moe renormalised"]  # together, every feature
 
 
-def engines():
-    return [*({"engine": name} for name in ENGINES), {"engine": "torch", "registry": paged_registry()}]
+def engines(case):
+    names = FAMILIES[CASES[case]["model_type"]].engines
+    return [*({"engine": name} for name in names), {"engine": "torch", "registry": paged_registry()}]
 
 
 def logits_of(folder, options, cuts):
@@ -51,7 +52,7 @@ def logits_of(folder, options, cuts):
 def test_every_engine_gives_the_logits_of_transformers_whole_and_split(tmp_path, case):
     with torch.inference_mode():
         expected = save_random(tmp_path, CASES[case])(torch.tensor([TEXT])).logits[0].numpy()
-    for options in engines():
+    for options in engines(case):
         for cuts in ([4], [1, 3, 4]):
             assert np.abs(logits_of(tmp_path, options, cuts) - expected).max() < TOLERANCE, (options, cuts)
 
@@ -60,7 +61,7 @@ def test_every_engine_gives_the_logits_of_transformers_whole_and_split(tmp_path,
 def test_a_batch_of_unlike_lengths_gives_the_answers_of_transformers(tmp_path, case):
     save_random(tmp_path, CASES[case])
     expected = greedy(tmp_path, prompts := [TEXT, [7]], PARAMS.max_tokens)
-    for options in engines():
+    for options in engines(case):
         with LLM(tmp_path, **EXACT | options) as llm:
             for result, own in zip(llm.generate(prompts, PARAMS), expected, strict=True):
                 assert_matches(result, own)

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 
+from infercore.testing.checkpoint import HYBRID
 from tests.support.checkpoints import BOS, EOS, LLAMA, VOCABULARY, write_tokenizer
 
 ENGINES = ("native", "onnx", "torch", "mlx")
@@ -16,6 +17,7 @@ class Family:
     base: dict
     configs: dict
     real_weights: str = "No"
+    engines: tuple = ENGINES
 
 
 def _rope(kind, **settings):
@@ -41,10 +43,17 @@ _IMAGES = {
     "num_attention_heads": 1,
     "image_size": 32,
 }
+_HYBRID = _LIKE_LLAMA | HYBRID | {"head_dim": 32, "full_attention_interval": 3, "linear_value_head_dim": 24}
+_HYBRID_MOE = _HYBRID | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_HYBRID_MOE |= {"shared_expert_intermediate_size": 48}
+del _HYBRID["model_type"], _HYBRID_MOE["model_type"], _HYBRID_MOE["intermediate_size"]
+_QWEN_IMAGES = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
+_QWEN_IMAGES |= {"num_position_embeddings": 4, "patch_size": 2}
+_BUT_ONNX = ("native", "torch", "mlx")
 
 FAMILIES = {
     "llama": Family(
-        "Llama 2 and 3.x, and SmolLM2, with `linear`, `llama3` or `yarn` rotary scaling",
+        "Llama 2 and 3.x, and SmolLM2, with `linear`, `llama3` or `yarn` RoPE scaling",
         _LIKE_LLAMA,
         {
             "tied": {},
@@ -90,9 +99,39 @@ FAMILIES = {
     ),
     "mixtral": Family("Mixtral", _UNTIED | {"num_local_experts": 4}, {"window": _WINDOW}),
     "qwen3_moe": Family(
-        "Qwen3's mixtures of experts",
+        "Qwen3's MoE models",
         _UNTIED | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
         {"plain": {}, "renormalised": {"norm_topk_prob": True, "head_dim": 32} | _QWEN_WINDOW},
+    ),
+    "smollm3": Family(
+        "SmolLM3",
+        _LIKE_LLAMA,
+        {"plain": {}, "window": _WINDOW | {"use_sliding_window": True, "no_rope_layers": [0, 1, 1, 0]}},
+        "SmolLM3-3B",
+    ),
+    "qwen3_5": Family(
+        "The text of Qwen3.5 and 3.6",
+        {"text_config": _HYBRID, "vision_config": _QWEN_IMAGES},
+        {"text": {}},
+        engines=_BUT_ONNX,
+    ),
+    "qwen3_5_text": Family(
+        "The same, saved without the part for images",
+        _HYBRID,
+        {
+            "plain": {},
+            "unshared heads": {"linear_num_key_heads": 4, "linear_conv_kernel_dim": 3, "attention_bias": True},
+        },
+        engines=_BUT_ONNX,
+    ),
+    "qwen3_5_moe": Family(
+        "The text of their MoE models, with fused or separate experts",
+        {"text_config": _HYBRID_MOE, "vision_config": _QWEN_IMAGES},
+        {"fused": {}},
+        engines=_BUT_ONNX,
+    ),
+    "qwen3_5_moe_text": Family(
+        "The same, saved without the part for images", _HYBRID_MOE, {"separate": {}}, engines=_BUT_ONNX
     ),
 }
 CASES = {
@@ -104,7 +143,8 @@ CASES = {
 
 def table():
     rows = [
-        f"| `{name}` | {each.covers} | {', '.join(ENGINES)} | {each.real_weights} |" for name, each in FAMILIES.items()
+        f"| `{name}` | {each.covers} | {', '.join(each.engines)} | {each.real_weights} |"
+        for name, each in FAMILIES.items()
     ]
     return "\n".join(["| `model_type` | Covers | Engines | Also run on real weights |", "|---|---|---|---|", *rows])
 
@@ -112,13 +152,22 @@ def table():
 def save_random(folder, config):
     """Have `transformers` save a model, and return it. The weights are so large that a missing bias or gain shows."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.manual_seed(0)
-    network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config), bos_token_id=BOS)).eval()
+    kind = config["model_type"]
+    network = auto_class(kind).from_config(AutoConfig.for_model(**copy.deepcopy(config), bos_token_id=BOS)).eval()
     for name, parameter in network.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in config["model_type"]
-        torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2 if parameter.shape[-1] <= 96 else 0.1)
-    network.save_pretrained(folder, max_shard_size="200KB")
+        is_less_one = "gemma" in kind or (kind.startswith("qwen3_5") and "linear_attn" not in name)
+        mean = -3.0 if name.endswith("A_log") else parameter.ndim == 1 and name.endswith("weight") and not is_less_one
+        torch.nn.init.normal_(parameter, mean=float(mean), std=0.2 if parameter.shape[-1] <= 96 else 0.1)
+    network.save_pretrained(folder, max_shard_size="200KB", save_original_format=kind != "qwen3_5_moe")
     write_tokenizer(folder)
     return network
+
+
+def auto_class(model_type):
+    """`AutoModelForCausalLM` would make only the text model of these, and not the wrapper that is published."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if model_type in ("qwen3_5", "qwen3_5_moe") else AutoModelForCausalLM

@@ -40,6 +40,7 @@ class Worker:
         self._epoch: int | None = None
         self._sink: Callable[[Step], None] = lambda _: None
         self._cached: set[str] = set()
+        self._snapshots: set[str] = set()
         self._busy_seconds = 0.0
         self._queue: asyncio.Queue[Callable[[], Awaitable[None]] | None] = asyncio.Queue()
         self._task = asyncio.create_task(self._work())
@@ -63,8 +64,9 @@ class Worker:
         async def reset() -> None:
             if self._stage is None:
                 raise NodeError("No layers are loaded.")
-            await self._stage.release(tuple(self._cached))
+            await self._stage.release((*self._cached, *self._snapshots))
             self._cached.clear()
+            self._snapshots.clear()
             self._epoch, self._sink, self._busy_seconds, self.finished = epoch, sink, 0.0, 0
 
         self._epoch = None
@@ -124,6 +126,7 @@ class Worker:
     async def _unload(self) -> None:
         had_stage, self._stage = self._stage is not None, None
         self._cached.clear()
+        self._snapshots.clear()
         try:
             await self._resources.aclose()
         except Exception as error:
@@ -138,6 +141,8 @@ class Worker:
         started = time.perf_counter()
         self._cached.update((row.sequence_id for row in step.rows), (fork.target for fork in step.forks))
         self._cached.difference_update(step.releases)
+        self._snapshots.update(row.save for row in step.rows if row.save is not None)
+        self._snapshots.difference_update(step.releases)
         if step.rows and (step.hidden is None) != stage.shard.is_first_layer():
             step = step.failed(f"{self._name} was sent a step that is not for layer {stage.shard.start_layer}.")
         if step.error is not None:

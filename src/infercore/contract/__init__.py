@@ -2,8 +2,9 @@
 
 from infercore.contract.arrays import Array
 from infercore.contract.batch import Batch, Fork, Row, RowOutput, StepResult
+from infercore.contract.cache import CacheLayout, MemoryPool
 from infercore.contract.capabilities import Capabilities, DeviceFigures, ModelInfo
-from infercore.contract.costs import Costs
+from infercore.contract.costs import Costs, LayerCosts
 from infercore.contract.engine import InferenceEngine
 from infercore.contract.errors import (
     ConfigError,
@@ -24,6 +25,7 @@ from infercore.contract.whole import WholeRequest
 __all__ = [
     "Array",
     "Batch",
+    "CacheLayout",
     "Capabilities",
     "ConfigError",
     "Costs",
@@ -32,6 +34,8 @@ __all__ = [
     "Fork",
     "InfercoreError",
     "InferenceEngine",
+    "LayerCosts",
+    "MemoryPool",
     "Message",
     "ModelError",
     "ModelInfo",

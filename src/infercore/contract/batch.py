@@ -15,13 +15,19 @@ class Row:
 
     A `start` below the cached length rewinds the cache first. A `start` above it is an error.
 
+    A cache that cannot be cut there (see `CacheLayout.trimmable_length`) goes back to a snapshot: its windows and
+    recurrent state at one position. A snapshot outlives its sequence, and serves any that has the same tokens cached.
+    An engine that can cut anywhere ignores `restore` and `save`.
+
     Attributes:
         sampler: Asks for the token after the last position. None for an unfinished prompt chunk.
         targets: Asks for scores: `targets[i]` is the token that follows position `start + i`.
         logprobs: How many alternatives to report with the sampled token. None reports no log-probability.
         target_logprobs: How many alternatives to report with each target.
-        drafts: How many of the last positions are guesses. The sampler is for the first of them, and a token is drawn
-            for one position after another until it is not the guess. Only an engine with a `draft_cost` gets any.
+        drafts: How many of the last positions are drafts. The sampler is for the first of them, and a token is drawn
+            for one position after another until it is not the draft. Only an engine with a `draft_cost` gets any.
+        restore: The name of a snapshot at `start` to go back to, before anything else.
+        save: The name under which to keep a snapshot at `start`, until a batch releases that name.
     """
 
     sequence_id: str
@@ -32,6 +38,8 @@ class Row:
     logprobs: int | None = None
     target_logprobs: int = 0
     drafts: int = 0
+    restore: str | None = None
+    save: str | None = None
 
     @property
     def logit_count(self) -> int:
@@ -53,7 +61,8 @@ class Batch:
     """One step's work for one stage. It may have releases and no rows.
 
     The forks happen first, then the releases, then the rows. A source that is also released may hand
-    its cache to its last fork without a copy. Releasing an unknown sequence does nothing.
+    its cache to its last fork without a copy. A release names a sequence or a snapshot, and does nothing if
+    that is unknown.
 
     Attributes:
         rows: At most one for each sequence.

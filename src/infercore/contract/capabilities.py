@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from infercore.contract.cache import CacheLayout
+
 PLAIN_CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
@@ -42,6 +44,8 @@ class Capabilities:
         draft_cost: The time that each further position adds to a decoding step, which takes 1. None is sent no drafts.
         draft_rows: The most rows that a step with drafts should have. None is no limit.
         logit_processors: For an engine that samples in another process, the names of those installed there.
+        steered_drafts: Whether a row with drafts may have a steered sampler, which `NumpySampler.after` advances.
+        cache: What it shares between sequences, and where a sequence can be cut.
     """
 
     kv_tokens: int | None = None
@@ -58,6 +62,8 @@ class Capabilities:
     draft_cost: float | None = None
     draft_rows: int | None = None
     logit_processors: tuple[str, ...] | None = None
+    steered_drafts: bool = False
+    cache: CacheLayout = CacheLayout()  # noqa: RUF009
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,9 @@
 
 from infercore.engine.config import EngineConfig
 from infercore.engine.embeddings import Embeddings
+from infercore.engine.estimator import Footprint
 from infercore.engine.machine import cache_dir
 from infercore.engine.store import Store
 from infercore.engine.tuned import TunedEngine
 
-__all__ = ["Embeddings", "EngineConfig", "Store", "TunedEngine", "cache_dir"]
+__all__ = ["Embeddings", "EngineConfig", "Footprint", "Store", "TunedEngine", "cache_dir"]

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from infercore.contract import ConfigError
 from infercore.engine.sizes import format_size
-from infercore.models import Checkpoint
+from infercore.models import AttentionSpec, Checkpoint
+
+SHORTEST_USEFUL_CONTEXT = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +21,11 @@ class EngineConfig:
         free_memory: This stage's share of the host's free memory, in bytes.
         device_share: The part of a device's free memory that this stage may take. Later stages need the rest.
         max_context: No sequence grows longer than this.
-        max_sequences: No more sequences than this are cached at once.
+        max_sequences: No more sequences than this are cached at once, but for any `CacheLayout.spare_sequences`.
         cache_dir: Where to keep files, such as converted weights, that can be made again.
         options: The `--engine-option` values whose names the plugin declared.
+        snapshots: Whether the caller asks for snapshots, as the scheduler does. If not, an engine keeps every
+            position of its windows, and neither forks nor rewinds recurrent state.
     """
 
     model_id: str
@@ -37,26 +41,34 @@ class EngineConfig:
     max_sequences: int
     cache_dir: Path
     options: Mapping[str, str] = field(default_factory=dict)
+    snapshots: bool = False
+
+    def kept_window(self, attention: AttentionSpec) -> int | None:
+        """Return how many of a sequence's last positions such a layer must keep after a row. None is all of them."""
+        window = attention.window
+        return window if self.snapshots and window is not None and window < self.max_context else None
 
     def kv_capacity(self, fixed_bytes: int, bytes_per_token: int, device_memory: int | None = None) -> int:
-        """Return how many positions to cache beside `fixed_bytes` of weights and workspace.
+        """Return how many positions to cache beside `fixed_bytes` of weights and workspace, if all layers are alike.
 
         They are in host memory, unless `device_memory` gives the bytes that are free on a device.
         """
+        least, whole = (bytes_per_token * min(self.max_context, n) for n in (SHORTEST_USEFUL_CONTEXT, 2**31))
+        fitting = self.cache_budget(fixed_bytes, least, whole, device_memory) // bytes_per_token
+        return min(fitting, self.max_context * self.max_sequences)
+
+    def cache_budget(self, fixed_bytes: int, least: int, context: int, device_memory: int | None = None) -> int:
+        """Return the bytes for a cache that needs at `least` so many, and `context` for one whole context."""
         on_host = device_memory is None
         free = self.free_memory if device_memory is None else int(device_memory * self.device_share)
         budget = free if self.memory is None else min(self.memory, free)
-        needed = fixed_bytes + bytes_per_token * min(self.max_context, _SHORTEST_USEFUL_CONTEXT)
-        if needed > budget:
+        if (needed := fixed_bytes + least) > budget:
             limit = "--memory allows" if budget == self.memory else "this machine has" if on_host else "the device has"
             raise ConfigError(
                 f"{self.model_id} needs {format_size(needed)} of memory, and {limit} {format_size(budget)}. "
                 "Allow more, or choose a lower precision with --quantize, or a smaller model."
             )
-        fitting = (budget - fixed_bytes) // bytes_per_token
+        room = budget - fixed_bytes
         if self.memory is None and on_host:  # other programs keep half of what is left, unless one context needs it
-            fitting = max(fitting // 2, min(fitting, self.max_context))
-        return min(fitting, self.max_context * self.max_sequences)
-
-
-_SHORTEST_USEFUL_CONTEXT = 256
+            return max(room // 2, min(room, context))
+        return room

@@ -24,6 +24,8 @@ class Store:
         """The one for this checkpoint as it is now, and this `version` of the engine's format."""
         name = re.sub(r"[^\w.-]+", "-", Path(config.model_id).name, flags=re.ASCII).strip(".-")[:64] or "model"
         identity = config.checkpoint and f"{config.checkpoint.revision} {config.checkpoint.spec.names}"
+        if config.checkpoint and config.checkpoint.spec.unlike_layers:
+            identity = f"{identity} {[layer.names for layer in config.checkpoint.spec.layers]}"
         key = hashlib.sha256(str(identity).encode()).hexdigest()[:16]
         return cls(config.cache_dir / f"v{version}" / f"{name}-{key}")
 

@@ -4,6 +4,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 from infercore.contract import (
     Array,
     Batch,
+    CacheLayout,
     Capabilities,
     Costs,
     DeviceFigures,
@@ -26,6 +28,7 @@ from infercore.contract import (
     TokenLogprob,
 )
 from infercore.engine.config import EngineConfig
+from infercore.engine.snapshots import Snapshots
 from infercore.models import Checkpoint
 from infercore.sampling import NumpySampler
 
@@ -37,6 +40,10 @@ class TunedEngine(InferenceEngine):
 
     A subclass implements the five abstract methods below. Its plain methods block, and run one at a time
     on this engine's own thread. The base class tracks each sequence's length and checks every row against it.
+
+    One whose `CacheLayout` has a `trimmable_length` also implements the three methods for snapshots. Its `copy_cache`
+    and `move_cache` carry over the source's windows and state as they are, even if `length` is less than the source's.
+    In that case `load_snapshot` follows. A row that starts at 0 starts with an empty state.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -44,6 +51,7 @@ class TunedEngine(InferenceEngine):
         self.__thread = ThreadPoolExecutor(1, thread_name_prefix="infercore-engine")
         self.__loaded: tuple[Shard, Capabilities] | None = None
         self.__lengths: dict[str, int] = {}
+        self.__snapshots = Snapshots(CacheLayout())
 
     @abstractmethod
     def prepare(self, shard: Shard) -> Capabilities:
@@ -68,6 +76,17 @@ class TunedEngine(InferenceEngine):
     @abstractmethod
     def drop_cache(self, sequence_id: str) -> None:
         """Free a sequence's cache. After a failed step it may have none."""
+
+    def save_snapshot(self, sequence_id: str, name: str, length: int) -> None:
+        """Keep, under `name`, the windows and the recurrent state that a sequence has after `length` positions."""
+        raise EngineError(f"{type(self).__name__} must override save_snapshot, since its cache cannot be cut anywhere.")
+
+    def load_snapshot(self, name: str, sequence_id: str, length: int) -> None:
+        """Put a sequence's windows and state back to a snapshot of `length` positions. The snapshot stays."""
+        raise EngineError(f"{type(self).__name__} must override load_snapshot, since its cache cannot be cut anywhere.")
+
+    def drop_snapshot(self, name: str) -> None:
+        """Free a snapshot. After a failed `save_snapshot` there may be none."""
 
     def answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
         """Run the last shard and return one output for each row. This default samples `forward`'s logits on the host.
@@ -108,19 +127,22 @@ class TunedEngine(InferenceEngine):
             raise EngineError(f"{batch.shard} takes hidden states of the shape {shape}, not {given}.")
 
     def next_rows(self, batch: Batch) -> tuple[Row, ...]:
-        """Return the rows of the next step if every sequence goes on, for an engine that launches it early.
+        """Return the rows of the next step if every sequence goes on, for an engine that runs ahead.
 
         There are none unless this stage has the whole model, and each row samples without steering.
         """
-        following = []
-        for row in batch.rows:
-            end = row.start + row.length
-            if row.sampler is None or row.sampler.is_steered or end >= self.config.max_context:
-                return ()
-            following.append(
-                Row(row.sequence_id, end, 1, NumpySampler(row.sampler.settings, end + 1), (), row.logprobs)
-            )
-        return tuple(following) if batch.shard.is_first_layer() else ()
+        following = self.rows_ahead(batch)
+        return tuple(following.values()) if len(following) == len(batch.rows) else ()
+
+    def rows_ahead(self, batch: Batch) -> dict[int, Row]:
+        """The same for an engine that can run ahead with only some rows, by their indexes in `batch`."""
+        following = {}
+        for index, row in enumerate(batch.rows if batch.shard.is_first_layer() else ()):
+            end, sampler = row.start + row.length, row.sampler
+            if sampler is not None and not sampler.is_steered and end < self.config.max_context:
+                later = NumpySampler(sampler.settings, end + 1)
+                following[index] = Row(row.sequence_id, end, 1, later, (), row.logprobs)
+        return following
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -168,7 +190,11 @@ class TunedEngine(InferenceEngine):
 
     def __load(self, shard: Shard) -> Capabilities:
         if self.__loaded is None:
-            self.__loaded = shard, self.prepare(shard)
+            prepared = self.prepare(shard)
+            if isinstance(prepared, Capabilities):  # anything else is for the runtime to report
+                prepared = replace(prepared, steered_drafts=prepared.draft_cost is not None)
+                self.__snapshots = Snapshots(prepared.cache)
+            self.__loaded = shard, prepared
         loaded, capabilities = self.__loaded
         if shard != loaded:
             raise EngineError(f"This engine runs {loaded}. Make another for {shard}.")
@@ -205,10 +231,23 @@ class TunedEngine(InferenceEngine):
                 )
         for row in batch.rows:
             self.__lengths[row.sequence_id] = row.start  # all that is still valid if the pass fails
+        if self.__snapshots.are_needed:
+            self.__restore_and_save(batch.rows)
         result = run(batch, wanted)
         for row in batch.rows:
             self.__lengths[row.sequence_id] += row.length
+        if self.__snapshots.are_needed:
+            self.__snapshots.finish(batch.rows)
         return result
+
+    def __restore_and_save(self, rows: tuple[Row, ...]) -> None:
+        self.__snapshots.begin(rows)
+        for row in rows:
+            if row.restore is not None:
+                self.load_snapshot(row.restore, row.sequence_id, row.start)
+        for row in rows:  # only now, since a state that is going back may be larger than the scheduler counts
+            if row.save is not None:
+                self.save_snapshot(row.sequence_id, row.save, row.start)
 
     def __fork_and_release(self, batch: Batch) -> None:
         # Freeing first, and moving where possible, keeps the cache within what the scheduler counted.
@@ -221,9 +260,11 @@ class TunedEngine(InferenceEngine):
             if fork.target in self.__lengths:
                 raise EngineError(f"Cannot fork into {fork.target}, which already has a cache.")
             self.__lengths[fork.target] = 0  # so that a release after a failed copy reaches the subclass
+            self.__snapshots.fork(fork.source, fork.target)
             if fork.source in batch.releases and heirs[fork.source] == fork.target:
                 self.move_cache(fork.source, fork.target, fork.length)
                 del self.__lengths[fork.source]
+                self.__snapshots.forget(fork.source)
             else:
                 self.copy_cache(fork.source, fork.target, fork.length)
             self.__lengths[fork.target] = fork.length
@@ -234,6 +275,8 @@ class TunedEngine(InferenceEngine):
             raise EngineError(f"Sequence {sequence_id} has {cached} cached positions, but {length} are needed.")
 
     def __drop(self, sequence_id: str) -> None:
+        if self.__snapshots.forget(sequence_id):
+            self.drop_snapshot(sequence_id)
         if self.__lengths.pop(sequence_id, None) is not None:
             self.drop_cache(sequence_id)
 

@@ -2,11 +2,12 @@
 
 from infercore.models.checkpoint import Checkpoint
 from infercore.models.config import Config
-from infercore.models.names import Stored, WeightNames
+from infercore.models.layers import AttentionSpec, ExpertsSpec, GatedDeltaNetSpec, LayerSpec, MlpSpec
+from infercore.models.names import LayerNames, Stored, WeightNames
 from infercore.models.packed import PackedMatrix
 from infercore.models.quantization import QuantizedMatrix, level_outliers, quantize
 from infercore.models.rope import Rotary
-from infercore.models.spec import AttentionSpec, DecoderSpec, ExpertsSpec, Family, MlpSpec, NormSpec
+from infercore.models.spec import DecoderSpec, Family, NormSpec
 from infercore.models.weights import Affine, DecoderWeights
 
 __all__ = [
@@ -18,6 +19,9 @@ __all__ = [
     "DecoderWeights",
     "ExpertsSpec",
     "Family",
+    "GatedDeltaNetSpec",
+    "LayerNames",
+    "LayerSpec",
     "MlpSpec",
     "NormSpec",
     "PackedMatrix",

@@ -24,6 +24,9 @@ class RandomWeights(DecoderWeights):
     def read_packed(self, name: str, layer: int | None = None) -> None:
         return None
 
+    def _fused(self, name: str, layer: int) -> None:
+        return None
+
     def _read(self, parts: list[Stored], shape: tuple[int, ...]) -> Affine:
         pool = np.roll(self._pool, zlib.crc32(parts[0].name.encode()) % _POOL_SIZE)
         weight = np.resize(pool[: math.prod(shape)], shape) if len(shape) > 1 else np.ones(shape, np.float16)

@@ -24,8 +24,8 @@ class TensorReader:
     def __contains__(self, name: object) -> bool:
         return name in self._files
 
-    def read(self, name: str, *, packed: bool = False) -> Array:
-        """Return a copy of the tensor, in the dtype that it was stored in."""
+    def read(self, name: str, *, packed: bool = False, index: int | None = None) -> Array:
+        """Return a copy of the tensor, or of one `index` of its first dimension, in the dtype that it was stored in."""
         if name not in self:
             raise ModelError(f"The weights in {self._source.folder} have no tensor {name}, which config.json implies.")
         with _opened(self._source.fetch(self._files[name])) as file:
@@ -34,7 +34,9 @@ class TensorReader:
                 raise ModelError(f"The tensor {name} is {dtype}. infercore reads {', '.join(_FLOATS)}.")
             if dtype == "BF16":
                 importlib.import_module("ml_dtypes")  # teaches numpy bfloat16; too slow to import at every start
-            tensor: Array = file.get_tensor(name)
+            if index is not None and index >= next(iter(file.get_slice(name).get_shape()), 0):
+                raise ModelError(f"The tensor {name} has fewer experts than config.json implies.")
+            tensor: Array = file.get_tensor(name) if index is None else file.get_slice(name)[index]
             return tensor
 
     @cached_property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from infercore.contract import Array, ModelError
-from infercore.models.names import MATRICES, NORMS, OF_EACH_EXPERT, Stored
+from infercore.models.names import OF_A_LAYER, OF_EACH_EXPERT, Stored
 from infercore.models.packed import PackedMatrix
 from infercore.models.spec import DecoderSpec
 from infercore.models.tensors import TensorReader
@@ -29,28 +29,25 @@ class DecoderWeights:
         self._spec = spec
         self._reader = reader
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        """The shape of one of `WeightNames`, with no reading."""
+    def shape(self, name: str, layer: int | None = None) -> tuple[int, ...]:
+        """The shape of one of `WeightNames` or `LayerNames`, with no reading. Unlike layers need their index."""
         spec, hidden = self._spec, self._spec.hidden_size
-        return {
-            **dict.fromkeys((*NORMS, "final_norm"), (hidden,)),
-            **dict.fromkeys(("query_norm", "key_norm"), (spec.attention.head_dim,)),
-            **dict.fromkeys(("embedding", "head"), (spec.vocab_size, hidden)),
-            "positions": (spec.context_length, hidden),
-            "qkv": (spec.qkv_size, hidden),
-            "attention_out": (hidden, spec.attention.query_size),
-            "router": (spec.mlp.experts.count if spec.mlp.experts else 0, hidden),
-            "mlp_in": (spec.mlp_in_size, hidden),
-            "mlp_out": (hidden, spec.mlp.size),
-        }[name]
+        if name in OF_A_LAYER:
+            return spec.layers[layer or 0].shapes[name]
+        table = spec.vocab_size, hidden
+        ends = {"embedding": table, "positions": (spec.context_length, hidden), "final_norm": (hidden,), "head": table}
+        return ends[name]
 
     def read(self, name: str, layer: int | None = None, expert: int | None = None) -> Affine:
-        """Read one of `WeightNames`. Those that each layer or expert has need its index."""
-        return self._read(self._parts(name, layer, expert), self.shape(name))
+        """Read one of `WeightNames` or `LayerNames`. Those that each layer or expert has need its index."""
+        shape = self.shape(name, layer)
+        if layer is not None and expert is not None and (fused := self._fused(name, layer)):
+            return Affine(_stack({f"one expert of {fused}": self._reader.read(fused, index=expert)}, shape))
+        return self._read(self._parts(name, layer, expert), shape)
 
     def read_packed(self, name: str, layer: int | None = None) -> tuple[list[PackedMatrix], Array | None] | None:
         """Read a matrix that is stored quantised, as it is: its parts from top to bottom, and its bias. Else None."""
-        parts, shape = self._parts(name, layer, None), self.shape(name)
+        parts, shape = self._parts(name, layer, None), self.shape(name, layer)
         matrices = [matrix for part in parts if part.order is None and (matrix := self._packed(part.name, shape))]
         if len(matrices) < len(parts):
             return None
@@ -67,19 +64,23 @@ class DecoderWeights:
         return None if self._spec.names.positions is None else self.read("positions").weight
 
     def layer(self, index: int) -> dict[str, Affine]:
-        """Each of `WeightNames` that this model's layers have. Experts are left out, to be read one by one."""
-        left_out = OF_EACH_EXPERT if self._spec.mlp.experts else ()
-        names = (name for name in (*NORMS, *MATRICES) if self._spec.names.parts(name) and name not in left_out)
-        return {name: self.read(name, index) for name in names}
+        """Each of `LayerNames` that this layer has. Experts are left out, to be read one by one."""
+        layer = self._spec.layers[index]
+        left_out = OF_EACH_EXPERT if layer.ffn.experts else ()
+        return {name: self.read(name, index) for name in OF_A_LAYER if layer.names.parts(name) and name not in left_out}
 
     def head(self) -> dict[str, Affine]:
         """`final_norm` and `head`."""
         return {name: self.read(name) for name in ("final_norm", "head")}
 
     def _parts(self, name: str, layer: int | None, expert: int | None) -> list[Stored]:
-        return [
-            replace(part, name=part.name.format(layer=layer, expert=expert)) for part in self._spec.names.parts(name)
-        ]
+        names = self._spec.layers[layer or 0].names if name in OF_A_LAYER else self._spec.names
+        return [replace(part, name=part.name.format(layer=layer, expert=expert)) for part in names.parts(name)]
+
+    def _fused(self, name: str, layer: int) -> str | None:
+        fused = self._spec.layers[layer].names.fused(name, layer)
+        stored = fused and self._spec.names.as_stored(fused, self._reader)
+        return stored if stored in self._reader else None
 
     def _read(self, parts: list[Stored], shape: tuple[int, ...]) -> Affine:
         weights = {}
@@ -87,10 +88,10 @@ class DecoderWeights:
             if packed := self._packed(part.name, shape):
                 weight = packed.unpack()
             else:
-                weight = self._tensor(f"{part.name}.weight")
+                weight = self._tensor(part.name + part.suffix)
                 weight = weight.T if part.transposed else weight
             weight = weight.astype(np.float32) + part.offset if part.offset else weight
-            weights[f"{part.name}.weight"] = _ordered(weight, part)
+            weights[part.name + part.suffix] = _ordered(weight, part)
         return Affine(_stack(weights, shape), self._bias(parts, shape))
 
     def _bias(self, parts: list[Stored], shape: tuple[int, ...]) -> Array | None:
@@ -108,8 +109,11 @@ class DecoderWeights:
 
 
 def _ordered(tensor: Array, part: Stored) -> Array:
-    """One of the wrong size is left for `_stack` to report."""
-    return tensor[list(part.order)] if part.order and tensor.shape[:1] == (len(part.order),) else tensor
+    if part.order is None:
+        return tensor
+    if tensor.shape[:1] != (rows := part.rows or len(part.order),):
+        raise ModelError(f"The shape of {part.name} is {tensor.shape}, but config.json implies {rows} rows.")
+    return tensor[list(part.order)]
 
 
 def _stack(tensors: dict[str, Array], shape: tuple[int, ...]) -> Array:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from infercore.contract import Array
@@ -23,6 +23,20 @@ LLAMA: dict[str, Any] = {
     "max_position_embeddings": 2048,
     "tie_word_embeddings": True,
     "eos_token_id": EOS,
+}
+HYBRID: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 16,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+WINDOWED: dict[str, Any] = {
+    "model_type": "mistral",
+    "sliding_window": 24,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
 }
 
 
@@ -75,4 +89,22 @@ def write_checkpoint(
         files = {"model": {name: tensor for content in files.values() for name, tensor in content.items()}}
     for file, content in files.items():
         save_file(content, folder / f"{file}.safetensors")
+    return folder
+
+
+def write_hybrid(folder: Path) -> Path:
+    """A Qwen3.5 whose even layers are Gated DeltaNet. Its state decays so slowly that a wrong one shows."""
+    tensors = load_file(write_checkpoint(folder, **HYBRID) / "model.safetensors")
+    random, hidden = np.random.default_rng(1), LLAMA["hidden_size"]
+    attention = {"q_proj.weight": (2 * hidden, hidden), "q_norm.weight": (16,), "k_norm.weight": (16,)}
+    rows = {"in_proj_qkv": 2 * hidden, "in_proj_z": hidden, "in_proj_a": 4, "in_proj_b": 4, "out_proj": hidden}
+    linear: dict[str, tuple[int, ...]] = {f"{name}.weight": (count, hidden) for name, count in rows.items()}
+    linear |= {"conv1d.weight": (2 * hidden, 1, 4), "norm.weight": (16,), "dt_bias": (4,), "A_log": (4,)}
+    means = {"norm.weight": 1, "A_log": -4}
+    for layer in range(LLAMA["num_hidden_layers"]):
+        block, shapes = ("self_attn", attention) if layer % 2 else ("linear_attn", linear)
+        for name, shape in shapes.items():
+            values = random.normal(means.get(name, 0), 0.2, shape)
+            tensors[f"model.layers.{layer}.{block}.{name}"] = values.astype(np.float32)
+    save_file(tensors, folder / "model.safetensors")
     return folder

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
@@ -15,12 +16,12 @@ import numpy as np
 import psutil
 import pytest
 
-from infercore.contract import EngineError, Fork, SamplerSettings, SamplingParams, TokenLogprob
+from infercore.contract import EngineError, Fork, ModelError, SamplerSettings, SamplingParams, TokenLogprob
 from infercore.engine import machine
 from infercore.llm import LLM, EngineFactory
 from infercore.plugins import Registry
 from infercore.sampling import NumpySampler, Steering
-from infercore.testing.checkpoint import write_checkpoint
+from infercore.testing.checkpoint import WINDOWED, write_checkpoint, write_hybrid
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Answer, Piece, Rig, rigged
 
@@ -69,6 +70,24 @@ class EngineConformance:
     def loaded(self, factory: EngineFactory) -> Iterator[Rig]:
         with rigged(factory, factory.whole) as rig:
             _require(rig.stage.capabilities.generates is None, "It generates by itself.")
+            yield rig
+
+    @pytest.fixture(params=["window", "state"])
+    def snapshotting(
+        self, request: pytest.FixtureRequest, options: Mapping[str, Any], llm_options: dict[str, Any], tmp_path: Path
+    ) -> Iterator[Rig]:
+        """The engine as the scheduler loads it, on a model whose cache need not be cut anywhere."""
+        if "model" not in options:
+            write = write_hybrid if request.param == "state" else partial(write_checkpoint, **WINDOWED)
+            llm_options = llm_options | {"model": write(tmp_path / "model")}
+        try:
+            factory = EngineFactory(**llm_options)
+        except ModelError as error:
+            _require(" lacks" not in str(error), str(error))
+            raise
+        with rigged(factory, factory.whole, snapshots=True) as rig:
+            able = rig.stage.capabilities
+            _require(able.fork and able.cache.trimmable_length is not None, "Its cache needs no snapshots.")
             yield rig
 
     def test_it_matches_the_reference(self, loaded: Rig, factory: EngineFactory, checkpoint: Path) -> None:
@@ -148,8 +167,39 @@ class EngineConformance:
             text = text[:kept] + _text(loaded, added)
             _same(loaded.answers(Piece("a", text, kept)), [loaded.cold(text)])
 
+    def test_going_back_to_a_snapshot_equals_a_cold_run(self, snapshotting: Rig) -> None:
+        rig = snapshotting
+        a = _text(rig, 203)
+        b, c, d = a[:70] + _text(rig, 5), a[:150] + _text(rig, 1), a[:70] + _text(rig, 90)
+        rig.prefill(Piece("a", a[:70], settings=None))
+        rig.prefill(Piece("a", a[:150], 70, save="early"))
+        rig.answers(Piece("a", a[:151], 150, save="late"))  # a step from which an engine may run ahead
+        rig.prefill(Piece("a", a[:200], 151))
+        rig.answers(Piece("a", a[:201], 200))
+        answers = rig.answers(Piece("b", b, 70, restore="early"), forks=[Fork("a", "b", 70)])
+        answers += rig.answers(Piece("e", a, 201), forks=[Fork("a", "e", 201)])  # its end needs no snapshot
+        answers += rig.answers(Piece("a", a[:202], 201), releases=["e"])  # the source is untouched
+        answers += rig.answers(Piece("c", c, 150, restore="late"), forks=[Fork("a", "c", 150)], releases=["a"])
+        rig.step(releases=["late"])
+        answers += [rig.prefill(Piece("c", d, 70, restore="early"))]  # a rewind, to a snapshot that has been used
+        answers += rig.answers(Piece("b", [*b, 1], len(b)), releases=["early", "c"])
+        answers += rig.answers(Piece("b", c[:9]))  # and the beginning needs no snapshot
+        rig.step(releases=["b"])
+        _same(answers, [rig.cold(text) for text in (b, a, a[:202], c, d, [*b, 1], c[:9])])
+
+    def test_a_state_that_is_gone_is_not_made_up(self, snapshotting: Rig) -> None:
+        rig, text = snapshotting, _text(snapshotting, 150)
+        for row in (Piece("a", text[:80], 60), Piece("a", text[:80], 70, restore="kept")):
+            rig.prefill(Piece("a", text[:70]))
+            rig.prefill(Piece("a", text, 70, save="kept"))
+            rig.step(releases=["kept"])
+            with pytest.raises(EngineError):
+                rig.step(row)
+            rig.step(releases=["a"])
+
     def test_drafts_are_accepted_as_far_as_they_are_what_single_steps_draw(self, loaded: Rig) -> None:
-        _require(loaded.stage.capabilities.draft_cost is not None, "It checks no drafts.")
+        able = loaded.stage.capabilities
+        _require(able.rewind and able.draft_cost is not None, "It checks no drafts.")
         settings, text = SamplerSettings(temperature=1.5, seed=3), _text(loaded, 60)
         for _ in range(8):
             text.append(loaded.cold(text, settings).token or 0)

@@ -29,6 +29,8 @@ class Piece:
     following: int | None = None
     steering: Steering | None = None
     drafts: int = 0
+    restore: str | None = None
+    save: str | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Rig:
             chunk = replace(
                 piece, text=piece.text[: start + size], start=start, settings=piece.settings if is_last else None
             )
+            chunk = chunk if start == piece.start else replace(chunk, restore=None, save=None)
             (answer,) = self.answers(replace(chunk, following=None if is_last else piece.text[start + size]))
             logprobs += answer.logprobs
         return replace(answer, logprobs=tuple(logprobs))
@@ -100,16 +103,18 @@ class Rig:
         after = () if piece.following is None else (piece.following,)
         targets = (*piece.text[piece.start + 1 :], *after) if piece.scores and self.has_logits else ()
         logprobs = piece.alternatives if self.has_logits else None
-        return Row(piece.sequence_id, piece.start, length, sampler, targets, logprobs, drafts=piece.drafts)
+        row = Row(piece.sequence_id, piece.start, length, sampler, targets, logprobs, drafts=piece.drafts)
+        return replace(row, restore=piece.restore, save=piece.save)
 
 
 @contextmanager
-def rigged(factory: EngineFactory, shard: Shard) -> Iterator[Rig]:
+def rigged(factory: EngineFactory, shard: Shard, *, snapshots: bool = False) -> Iterator[Rig]:
     model, resources = factory.config.checkpoint, AsyncExitStack()
     vocab_size = model.spec.vocab_size if model else factory.model.vocab_size  # type: ignore[union-attr]
     with closing(asyncio.new_event_loop()) as loop:
         try:
-            stage = loop.run_until_complete(open_stage(factory.spec, factory.config, shard, resources))
+            config = replace(factory.config, snapshots=snapshots)
+            stage = loop.run_until_complete(open_stage(factory.spec, config, shard, resources))
             yield Rig(loop, stage, vocab_size, stage.capabilities.logits and getattr(factory.model, "has_logits", True))
         finally:
             loop.run_until_complete(resources.aclose())

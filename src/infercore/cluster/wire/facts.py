@@ -11,11 +11,11 @@ from google.protobuf.message import Message
 import infercore
 from infercore.cluster.errors import NodeError, plain
 from infercore.cluster.wire import node_pb2 as pb
-from infercore.contract import Capabilities, Costs
+from infercore.contract import CacheLayout, Capabilities, Costs, LayerCosts, MemoryPool
 from infercore.partitioning import Link
 from infercore.plugins.survey import Offer
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Machines work together only if they have the same."""
 
 SESSION_KEY = "infercore-session"
@@ -42,7 +42,9 @@ def encode_offer(offer: Offer) -> pb.Offer:
 def decode_offer(offer: pb.Offer) -> Offer:
     if not (1 <= offer.bandwidth < math.inf and offer.costs.layer_bytes > 0):
         raise NodeError("It made an offer with no speed or no size.")
-    costs = replace(Costs(**_fields(offer.costs)), tied_bytes=min(offer.costs.tied_bytes, offer.costs.first_bytes))
+    layers = tuple(LayerCosts(**{"weight_bytes": 0} | _fields(layer)) for layer in offer.costs.layers)
+    tied_bytes = min(offer.costs.tied_bytes, offer.costs.first_bytes)
+    costs = replace(Costs(**_fields(offer.costs)), tied_bytes=tied_bytes, layers=layers)
     return Offer(engine=plain(offer.engine), memory=offer.memory, bandwidth=offer.bandwidth, costs=costs)
 
 
@@ -50,11 +52,16 @@ def encode_capabilities(capabilities: Capabilities, installed: Collection[str]) 
     """`installed` names this node's logit processors."""
     if capabilities.logit_processors is None:
         capabilities = replace(capabilities, logit_processors=tuple(installed))
-    return pb.Capabilities(**{name: value for name, value in vars(capabilities).items() if name != "generates"})
+    return pb.Capabilities(**{name: value for name, value in asdict(capabilities).items() if name != "generates"})
 
 
 def decode_capabilities(capabilities: pb.Capabilities) -> Capabilities:
-    return replace(Capabilities(**_fields(capabilities)), logit_processors=tuple(capabilities.logit_processors))
+    pools = tuple(MemoryPool(**{"capacity": 0} | _fields(pool)) for pool in capabilities.cache.pools)
+    cache = replace(
+        CacheLayout(**_fields(capabilities.cache)), block_size=capabilities.cache.block_size or 1, pools=pools
+    )
+    processors = tuple(capabilities.logit_processors)
+    return replace(Capabilities(**_fields(capabilities)), logit_processors=processors, cache=cache)
 
 
 def decode_link(path: pb.Path) -> Link:

@@ -99,8 +99,24 @@ class Offer(_message.Message):
     costs: Costs
     def __init__(self, engine: _Optional[str] = ..., memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ...) -> None: ...
 
+class LayerCosts(_message.Message):
+    __slots__ = ("weight_bytes", "idle_bytes", "reserved_bytes", "token_bytes", "window", "state_bytes")
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IDLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    weight_bytes: int
+    idle_bytes: int
+    reserved_bytes: int
+    token_bytes: int
+    window: int
+    state_bytes: int
+    def __init__(self, weight_bytes: _Optional[int] = ..., idle_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., token_bytes: _Optional[int] = ..., window: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
+
 class Costs(_message.Message):
-    __slots__ = ("layer_bytes", "head_bytes", "first_bytes", "last_bytes", "tied_bytes", "stage_bytes", "cache_bytes", "device", "device_memory", "bandwidth", "idle_bytes")
+    __slots__ = ("layer_bytes", "head_bytes", "first_bytes", "last_bytes", "tied_bytes", "stage_bytes", "cache_bytes", "device", "device_memory", "bandwidth", "idle_bytes", "layers")
     LAYER_BYTES_FIELD_NUMBER: _ClassVar[int]
     HEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     FIRST_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +128,7 @@ class Costs(_message.Message):
     DEVICE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     IDLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
     layer_bytes: int
     head_bytes: int
     first_bytes: int
@@ -123,10 +140,39 @@ class Costs(_message.Message):
     device_memory: int
     bandwidth: float
     idle_bytes: int
-    def __init__(self, layer_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., first_bytes: _Optional[int] = ..., last_bytes: _Optional[int] = ..., tied_bytes: _Optional[int] = ..., stage_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., idle_bytes: _Optional[int] = ...) -> None: ...
+    layers: _containers.RepeatedCompositeFieldContainer[LayerCosts]
+    def __init__(self, layer_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., first_bytes: _Optional[int] = ..., last_bytes: _Optional[int] = ..., tied_bytes: _Optional[int] = ..., stage_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., idle_bytes: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[LayerCosts, _Mapping]]] = ...) -> None: ...
+
+class MemoryPool(_message.Message):
+    __slots__ = ("capacity", "token_size", "state_size", "window", "window_token_size")
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STATE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_TOKEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    capacity: int
+    token_size: int
+    state_size: int
+    window: int
+    window_token_size: int
+    def __init__(self, capacity: _Optional[int] = ..., token_size: _Optional[int] = ..., state_size: _Optional[int] = ..., window: _Optional[int] = ..., window_token_size: _Optional[int] = ...) -> None: ...
+
+class CacheLayout(_message.Message):
+    __slots__ = ("block_size", "shares_blocks", "spare_sequences", "trimmable_length", "pools")
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SHARES_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SPARE_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    TRIMMABLE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    block_size: int
+    shares_blocks: bool
+    spare_sequences: int
+    trimmable_length: int
+    pools: _containers.RepeatedCompositeFieldContainer[MemoryPool]
+    def __init__(self, block_size: _Optional[int] = ..., shares_blocks: _Optional[bool] = ..., spare_sequences: _Optional[int] = ..., trimmable_length: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[MemoryPool, _Mapping]]] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes", "logit_processors", "draft_cost", "draft_rows")
+    __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes", "logit_processors", "draft_cost", "draft_rows", "steered_drafts", "cache")
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     PREFILL_CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +186,8 @@ class Capabilities(_message.Message):
     LOGIT_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_COST_FIELD_NUMBER: _ClassVar[int]
     DRAFT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    STEERED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
     kv_tokens: int
     max_sequences: int
     prefill_chunk: int
@@ -153,7 +201,9 @@ class Capabilities(_message.Message):
     logit_processors: _containers.RepeatedScalarFieldContainer[str]
     draft_cost: float
     draft_rows: int
-    def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., draft_cost: _Optional[float] = ..., draft_rows: _Optional[int] = ...) -> None: ...
+    steered_drafts: bool
+    cache: CacheLayout
+    def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., draft_cost: _Optional[float] = ..., draft_rows: _Optional[int] = ..., steered_drafts: _Optional[bool] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ...) -> None: ...
 
 class ToNode(_message.Message):
     __slots__ = ("job", "step")
@@ -252,7 +302,7 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., tokens: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., releases: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error: _Optional[str] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., failed_at: _Optional[int] = ..., is_fatal: _Optional[bool] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("sequence_id", "start", "length", "sampler", "targets", "logprobs", "target_logprobs", "drafts")
+    __slots__ = ("sequence_id", "start", "length", "sampler", "targets", "logprobs", "target_logprobs", "drafts", "restore", "save")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -261,6 +311,8 @@ class Row(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TARGET_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
     sequence_id: str
     start: int
     length: int
@@ -269,7 +321,9 @@ class Row(_message.Message):
     logprobs: int
     target_logprobs: int
     drafts: int
-    def __init__(self, sequence_id: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., targets: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., target_logprobs: _Optional[int] = ..., drafts: _Optional[int] = ...) -> None: ...
+    restore: str
+    save: str
+    def __init__(self, sequence_id: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., sampler: _Optional[_Union[Sampler, _Mapping]] = ..., targets: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., target_logprobs: _Optional[int] = ..., drafts: _Optional[int] = ..., restore: _Optional[str] = ..., save: _Optional[str] = ...) -> None: ...
 
 class Sampler(_message.Message):
     __slots__ = ("position", "temperature", "top_k", "top_p", "min_p", "seed", "choice", "prompt_length", "vocab_size", "steering")

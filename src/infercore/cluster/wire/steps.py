@@ -91,6 +91,8 @@ def _encode_row(row: Row) -> pb.Row:
         logprobs=row.logprobs,
         target_logprobs=row.target_logprobs,
         drafts=row.drafts,
+        restore=row.restore,
+        save=row.save,
     )
 
 
@@ -107,6 +109,8 @@ def _decode_row(row: pb.Row, bounds: Bounds) -> Row:
         row.logprobs if row.HasField("logprobs") else None,
         row.target_logprobs,
         row.drafts,
+        _id(row.restore) if row.HasField("restore") else None,
+        _id(row.save) if row.HasField("save") else None,
     )
 
 

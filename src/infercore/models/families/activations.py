@@ -1,6 +1,6 @@
 """What `config.json` calls each activation."""
 
-from infercore.models.spec import Activation
+from infercore.models.layers import Activation
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

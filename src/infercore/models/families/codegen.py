@@ -5,9 +5,10 @@ import numpy as np
 from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
+from infercore.models.layers import AttentionSpec, MlpSpec
 from infercore.models.names import Stored, WeightNames
 from infercore.models.rope import read_rotary, rope_settings
-from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
+from infercore.models.spec import DecoderSpec, NormSpec
 
 _GROUPS = 4  # it was trained on that many devices, and its fused projection still has a part for each
 

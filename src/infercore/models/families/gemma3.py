@@ -1,13 +1,11 @@
-"""Gemma 3's text: mostly local layers with rotary positions of their own, and norms nearly everywhere."""
+"""Gemma 3's text: mostly local layers with RoPE of their own, and norms nearly everywhere."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families import llama
-from infercore.models.families.variations import with_head_norms, with_window
-from infercore.models.names import MATRICES, NORMS, Stored, WeightNames
+from infercore.models.families.variations import changed, text_part, with_gains_less_one, with_head_norms, with_window
+from infercore.models.names import MATRICES, NORMS, Stored
 from infercore.models.rope import read_rotary, rope_settings
 from infercore.models.spec import DecoderSpec
 
@@ -44,29 +42,15 @@ def read(config: Config) -> DecoderSpec:
         mlp_norm=Stored(f"{layer}.pre_feedforward_layernorm"),
         mlp_post_norm=Stored(f"{layer}.post_feedforward_layernorm"),
     )
-    return replace(
-        spec,
-        embedding_scale=spec.hidden_size**0.5,
-        local_attention=spec.local_attention and replace(spec.local_attention, rotary=rotary),
-        names=_changed(names, (*NORMS, "final_norm"), lambda part: replace(part, offset=1)),
+    local_attention = spec.local_attention and replace(spec.local_attention, rotary=rotary)
+    return with_gains_less_one(
+        replace(spec, embedding_scale=spec.hidden_size**0.5, local_attention=local_attention, names=names)
     )
 
 
 def read_text_part(config: Config) -> DecoderSpec:
-    """The larger models come with a part for images, which is left unread."""
-    if (text := config.section("text_config")) is None:
-        raise ModelError("config.json needs a text_config.")
-    text = text.with_values(
-        tie_word_embeddings=config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
-    )
-    spec, every = read(text), ("embedding", *NORMS, *MATRICES, "final_norm", "head")
+    """The larger models come with a part for images."""
+    spec, every = read(text_part(config, is_tied=True)), ("embedding", *NORMS, *MATRICES, "final_norm", "head")
     return replace(
-        spec, names=_changed(spec.names, every, lambda part: replace(part, name=f"language_model.{part.name}"))
+        spec, names=changed(spec.names, every, lambda part: replace(part, name=f"language_model.{part.name}"))
     )
-
-
-def _changed(names: WeightNames, which: tuple[str, ...], change: Callable[[Stored], Stored]) -> WeightNames:
-    def each(stored: Stored | tuple[Stored, ...]) -> Stored | tuple[Stored, ...]:
-        return tuple(map(change, stored)) if isinstance(stored, tuple) else change(stored)
-
-    return replace(names, **{name: each(getattr(names, name)) for name in which if names.parts(name)})  # type: ignore[arg-type]

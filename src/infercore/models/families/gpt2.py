@@ -2,8 +2,9 @@
 
 from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
+from infercore.models.layers import AttentionSpec, MlpSpec
 from infercore.models.names import Stored, WeightNames
-from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
+from infercore.models.spec import DecoderSpec, NormSpec
 
 
 def read(config: Config) -> DecoderSpec:

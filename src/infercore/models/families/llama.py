@@ -3,9 +3,10 @@
 from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
+from infercore.models.layers import AttentionSpec, MlpSpec
 from infercore.models.names import Stored, WeightNames
 from infercore.models.rope import read_rotary, rope_settings, usable_context
-from infercore.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
+from infercore.models.spec import DecoderSpec, NormSpec
 
 
 def read(config: Config, *, turns_in_part: bool = False) -> DecoderSpec:

@@ -3,7 +3,8 @@
 from infercore.models.config import Config
 from infercore.models.families import mistral
 from infercore.models.families.variations import with_experts
-from infercore.models.spec import DecoderSpec, ExpertsSpec
+from infercore.models.layers import ExpertsSpec
+from infercore.models.spec import DecoderSpec
 
 
 def read(config: Config) -> DecoderSpec:

@@ -1,27 +1,56 @@
 """Changes to a Llama's spec that several families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from infercore.contract import ModelError
 from infercore.models.config import Config
-from infercore.models.names import Stored
-from infercore.models.spec import DecoderSpec, ExpertsSpec
+from infercore.models.layers import ExpertsSpec
+from infercore.models.names import NORMS, Stored, WeightNames
+from infercore.models.spec import DecoderSpec
 
 _LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
 
 
+def per_layer(
+    config: Config, name: str, count: int, choices: Mapping[Any, bool], default: Callable[[int], bool]
+) -> list[bool]:
+    """Read a list that has one of `choices` for each layer."""
+    if (listed := config.get(name)) is None:
+        return list(map(default, range(count)))
+    if not isinstance(listed, list) or len(listed) != count:
+        raise ModelError(f"config.json needs a list of {count} for {name}.")
+    for item in (item for item in listed if item not in list(choices)):
+        raise ModelError(f"config.json has {name} {item!r}. infercore supports: {', '.join(map(str, choices))}.")
+    return [choices[item] for item in listed]
+
+
+def text_part(config: Config, *, is_tied: bool = False) -> Config:
+    """Return the config of a multimodal model's text. Its other parts are left unread."""
+    if (text := config.section("text_config")) is None:
+        raise ModelError("config.json needs a text_config.")
+    name = "tie_word_embeddings"
+    return text.with_values(**{name: config.get(name, text.get(name, is_tied))})
+
+
+def changed(names: WeightNames, which: tuple[str, ...], change: Callable[[Stored], Stored]) -> WeightNames:
+    def each(stored: Stored | tuple[Stored, ...]) -> Stored | tuple[Stored, ...]:
+        return tuple(map(change, stored)) if isinstance(stored, tuple) else change(stored)
+
+    return replace(names, **{name: each(getattr(names, name)) for name in which if names.parts(name)})  # type: ignore[arg-type]
+
+
+def with_gains_less_one(spec: DecoderSpec) -> DecoderSpec:
+    """Each norm's gain is 1 more than what is stored."""
+    return replace(spec, names=changed(spec.names, (*NORMS, "final_norm"), lambda part: replace(part, offset=1)))
+
+
 def with_window(spec: DecoderSpec, config: Config, is_local: Callable[[int], bool] = lambda _: True) -> DecoderSpec:
     """Give `sliding_window` to the layers that `layer_types` names, or without that list, that `is_local` does."""
-    kinds = config.get("layer_types")
-    if kinds is None:
-        local = frozenset(filter(is_local, range(spec.n_layers)) if config.get("sliding_window") else ())
-    elif isinstance(kinds, list) and len(kinds) == spec.n_layers:
-        local = frozenset(
-            i for i, kind in enumerate(kinds) if Config({"layer_types": kind}).choice("layer_types", _LAYER_TYPES, "")
-        )
-    else:
-        raise ModelError(f"config.json needs a list of {spec.n_layers} for layer_types.")
+    has_window = bool(config.get("sliding_window"))
+    kinds = per_layer(config, "layer_types", spec.n_layers, _LAYER_TYPES, lambda layer: has_window and is_local(layer))
+    local = frozenset(layer for layer, kind in enumerate(kinds) if kind)
     if not local:
         return spec
     return replace(
