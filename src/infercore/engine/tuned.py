@@ -289,10 +289,12 @@ def _wanted_positions(row: Row, span: slice) -> list[int]:
 def _verified(row: Row, drafts: list[int], logits: Array) -> RowOutput:
     """Each token is the one that a step of its own would draw, so a draft can save time and change nothing."""
     assert row.sampler is not None
-    tokens: list[int] = []
+    given, tokens = row.sampler, list[int]()
+    sampler = given if isinstance(given, NumpySampler) else NumpySampler(given.settings, given.position)
     for own in logits:
-        tokens.append(NumpySampler(row.sampler.settings, row.sampler.position + len(tokens)).sample(own).item())
+        tokens.append(sampler.sample(own).item())
         if tokens[-1:] != drafts[len(tokens) - 1 : len(tokens)]:
             break
+        sampler = sampler.after(tokens[-1])
     reported = () if row.logprobs is None else zip(logits, tokens, strict=False)
     return RowOutput(tuple(tokens), tuple(TokenLogprob.from_logits(*pair, row.logprobs or 0) for pair in reported))
