@@ -80,7 +80,9 @@ def lm_eval(session: nox.Session) -> None:
 def core(session: nox.Session) -> None:
     """The core's tests that need no download, on the ONNX and dummy engines. Python 3.10 gets the oldest numpy."""
     session.install(*group("test"), "numpy<2" if session.python == "3.10" else "numpy", ".[onnx,dummy]")
-    session.run(*PYTEST, "tests", "--ignore=tests/reference", "-k", "not torch", *session.posargs)
+    session.run(
+        *PYTEST, "tests", "--ignore=tests/reference", "--ignore=tests/compat", "-k", "not torch", *session.posargs
+    )
 
 
 @nox.session(default=False, tags=["matrix"])
@@ -141,6 +143,13 @@ def stubs(session: nox.Session) -> None:
     """Regenerate the gRPC stubs."""
     session.install(*group("stubs"))
     generate_stubs(session, ROOT / "src")
+
+
+@nox.session(default=False)
+def record(session: nox.Session) -> None:
+    """Record this version's public surface and a file of each stored format, which later versions must keep working."""
+    session.install(*PINNED, *group("test", "reference"), f".[{EXTRAS}]")
+    session.run("python", "-m", "tests.compat.record")
 
 
 @nox.session(default=False)
