@@ -1,4 +1,4 @@
-"""Loads a model as the head of a cluster. It is imported only then, since gRPC is slow to load."""
+"""Loads a model as the head node of a cluster. It is imported only then, since gRPC is slow to load."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,6 @@ from infercore.frontend.input_processor import InputProcessor
 from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
 from infercore.llm.placement import Placement
-from infercore.models import Checkpoint
 from infercore.runtime.stage import open_stage
 
 logger = logging.getLogger(__name__)
@@ -72,10 +71,10 @@ async def load_cluster(
 
 
 async def _launch(placement: Placement, options: Options, resources: AsyncExitStack) -> list[Head]:
-    layers, nodes, split, token = placement.n_layers, options.nodes, options.split, trust.new_token()
+    layers, nodes, split, token = placement.model.n_layers, options.nodes, options.split, trust.new_token()
     if nodes > layers:
-        raise ConfigError(f"{placement.model_config.model_id} has {layers} layers, which is too few for {nodes} nodes.")
-    if split is None and options.strategy is None:  # the last stage has the output head too, so it gets no odd layer
+        raise ConfigError(f"{placement.model.id} has {layers} layers, which is too few for {nodes} nodes.")
+    if split is None and options.strategy is None:  # the last stage has the LM head too, so it gets no odd layer
         split = [0, *(layers // nodes + (index < layers % nodes) for index in range(nodes))]
     settings = {
         "token": token,
@@ -97,11 +96,9 @@ async def _launch(placement: Placement, options: Options, resources: AsyncExitSt
 
 async def _tokenizer(placement: Placement, options: Options, resources: AsyncExitStack) -> Tokenizer:
     """Text never waits for a node. A built-in model's tokenizer is its engine, so one layer is loaded for that."""
-    if isinstance(placement.model, Checkpoint):
-        return placement.tokenizer or placement.model.tokenizer
-    spec, model_config = placement.engines[0], placement.model_config
-    config, shard = (
-        options.device_config.configure(spec, model_config),
-        Shard(model_config.model_id, 0, 0, placement.n_layers),
-    )
+    if (tokenizer := await placement.read_tokenizer()) is not None:
+        return tokenizer
+    spec, model = placement.engines[0], placement.model
+    config = options.device_config.configure(spec, placement.model_config)
+    shard = Shard(model.id, 0, 0, model.n_layers)
     return tokenizer_of(placement, await open_stage(spec, config, shard, resources))

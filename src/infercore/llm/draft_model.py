@@ -10,7 +10,6 @@ from infercore.contract import ConfigError, Shard
 from infercore.llm.local import scratch_folder
 from infercore.llm.options import Options
 from infercore.llm.placement import Placement, place
-from infercore.models import Checkpoint
 from infercore.plugins.configs import MAX_SEQUENCES
 from infercore.runtime.speculation.draft_model import DraftModel
 from infercore.runtime.speculation.policy import Speculation
@@ -47,34 +46,23 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
     model_config = replace(
         draft.model_config, max_context=min(draft.model_config.max_context, served.model_config.max_context)
     )
-    spec, shard = draft.engines[0], Shard(model_config.model_id, 0, draft.n_layers - 1, draft.n_layers)
+    spec, shard = draft.engines[0], Shard(model_config.model_id, 0, draft.model.n_layers - 1, draft.model.n_layers)
     config = alone.device_config.configure(spec, model_config)
     config = replace(config, free_memory=config.free_memory // 2)  # the served model will count on that memory too
     if options.random_weights:
         config = replace(config, cache_dir=scratch_folder(resources))
     stage = await open_stage(spec, config, shard, resources)
-    if isinstance(served.model, Checkpoint) and read_defaults(
-        served.model.generation_config
-    ).repetition_penalty not in (None, 1):
+    if read_defaults(served.model.generation_config).repetition_penalty not in (None, 1):
         logger.warning("The model has a repetition penalty by default. Only requests that set it to 1 are drafted for.")
     if not stage.capabilities.rewind:
         raise ConfigError(f"The {spec.name} engine cannot rewind, which a draft model needs.")
     logger.info("%s drafts on the %s.", model_config.model_id, stage)
-    vocab_size = (served.model.spec if isinstance(served.model, Checkpoint) else served.model).vocab_size
-    return DraftModel(stage, Speculation(_size(draft) / _size(served), model_config.max_context), vocab_size)
+    cost = draft.model.decode_cost / served.model.decode_cost
+    return DraftModel(stage, Speculation(cost, model_config.max_context), served.model.vocab_size)
 
 
 async def _spelling(placement: Placement) -> object:
-    if not isinstance(model := placement.model, Checkpoint):
-        return model.vocab_size
-    tokenizer = await asyncio.to_thread(lambda: placement.tokenizer or model.tokenizer)
+    if (tokenizer := await placement.read_tokenizer()) is None:
+        return placement.model.vocab_size
     sample = range(tokenizer.vocab_size - 1, -1, -1 - tokenizer.vocab_size // _TOKENS_COMPARED)
     return [(token, await tokenizer.token_bytes(token)) for token in sample]
-
-
-def _size(placement: Placement) -> int:
-    """What a step reads."""
-    if not isinstance(placement.model, Checkpoint):
-        return placement.n_layers
-    spec = placement.model.spec
-    return spec.n_layers * (spec.layer_parameters - spec.idle_parameters) + spec.vocab_size * spec.hidden_size

@@ -25,14 +25,11 @@ class EngineFactory:
         if checked.has_nodes or checked.split is not None or not isinstance(checked.engine, str | None):
             raise ConfigError("An EngineFactory makes engines of one kind, and takes no split and no nodes.")
         placement = place(None if model is None else os.fspath(model), checked)
-        (self.spec,), self._model_config, self._device_config = (
-            placement.engines,
-            placement.model_config,
-            checked.device_config,
-        )
+        (self.spec,) = placement.engines
+        self._model_config, self._device_config = placement.model_config, checked.device_config
         self.config = checked.device_config.configure(self.spec, placement.model_config)
-        self.model = placement.model
-        self.whole = Shard(self.config.model_id, 0, placement.n_layers - 1, placement.n_layers)
+        self.model = placement.model.description
+        self.whole = Shard(self.config.model_id, 0, placement.model.n_layers - 1, placement.model.n_layers)
 
     def create(self) -> InferenceEngine:
         """Return a new engine. The caller loads it, and closes it."""

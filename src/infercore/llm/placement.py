@@ -1,17 +1,21 @@
 """Decides which model runs on which engines, before any weights are read."""
 
+import asyncio
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
-from infercore.contract import ConfigError, EngineError, ModelError, ModelInfo, Shard, Tokenizer
+from infercore.contract import ConfigError, EngineError, ModelError, Shard, Tokenizer
 from infercore.llm.options import DEFAULT_MODEL, Options
 from infercore.llm.tokenizer import chosen_tokenizer
 from infercore.models import Checkpoint
+from infercore.models.model import CheckpointModel, EngineModel, Model
 from infercore.plugins import EngineSpec, Registry
-from infercore.plugins.choice import EngineRequirements, choose_engines
+from infercore.plugins.choice import EngineRequirements, EngineSelector
 from infercore.plugins.configs import ModelConfig
 from infercore.plugins.registry import EXTRAS, blamed_on
 
@@ -20,73 +24,71 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Placement:
-    """`model` is a checkpoint, or the description of a model that an engine has built in.
+    """A model, and the engines that are to run it.
 
     Attributes:
-        engines: Those of this machine. The head of a cluster may have none.
+        engines: Those of this machine. A head node may have none.
         tokenizer: The one to use, unless that is the model's own.
     """
 
     model_config: ModelConfig
-    model: Checkpoint | ModelInfo
-    n_layers: int
+    model: Model
     engines: tuple[EngineSpec, ...]
     registry: Registry
     tokenizer: Tokenizer | None
 
+    async def read_tokenizer(self) -> Tokenizer | None:
+        """Return the tokenizer, unless only a loaded engine has it."""
+        return self.tokenizer or await asyncio.to_thread(lambda: self.model.tokenizer)
+
     def local_stages(self, options: Options) -> list[tuple[EngineSpec, Shard]]:
         """Return the stages of a model that runs wholly in this process."""
-        counts, engines = options.split or [self.n_layers], self.engines
+        counts, engines = options.split or [self.model.n_layers], self.engines
         if len(engines) not in (1, len(counts)):
             raise ConfigError(
                 f"There are {len(engines)} engines for {len(counts)} stages. Give a split with one count for each."
             )
         return [
-            (engines[index % len(engines)], Shard(self.model_config.model_id, end - count, end - 1, self.n_layers))
+            (engines[index % len(engines)], Shard(self.model.id, end - count, end - 1, self.model.n_layers))
             for index, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True))
             if count
         ]
 
 
 def place(model_id: str | None, options: Options) -> Placement:
+    """Check the options, read the model's spec, and then choose engines that have its features."""
     registry = options.registry or Registry.installed()
     registry.strategy(options.strategy)
     if options.launcher is not None:
         registry.launcher(options.launcher)
     file = Path(os.path.expanduser(model_id or ""))
     owner = _engine_of_file(registry, file, options)
-    engines = _engines(registry, model_id, options, owner)
+    selector = _selector(registry, options, owner)
+    likely = _local_engines(selector, model_id, options, partial(selector.likely, model_id))
     if model_id is None:
-        model_id = next((name for engine in engines[:1] for name in engine.models), DEFAULT_MODEL)
-    model: Checkpoint | ModelInfo
+        model_id = next((name for engine in likely[:1] for name in engine.models), DEFAULT_MODEL)
     if owner is None:
-        model = _open(model_id, engines, registry, options.random_weights)
+        model = _open(model_id, likely, registry, options.random_weights)
     else:
         with blamed_on(owner):
-            model = owner.files[file.suffix.lower()](file, options.max_context)
-    shape = model.spec if isinstance(model, Checkpoint) else model
-    if (options.max_context or 0) > shape.context_length:
+            model = EngineModel(model_id, owner.files[file.suffix.lower()](file, options.max_context), file)
+    engines = _local_engines(selector, model_id, options, partial(selector.choose, model)) if likely else []
+    if (options.max_context or 0) > model.context_length:
         raise ConfigError(
-            f"max_context is {options.max_context}, but {model_id} has a context of {shape.context_length}."
+            f"max_context is {options.max_context}, but {model_id} has a context of {model.context_length}."
         )
-    if options.split is not None and sum(options.split) != shape.n_layers:
-        raise ConfigError(f"The split has {sum(options.split)} layers, but {model_id} has {shape.n_layers}.")
+    if options.split is not None and sum(options.split) != model.n_layers:
+        raise ConfigError(f"The split has {sum(options.split)} layers, but {model_id} has {model.n_layers}.")
     model_config = ModelConfig(
         model_id=model_id,
-        checkpoint=model if isinstance(model, Checkpoint) else None,
+        checkpoint=model.checkpoint,
         dtype=options.dtype,
         quantize=options.quantize or ("none" if options.dtype else None),
-        max_context=options.max_context or shape.context_length,
+        max_context=options.max_context or model.context_length,
         max_sequences=options.max_sequences,
     )
-    return Placement(
-        model_config,
-        model,
-        shape.n_layers,
-        tuple(engines),
-        registry,
-        chosen_tokenizer(model, file if owner else None, options),
-    )
+    tokenizer = chosen_tokenizer(model, options, is_file=owner is not None)
+    return Placement(model_config, model, tuple(engines), registry, tokenizer)
 
 
 def _engine_of_file(registry: Registry, file: Path, options: Options) -> EngineSpec | None:
@@ -108,33 +110,39 @@ def _engine_of_file(registry: Registry, file: Path, options: Options) -> EngineS
     return owner
 
 
-def _engines(registry: Registry, model_id: str | None, options: Options, owner: EngineSpec | None) -> list[EngineSpec]:
+def _selector(registry: Registry, options: Options, owner: EngineSpec | None) -> EngineSelector:
     named = options.engine if owner is None else owner.name
-    names = [named] if isinstance(named, str) else named or []
     requirements = EngineRequirements(
         device=options.device, dtype=options.dtype, quantize=options.quantize, options=options.engine_options
     )
+    return EngineSelector(registry, [named] if isinstance(named, str) else named or [], requirements)
+
+
+def _local_engines(
+    selector: EngineSelector, model_id: str | None, options: Options, select: Callable[[], list[EngineSpec]]
+) -> list[EngineSpec]:
+    """Return what `select` does, or none if this is a head node that can leave all the layers to other nodes."""
     is_built_in = any(
-        model_id in engine.models or (model_id is None and engine.name in names and engine.models)
-        for engine in registry.engines.values()
+        model_id in engine.models or (model_id is None and engine.name in selector.names and engine.models)
+        for engine in selector.registry.engines.values()
     )
     if options.launcher is not None and not is_built_in:  # the engine is the nodes', and need not be here
         return []
     try:
-        return choose_engines(registry, names, model_id, requirements)
-    except EngineError as error:
-        if names or is_built_in or not options.has_nodes or (options.split and options.split[0]):
+        return select()
+    except (EngineError, ModelError) as error:
+        if selector.names or is_built_in or not options.has_nodes or (options.split and options.split[0]):
             raise
         logger.info("This machine will run no layers. %s", error)
         return []
 
 
-def _open(model_id: str, engines: list[EngineSpec], registry: Registry, random_weights: bool) -> Checkpoint | ModelInfo:
+def _open(model_id: str, engines: list[EngineSpec], registry: Registry, random_weights: bool) -> Model:
     if engines and all(model_id in engine.models for engine in engines):
         if random_weights:
             raise ConfigError(f"{model_id} is built into its engine, and cannot have random weights.")
-        return engines[0].models[model_id]
+        return EngineModel(model_id, engines[0].models[model_id])
     for engine in engines:
         if not engine.reads_checkpoints:
             raise ModelError(f"The {engine.name} engine has no model {model_id!r}. It has: {', '.join(engine.models)}.")
-    return Checkpoint(model_id, registry.families, random_weights=random_weights)
+    return CheckpointModel(model_id, Checkpoint(model_id, registry.families, random_weights=random_weights))

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from infercore.contract import ModelError
 from infercore.engine import EngineConfig, machine
 from infercore.models import Checkpoint
 from infercore.plugins import EngineSpec
@@ -39,14 +38,6 @@ class DeviceConfig:
 
     def configure(self, spec: EngineSpec, model_config: ModelConfig) -> EngineConfig:
         """Return the settings of a stage that has all of this to itself."""
-        if (
-            model_config.checkpoint
-            and spec.features is not None
-            and (lacks := model_config.checkpoint.spec.features - {*spec.features})
-        ):
-            raise ModelError(
-                f"{model_config.model_id} needs {', '.join(sorted(lacks))}, which the {spec.name} engine lacks."
-            )
         return EngineConfig(
             **vars(model_config),
             device=self.device,

@@ -1,4 +1,4 @@
-"""The head's parts, put together: its own engine, the roster of nodes, and the planner."""
+"""The head node's parts, put together: its own engine, the roster of nodes, and the planner."""
 
 import asyncio
 import logging
@@ -23,8 +23,8 @@ from infercore.cluster.wire import facts
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.jobs import bounds_of, encode_job
 from infercore.cluster.worker import Worker
-from infercore.contract import ConfigError, InfercoreError, ModelInfo, UnavailableError
-from infercore.models import Checkpoint
+from infercore.contract import ConfigError, InfercoreError, UnavailableError
+from infercore.models.model import Model
 from infercore.partitioning import Strategy
 from infercore.plugins import EngineSpec
 from infercore.plugins.configs import DeviceConfig, ModelConfig
@@ -42,14 +42,14 @@ class Setup:
     """What the user asked for.
 
     Attributes:
-        engine: None on a head that has none.
-        context_is_set: Makes the task's context a must.
+        engine: None on a head node that has none.
+        context_is_set: Whether the user set the context, which a plan must then hold.
         peers: Are dealt out to the replicas in order.
-        may_compute: Whether the head is one of the first replica's machines.
+        may_compute: Whether the head node is one of the first replica's machines.
     """
 
     model_config: ModelConfig
-    model: Checkpoint | ModelInfo
+    model: Model
     engine: EngineSpec | None
     device_config: DeviceConfig
     context_is_set: bool
@@ -64,7 +64,10 @@ class Setup:
 
 @dataclass(kw_only=True)
 class Head:
-    """The head, to one replica. `local` is its own member while it can take a stage, and `local_fault` why not."""
+    """The head node as one replica sees it. `local` is its own member while it can take a stage, or else None.
+
+    `local_fault` then says why.
+    """
 
     model_config: ModelConfig
     context_is_set: bool
@@ -93,16 +96,13 @@ async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: boo
     """Begin to look for each replica's nodes, and return without waiting for any."""
     groups = _checked_peers(setup)
     model_config, offer = await _settle_precision(setup)
-    weight_server = await asyncio.to_thread(WeightServer, setup.model) if isinstance(setup.model, Checkpoint) else None
-    greeting = facts.greeting(socket.gethostname())
-    model = setup.model if isinstance(setup.model, ModelInfo) else weight_server
-    assert model is not None
-    job = await asyncio.to_thread(encode_job, greeting, model_config, model)
-    shape = setup.model.spec if isinstance(setup.model, Checkpoint) else setup.model
-    bounds = bounds_of(job, shape, {})  # only outputs come back, and they have no sampler
+    model, greeting = setup.model, facts.greeting(socket.gethostname())
+    weight_server = await asyncio.to_thread(WeightServer, model.checkpoint) if model.checkpoint else None
+    job = await asyncio.to_thread(encode_job, greeting, model_config, model, weight_server)
+    bounds = bounds_of(job, model, {})  # only outputs come back, and they have no sampler
     brief = Brief(
         model_id=model_config.model_id,
-        n_layers=shape.n_layers,
+        n_layers=model.n_layers,
         activation_bytes=4 * (bounds.hidden_size or 1),
         max_context=model_config.max_context,
         least_tokens=model_config.max_context if setup.context_is_set else min(model_config.max_context, LEAST_TOKENS),
@@ -120,13 +120,13 @@ async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: boo
             context_is_set=setup.context_is_set,
             has_split=setup.split is not None,
             may_compute=may_compute,
-            vocab_size=shape.vocab_size,
+            vocab_size=model.vocab_size,
             roster=roster,
             planner=Planner(brief, roster, lambda: head.local),
         )
         if may_compute and setup.engine is not None and offer is not None:
             worker = Worker(
-                LOCAL, setup.engine, setup.device_config.configure(setup.engine, model_config), shape.vocab_size
+                LOCAL, setup.engine, setup.device_config.configure(setup.engine, model_config), model.vocab_size
             )
             resources.push_async_callback(worker.close)
             means = Means(worker, partial(survey, setup.engine, model_config, setup.device_config), weight_server)
@@ -141,7 +141,7 @@ async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: boo
 
 
 def _checked_peers(setup: Setup) -> list[list[Address]]:
-    """Return each replica's peers. The first has the fewest, since it has the head too."""
+    """Return each replica's peers. The first has the fewest, since it has the head node too."""
     addresses, replicas = [Address.parse(text) for text in setup.peers], setup.replicas
     if len(set(addresses)) < len(addresses) or len(addresses) > MAX_PEERS * replicas:
         raise ConfigError(f"Each peer may be given once, and there may be {MAX_PEERS} for each replica.")
@@ -160,7 +160,7 @@ def _checked_peers(setup: Setup) -> list[list[Address]]:
 
 
 async def _settle_precision(setup: Setup) -> tuple[ModelConfig, Offer | None]:
-    """Every stage gets the precision that the head's own device would have alone. Return it, and the head's offer."""
+    """Give every stage the precision that the head node's device would have alone. Return that, and its offer."""
     model_config, engine, device_config = setup.model_config, setup.engine, setup.device_config
 
     async def offer() -> Offer | None:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from infercore.cluster.errors import NodeError, plain
 from infercore.cluster.weights.shard_fetcher import ShardFetcher
 from infercore.cluster.wire import node_pb2 as pb
-from infercore.cluster.wire.jobs import bounds_of, built_in_fingerprint
+from infercore.cluster.wire.jobs import bounds_of
 from infercore.cluster.wire.steps import Bounds
-from infercore.contract import ModelInfo
 from infercore.engine import EngineConfig
 from infercore.models import Checkpoint
+from infercore.models.model import CheckpointModel, EngineModel, Model
 from infercore.plugins import EngineSpec, Registry
-from infercore.plugins.choice import EngineRequirements, choose_engines
+from infercore.plugins.choice import EngineRequirements, EngineSelector
 from infercore.plugins.configs import MAX_SEQUENCES, DeviceConfig, ModelConfig
 
 
@@ -32,53 +32,55 @@ class JobAcceptor:
 
     def __init__(self, registry: Registry, engine: str | None, model: str | None, device_config: DeviceConfig) -> None:
         self.device_config, self.processors = device_config, registry.logit_processors
-        self._registry, self._engines, self._model = registry, [engine] if engine else [], model
-        spec = self._choose(model, None, None)  # so that a mistake shows before any head comes
-        self._own = None if model is None or model in spec.models else Checkpoint(model, registry.families)
-        self._own_fingerprint = self._own and self._own.fingerprint
+        self._registry, self._engines = registry, [engine] if engine else []
+        self._own: Model | None = None
+        selector = self._selector(None, None)  # so that a mistake shows before any head node comes
+        (spec,) = selector.likely(model)
+        if model is not None:
+            self._own = (
+                EngineModel(model, spec.models[model])
+                if model in spec.models
+                else CheckpointModel(model, Checkpoint(model, registry.families))
+            )
+            selector.choose(self._own)
+            _ = self._own.fingerprint  # a folder's is slow to read, and is kept
 
     def consider(self, job: pb.Job) -> AcceptedJob:
         """Raise an error that says why, unless this node can do the job."""
         label, dtype, quantize = plain(job.model), job.dtype or None, job.quantize or None
-        is_built_in = not job.HasField("checkpoint")
-        spec = self._choose(label if is_built_in else None, dtype, quantize)
+        is_built_in, selector = not job.HasField("checkpoint"), self._selector(dtype, quantize)
+        (spec,) = selector.likely(label if is_built_in else None)
         if not (label in spec.models if is_built_in else spec.reads_checkpoints):
             raise NodeError(f"The {spec.name} engine cannot run {label}.")
-        model: Checkpoint | ModelInfo
-        model_id, fetcher = self._model or label, None
+        fetcher = None
         if self._own is not None:
-            model, fingerprint = self._own, self._own_fingerprint
-        elif model_id in spec.models and (is_built_in or self._model):
-            model = spec.models[model_id]
-            fingerprint = built_in_fingerprint(model_id, model)
+            model = self._own
+        elif is_built_in:
+            model = EngineModel(label, spec.models[label])
         else:
             fetcher = ShardFetcher(label, job.checkpoint, job.fingerprint, self._registry.families)
-            model, model_id, fingerprint = fetcher.checkpoint, fetcher.model_id, job.fingerprint
-        if fingerprint != job.fingerprint:
+            model = CheckpointModel(fetcher.model_id, fetcher.checkpoint)
+        if model.fingerprint != job.fingerprint:
             raise NodeError(
-                f"The node has {model_id} at revision {fingerprint}, and the head has {label} at revision "
+                f"The node has {model.id} at revision {model.fingerprint}, and the head has {label} at revision "
                 f"{plain(job.fingerprint)}. Give both the same model, or start the node without --model."
             )
-        if not spec.reads_weights:
-            fetcher = None
-        shape = model.spec if isinstance(model, Checkpoint) else model
-        if not (2 <= job.max_context <= shape.context_length and 1 <= job.max_sequences <= MAX_SEQUENCES):
+        (spec,) = selector.choose(model)
+        if not (2 <= job.max_context <= model.context_length and 1 <= job.max_sequences <= MAX_SEQUENCES):
             raise NodeError(f"{label} cannot have {job.max_sequences} sequences of {job.max_context} tokens.")
         model_config = ModelConfig(
-            model_id=model_id,
-            checkpoint=model if isinstance(model, Checkpoint) else None,
+            model_id=model.id,
+            checkpoint=model.checkpoint,
             dtype=dtype,
             quantize=quantize,
             max_context=job.max_context,
             max_sequences=job.max_sequences,
         )
-        bounds = bounds_of(job, shape, self.processors)
-        return AcceptedJob(
-            spec, model_config, self.device_config.configure(spec, model_config), shape.n_layers, bounds, fetcher
-        )
+        config, bounds = self.device_config.configure(spec, model_config), bounds_of(job, model, self.processors)
+        return AcceptedJob(spec, model_config, config, model.n_layers, bounds, fetcher if spec.reads_weights else None)
 
-    def _choose(self, model: str | None, dtype: str | None, quantize: str | None) -> EngineSpec:
+    def _selector(self, dtype: str | None, quantize: str | None) -> EngineSelector:
         requirements = EngineRequirements(
             device=self.device_config.device, dtype=dtype, quantize=quantize, options=self.device_config.engine_options
         )
-        return choose_engines(self._registry, self._engines, model, requirements)[0]
+        return EngineSelector(self._registry, self._engines, requirements)

@@ -1,24 +1,22 @@
-"""The job that a head puts to its nodes."""
+"""The job that the head node puts to its nodes."""
 
 from collections.abc import Mapping
 
 from infercore.cluster.weights.weight_server import WeightServer
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.steps import Bounds
-from infercore.contract import ModelInfo
-from infercore.models import DecoderSpec
+from infercore.models.model import Model
 from infercore.plugins.configs import ModelConfig
 from infercore.sampling import LogitProcessor
 
 
-def encode_job(head: pb.Greeting, model_config: ModelConfig, model: WeightServer | ModelInfo) -> pb.Job:
+def encode_job(head: pb.Greeting, model_config: ModelConfig, model: Model, weights: WeightServer | None) -> pb.Job:
+    """Describe the model and its precision. This blocks, since a folder's fingerprint is read from its files."""
     return pb.Job(
         head=head,
         model=model_config.model_id.encode(errors="replace").decode(),
-        fingerprint=built_in_fingerprint(model_config.model_id, model)
-        if isinstance(model, ModelInfo)
-        else model.fingerprint,
-        checkpoint=None if isinstance(model, ModelInfo) else model.describe(),
+        fingerprint=model.fingerprint,
+        checkpoint=weights.describe() if weights else None,
         dtype=model_config.dtype,
         quantize=model_config.quantize,
         max_context=model_config.max_context,
@@ -26,14 +24,10 @@ def encode_job(head: pb.Greeting, model_config: ModelConfig, model: WeightServer
     )
 
 
-def built_in_fingerprint(model_id: str, model: ModelInfo) -> str:
-    return f"{model_id}-{model.n_layers}-{model.vocab_size}"
-
-
-def bounds_of(job: pb.Job, shape: DecoderSpec | ModelInfo, processors: Mapping[str, LogitProcessor]) -> Bounds:
+def bounds_of(job: pb.Job, model: Model, processors: Mapping[str, LogitProcessor]) -> Bounds:
     return Bounds(
-        vocab_size=shape.vocab_size,
-        hidden_size=shape.hidden_size if isinstance(shape, DecoderSpec) else None,
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
         max_context=job.max_context,
         max_sequences=job.max_sequences,
         processors=processors,
