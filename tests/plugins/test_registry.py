@@ -14,18 +14,10 @@ from infercore.plugins.choice import EngineRequirements, best_engine
 from infercore_dummy import DummyEngine
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import registry_of
+from tests.support.plugins import installed
 from tests.support.processes import error_of, infercore
 
 SLOW = EngineSpec("slow", lambda _: DummyEngine())
-
-
-def installed(folder, source, name="mine"):
-    """Return the variables with which a process finds this plugin."""
-    (folder / f"{name}.py").write_text(source)
-    (metadata := folder / f"{name}-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(f"[infercore]\n{name} = {name}\n")
-    return {"PYTHONPATH": str(folder)}
 
 
 def no_driver():
@@ -78,6 +70,19 @@ def test_loading_the_plugins_imports_no_framework():
     modules = set(json.loads(subprocess.check_output([sys.executable, "-c", script])))
     assert "infercore_onnx" in modules
     assert not modules & {"mlx", "onnx", "onnxruntime", "torch", "transformers", "triton", "tritonclient"}
+    assert not modules & {"pydantic", "starlette", "uvicorn"}
+
+
+def test_the_built_in_parts_come_through_the_hooks_and_their_names_are_taken():
+    registry = Registry()
+    assert "llama" in {family.model_type for family in registry.families}
+    for hook, kind, item in (
+        ("infercore_partitioning_strategies", "strategy 'latency'", registry.strategies["latency"]),
+        ("infercore_tool_formats", "tool format 'hermes'", registry.tool_formats["hermes"]),
+        ("infercore_dialects", "dialect 'openai'", registry.dialects["openai"]),
+    ):
+        with pytest.raises(EngineError, match=f"already has the {kind}"):
+            registry.register(SimpleNamespace(**{hook: hookimpl(lambda *, item=item: [item])}))
 
 
 def test_a_missing_engine_gives_the_install_command():

@@ -1,6 +1,5 @@
 """`infercore serve`."""
 
-import logging
 import os
 from typing import Annotated, Any
 
@@ -16,8 +15,6 @@ from infercore.cli.options import (
     speculation_settings,
     with_options,
 )
-
-logger = logging.getLogger(__name__)
 
 
 @with_options(log_settings, model_settings, machine_settings, cluster_settings, fleet_settings, speculation_settings)
@@ -37,10 +34,7 @@ def serve(
     ] = 5,
 ) -> None:
     """Serve a model through a web page, and the APIs of OpenAI, Anthropic and others."""
-    import asyncio
-
-    from infercore.server import serving
-    from infercore.server.app import create_app
+    from infercore.server.launch import run_server
 
     # The parser reads an empty variable as unset, which here would open the server to all.
     if not (api_key if api_key is not None else os.environ.get("INFERCORE_API_KEY", "unset")).strip():
@@ -49,10 +43,12 @@ def serve(
         settings["max_queue"] = max_queue
     if recovery_timeout is not None:
         settings["recovery_timeout"] = recovery_timeout
-    llm = infercore.AsyncLLM(**settings)
-    origins = [origin.rstrip("/") for origin in allow_origin or ()]
-    app = create_app(llm, served_name=served_name, api_key=api_key, origins=origins)
-    with serving.listen(host, port) as listener:
-        if api_key is None and not serving.is_loopback(listener):
-            logger.warning("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
-        asyncio.run(serving.serve(llm, app, listener, shutdown_timeout, owns_nodes="launcher" in settings))
+    run_server(
+        settings,
+        host=host,
+        port=port,
+        api_key=api_key,
+        served_name=served_name,
+        origins=[origin.rstrip("/") for origin in allow_origin or ()],
+        shutdown_timeout=shutdown_timeout,
+    )

@@ -79,7 +79,7 @@ class CheckpointModel(Model):
     @property
     def decode_cost(self) -> int:
         spec = self.checkpoint.spec
-        return spec.n_layers * (spec.layer_parameters - spec.idle_parameters) + spec.vocab_size * spec.hidden_size
+        return sum(each.parameters - each.idle_parameters for each in spec.layers) + spec.vocab_size * spec.hidden_size
 
     @property
     def generation_config(self) -> Mapping[str, Any]:

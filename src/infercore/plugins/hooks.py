@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -11,7 +11,11 @@ from infercore.contract import InferenceEngine, ModelInfo
 from infercore.engine import EngineConfig
 from infercore.models import Family
 from infercore.partitioning import Strategy
+from infercore.plugins.tool_format import ToolFormat
 from infercore.sampling import LogitProcessor
+
+if TYPE_CHECKING:
+    from infercore.server import Operation
 
 PROJECT = "infercore"
 API_VERSION = 1
@@ -102,6 +106,18 @@ class Launcher:
     options: Sequence[str] = field(default=(), kw_only=True)
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """An HTTP API for `infercore serve`, described without importing the server.
+
+    Attributes:
+        load: Returns its routes. Only a server calls it, so it is the place to import `infercore.server`.
+    """
+
+    name: str
+    load: Callable[[], Iterable["Operation"]]
+
+
 @_hookspec
 def infercore_engines() -> Iterable[EngineSpec]:
     """Return this plugin's engines."""
@@ -122,7 +138,19 @@ def infercore_partitioning_strategies() -> Iterable[Strategy]:
 
 @_hookspec
 def infercore_logit_processors() -> Iterable[LogitProcessor]:
-    """Return this plugin's logit processors. The head needs the plugin, and so does the node of the last stage."""
+    """Return this plugin's logit processors. The head node needs the plugin, and so does the node of the last stage."""
+    return ()
+
+
+@_hookspec
+def infercore_tool_formats() -> Iterable[ToolFormat]:
+    """Return this plugin's tool-call formats. They are tried, in order, before those of plugins registered earlier."""
+    return ()
+
+
+@_hookspec
+def infercore_dialects() -> Iterable[Dialect]:
+    """Return this plugin's HTTP dialects."""
     return ()
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
@@ -10,10 +11,10 @@ import pluggy
 
 from infercore.contract import ConfigError, EngineError, InfercoreError
 from infercore.models import Family
-from infercore.models.families import BUILT_IN
-from infercore.partitioning import Strategy, strategies
+from infercore.partitioning import Strategy
 from infercore.plugins import hooks
-from infercore.plugins.hooks import API_VERSION, PROJECT, Command, EngineSpec, Launcher
+from infercore.plugins.hooks import API_VERSION, PROJECT, Command, Dialect, EngineSpec, Launcher
+from infercore.plugins.tool_format import ToolFormat
 from infercore.sampling import LogitProcessor
 
 logger = logging.getLogger(__name__)
@@ -24,9 +25,11 @@ EXTRAS = ("onnx", "native", "torch", "mlx", "triton", "dummy")
 """The engines that an extra of this distribution installs."""
 LAUNCHER_EXTRAS = ("ray",)
 
+_BUILT_IN = "infercore.builtin"  # found by name, as any plugin is, since it draws on the layers above this one
+
 
 class Registry:
-    """The engines, model families, partitioning strategies, logit processors, launchers and commands of some plugins.
+    """All that some plugins offer through the hooks. It begins with the core's own plugin.
 
     Attributes:
         failures: Why each plugin that could not be loaded failed, by its name.
@@ -35,13 +38,16 @@ class Registry:
 
     def __init__(self) -> None:
         self.engines: dict[str, EngineSpec] = {}
-        self.families: list[Family] = list(BUILT_IN)
-        self.strategies: dict[str, Strategy] = {strategy.name: strategy for strategy in strategies.BUILT_IN}
+        self.families: list[Family] = []
+        self.strategies: dict[str, Strategy] = {}
         self.logit_processors: dict[str, LogitProcessor] = {}
+        self.tool_formats: dict[str, ToolFormat] = {}
+        self.dialects: dict[str, Dialect] = {}
         self.launchers: dict[str, Launcher] = {}
         self.commands: dict[str, Command] = {}
         self.failures: dict[str, str] = {}
         self.origins: dict[str, object] = {}
+        self.register(import_module(_BUILT_IN))
 
     @classmethod
     def installed(cls) -> "Registry":
@@ -67,25 +73,28 @@ class Registry:
         manager.add_hookspecs(hooks)
         manager.register(plugin)
         manager.check_pending()
-        engines = _collect(manager.hook.infercore_engines(), EngineSpec)
-        families = _collect(manager.hook.infercore_model_families(), Family)
-        offered = _collect(manager.hook.infercore_partitioning_strategies(), Strategy)
-        commands = _collect(manager.hook.infercore_commands(), Command)
-        processors = _collect(manager.hook.infercore_logit_processors(), LogitProcessor)
-        launchers = _collect(manager.hook.infercore_launchers(), Launcher)
-        taken = [f"engine {engine.name!r}" for engine in engines if engine.name in self.engines]
-        taken += [f"strategy {strategy.name!r}" for strategy in offered if strategy.name in self.strategies]
-        taken += [f"command {command.name!r}" for command in commands if command.name in self.commands]
-        taken += [f"logit processor {each.name!r}" for each in processors if each.name in self.logit_processors]
-        taken += [f"launcher {each.name!r}" for each in launchers if each.name in self.launchers]
-        if taken:
-            raise EngineError(f"Another plugin already has the {taken[0]}.")
-        self.strategies.update((strategy.name, strategy) for strategy in offered)
-        self.engines.update((engine.name, engine) for engine in engines)
+        hook = manager.hook
+        engines, families = (
+            collect(hook.infercore_engines(), EngineSpec),
+            collect(hook.infercore_model_families(), Family),
+        )
+        formats = collect(hook.infercore_tool_formats(), ToolFormat)
+        named: dict[str, tuple[dict[str, Any], list[Any]]] = {
+            "engine": (self.engines, engines),
+            "strategy": (self.strategies, collect(hook.infercore_partitioning_strategies(), Strategy)),
+            "command": (self.commands, collect(hook.infercore_commands(), Command)),
+            "logit processor": (self.logit_processors, collect(hook.infercore_logit_processors(), LogitProcessor)),
+            "launcher": (self.launchers, collect(hook.infercore_launchers(), Launcher)),
+            "tool format": (self.tool_formats, formats),
+            "dialect": (self.dialects, collect(hook.infercore_dialects(), Dialect)),
+        }
+        for kind, (known, offered) in named.items():
+            if taken := [each.name for each in offered if each.name in known]:
+                raise EngineError(f"Another plugin already has the {kind} {taken[0]!r}.")
+        for known, offered in named.values():
+            known.update((each.name, each) for each in offered)
+        self.tool_formats = {each.name: each for each in formats} | self.tool_formats  # the newest are tried first
         self.origins.update((engine.name, plugin) for engine in engines)
-        self.commands.update((command.name, command) for command in commands)
-        self.logit_processors.update((each.name, each) for each in processors)
-        self.launchers.update((each.name, each) for each in launchers)
         self.families += families
 
     def engine(self, name: str) -> EngineSpec:
@@ -140,7 +149,8 @@ def install_hint(extra: str) -> str:
     return f'In infercore\'s source folder, run: pip install ".[{extra}]"'
 
 
-def _collect(results: list[Any], kind: type[_Item]) -> list[_Item]:
+def collect(results: list[Any], kind: type[_Item]) -> list[_Item]:
+    """Join the lists that plugins returned, and refuse an item that is not a `kind`."""
     items = [item for result in results for item in result]
     if wrong := [item for item in items if not isinstance(item, kind)]:
         raise EngineError(f"A hook returned {wrong[0]!r}, which is no {kind.__name__}.")

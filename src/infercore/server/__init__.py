@@ -1,3 +1,8 @@
-"""The HTTP server. Its routes are public, and its Python names are not."""
+"""The HTTP server. These names are for authors of dialects."""
 
-__all__: list[str] = []
+from infercore.server.bodies import Body
+from infercore.server.errors import ErrorFormat, HttpError
+from infercore.server.replies import Reply
+from infercore.server.routes import Operation, Service
+
+__all__ = ["Body", "ErrorFormat", "HttpError", "Operation", "Reply", "Service"]

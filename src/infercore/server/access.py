@@ -2,14 +2,15 @@
 
 import hmac
 import ipaddress
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from infercore.server.errors import HttpError, error_response
+from infercore.server.errors import HttpError
 from infercore.server.routes import presented_keys
 
 
@@ -19,15 +20,23 @@ class Access:
     A foreign origin is refused outright. CORS alone would only hide the answer, after the work was done.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str], public: Collection[str]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        origins: Collection[str],
+        public: Collection[str],
+        refuse: Callable[[Exception, str], Response],
+    ) -> None:
         self._app = app
         self._api_key = api_key
         self._origins = origins
         self._public = public
+        self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
-        await (self._app if refusal is None else error_response(refusal, scope["path"]))(scope, receive, send)
+        await (self._app if refusal is None else self._refuse(refusal, scope["path"]))(scope, receive, send)
 
     def _refusal(self, request: Request) -> HttpError | None:
         headers, origin = request.headers, request.headers.get("origin")

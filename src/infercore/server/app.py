@@ -1,4 +1,4 @@
-"""Puts the dialects together."""
+"""The ASGI app: the registered dialects and the server's own routes, behind one key, one set of limits and one log."""
 
 import time
 from collections.abc import Sequence
@@ -15,23 +15,26 @@ from starlette.types import ASGIApp
 
 from infercore.contract import InfercoreError
 from infercore.llm import AsyncLLM
-from infercore.server import editors, megatron, metrics, openapi, page, state, tokens
+from infercore.plugins import Registry
+from infercore.server import metrics, openapi, page, state
 from infercore.server.access import Access
 from infercore.server.access_log import AccessLog
-from infercore.server.anthropic import messages
 from infercore.server.bodies import parse
-from infercore.server.errors import error_response, json_response
-from infercore.server.openai import chat, completions, models, responses
+from infercore.server.dialects import RouteTable
+from infercore.server.errors import json_response
 from infercore.server.reading import read_json
-from infercore.server.routes import Operation, Service
-
-_MODULES = (chat, completions, responses, models, messages, editors, megatron, tokens, state, metrics)
+from infercore.server.routes import METHODS, Operation, Service
 
 
 def create_app(
-    llm: AsyncLLM, *, served_name: str | None = None, api_key: str | None = None, origins: Sequence[str] = ()
+    llm: AsyncLLM,
+    *,
+    registry: Registry | None = None,
+    served_name: str | None = None,
+    api_key: str | None = None,
+    origins: Sequence[str] = (),
 ) -> ASGIApp:
-    """`llm` may still be loading. While it is not ready, routes answer 503 with the reason."""
+    """`llm` may still be loading, and routes then answer 503. With no `registry`, the installed plugins are used."""
     service = Service(llm, served_name, int(time.time()))
 
     async def describe(*_: object) -> dict[str, Any]:
@@ -39,29 +42,34 @@ def create_app(
 
     def route(operation: Operation) -> Route:
         async def endpoint(request: Request) -> Response:
-            given = request if operation.body is None else parse(operation.body, await read_json(request))
+            if operation.body is None:
+                given: object = Request(request.scope)  # with no way to read a body, past the limits
+            else:
+                given = parse(operation.body, await read_json(request) | request.path_params)
             reply = await operation.answer(service, given)
             return reply if isinstance(reply, Response) else json_response(reply)
 
         return Route(operation.path, endpoint, methods=[operation.method])
 
     async def handle(request: Request, error: Exception) -> Response:
-        return error_response(error, request.scope["path"])
+        return table.error_response(error, request.scope["path"])
 
-    operations: list[Operation] = [operation for module in _MODULES for operation in module.OPERATIONS]
-    operations.append(Operation("GET", "/openapi.json", "This document", describe, dict))
+    own = [*state.OPERATIONS, *metrics.OPERATIONS, Operation("GET", "/openapi.json", "This document", describe, dict)]
     pages = page.routes()
+    reserved = [each.path for each in own] + [each.path for each in pages]
+    table = RouteTable((registry or Registry.installed()).dialects.values(), reserved)
+    operations, public = [*table.operations, *own], {"/health", *(each.path for each in pages)}
     routes = [*map(route, operations), *pages]
     # CORS comes first: a browser's preflight carries no key, and a page must be able to read a 401.
     middleware = [
         Middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=["GET", "POST", "PUT"],
+            allow_methods=[method for method in METHODS if any(each.method == method for each in operations)],
             allow_headers=["*"],
             expose_headers=["x-request-id"],
         ),
-        Middleware(Access, api_key=api_key, origins=origins, public={"/health", *(each.path for each in pages)}),
+        Middleware(Access, api_key=api_key, origins=origins, public=public, refuse=table.error_response),
     ]
     handlers = dict.fromkeys((InfercoreError, HTTPException, Exception), handle)
     return AccessLog(

@@ -1,7 +1,8 @@
-"""Errors as each dialect's clients expect them."""
+"""Errors as HTTP statuses, and as the bodies that a dialect's clients expect."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -9,21 +10,36 @@ from starlette.responses import Response
 
 from infercore.contract import InfercoreError, OverloadedError, RequestError, UnavailableError
 
-ANTHROPIC_PATH = "/v1/messages"
-_ANTHROPIC_KINDS = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-}
-
 
 class HttpError(RequestError):
-    """A request's fault that has a status other than 400."""
+    """An error with its HTTP status. Raise one for a request's fault whose status is not 400."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message, param, code)
         self.status = status
+
+
+@dataclass(frozen=True)
+class ErrorFormat:
+    """A dialect's error bodies. `write` makes one, and `schema` describes it as `Operation.reply` does a reply."""
+
+    write: Callable[[HttpError], dict[str, Any]]
+    schema: object
+
+    def body(self, error: Exception) -> dict[str, Any]:
+        """Return the body for any exception, as for the event that ends a failed stream."""
+        return self.write(_with_status(error))
+
+
+def _write_openai(error: HttpError) -> dict[str, Any]:
+    status = error.status
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+OPENAI_ERRORS = ErrorFormat(
+    _write_openai, {"error": {"message": str, "type": str, "param": (str, None), "code": (str, None)}}
+)
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -31,34 +47,29 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
 
 
-def is_anthropic(path: str) -> bool:
-    return path.startswith(ANTHROPIC_PATH)
-
-
-def error_response(error: Exception, path: str) -> Response:
-    status, body = describe(error, path)
+def error_response(error: Exception, errors: ErrorFormat) -> Response:
+    status, body = describe(error, errors)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}.get(status)
     return json_response(body, status, error.headers if isinstance(error, HTTPException) else headers)
 
 
-def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
-    """Return the status and the body for an error. It has OpenAI's form on every route but Anthropic's."""
-    message, param, code = str(error), None, None
+def describe(error: Exception, errors: ErrorFormat = OPENAI_ERRORS) -> tuple[int, dict[str, Any]]:
+    """Return the status and the body for an error."""
+    return _with_status(error).status, errors.body(error)
+
+
+def _with_status(error: Exception) -> HttpError:
     match error:
+        case HttpError():
+            return error
         case RequestError():
-            status, param, code = getattr(error, "status", 400), error.param, error.code
+            return HttpError(400, str(error), error.param, error.code)
         case HTTPException():
-            status, message = error.status_code, error.detail
+            return HttpError(error.status_code, error.detail)
         case OverloadedError():
-            status, code = 429, "queue_full"
+            return HttpError(429, str(error), code="queue_full")
         case UnavailableError():
-            status, code = 503, "unavailable"
+            return HttpError(503, str(error), code="unavailable")
         case InfercoreError():
-            status, code = 500, "engine_error"
-        case _:
-            status, message = 500, "The server failed unexpectedly. Its log has the details."
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    if is_anthropic(path):
-        kind = "api_error" if status >= 500 else _ANTHROPIC_KINDS.get(status, kind)
-        return status, {"type": "error", "error": {"type": kind, "message": message}}
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+            return HttpError(500, str(error), code="engine_error")
+    return HttpError(500, "The server failed unexpectedly. Its log has the details.")

@@ -3,21 +3,20 @@
 import inspect
 import math
 import re
-from collections.abc import Sequence
-from typing import Any, get_type_hints
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, get_type_hints
 
-from pydantic import TypeAdapter
-from pydantic.json_schema import models_json_schema
+from pydantic import BaseModel, TypeAdapter
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 import infercore
 from infercore.contract import SamplingParams
 from infercore.contract.params import RANGES
-from infercore.server.errors import is_anthropic
 from infercore.server.routes import Operation
 
+_References: TypeAlias = Mapping[tuple[Any, JsonSchemaMode], dict[str, Any]]
+
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
-_ERROR = {"error": {"message": str, "type": str, "param": (str, None), "code": (str, None)}}
-_ANTHROPIC_ERROR = {"type": "error", "error": {"type": str, "message": str}}
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -26,30 +25,37 @@ _KEYS = {
 
 def document(operations: Sequence[Operation], *, has_key: bool) -> dict[str, Any]:
     bodies = list(dict.fromkeys(operation.body for operation in operations if operation.body))
-    _, made = models_json_schema([(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}")
+    replies = (kind for each in operations for kind in (each.reply, each.errors.schema))
+    models: list[tuple[type[BaseModel], JsonSchemaMode]] = [(body, "validation") for body in bodies]
+    models += [(kind, "serialization") for kind in replies if isinstance(kind, type) and issubclass(kind, BaseModel)]
+    references, made = models_json_schema(models, ref_template="#/components/schemas/{model}")
     schemas, controls = made["$defs"], _controls()
     for body in bodies:
-        schema = schemas[body.__name__]
+        schema = schemas[references[body, "validation"]["$ref"].rpartition("/")[2]]  # two dialects' may share a name
         schema["properties"] |= {name: controls[name] for name in body.controls()}
         schema["properties"] |= {name: {"description": "It has no effect."} for name in body.without_effect}
         schema["properties"] = {name: {"enum": values} for name, values in body.neutral.items()} | schema["properties"]
         schema["additionalProperties"] = False
+    paths: dict[str, dict[str, Any]] = {}
+    for each in operations:
+        paths.setdefault(re.sub(r":\w+}", "}", each.path), {})[each.method.lower()] = _described(each, references)
     return {
         "openapi": "3.1.0",
         "info": {"title": "infercore", "version": infercore.__version__},
-        "paths": {each.path.replace(":path", ""): {each.method.lower(): _described(each)} for each in operations},
+        "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": _KEYS},
         "security": [{name: []} for name in _KEYS] if has_key else [],
     }
 
 
-def _described(operation: Operation) -> dict[str, Any]:
-    def content(schema: dict[str, Any]) -> dict[str, Any]:
-        return {"application/json": {"schema": schema}}
+def _described(operation: Operation, references: _References) -> dict[str, Any]:
+    def content(kind: object, mode: JsonSchemaMode = "serialization") -> dict[str, Any]:
+        is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
+        return {"application/json": {"schema": references[kind, mode] if is_model else _schema(kind)}}
 
-    error = content(_schema(_ANTHROPIC_ERROR if is_anthropic(operation.path) else _ERROR))
+    error = content(operation.errors.schema)
     events: dict[str, Any] = {"text/event-stream": {}} if operation.streams else {}
-    reply = {"text/plain": {}} if operation.reply is str else content(_schema(operation.reply))
+    reply = {"text/plain": {}} if operation.reply is str else content(operation.reply)
     described: dict[str, Any] = {
         "summary": operation.summary,
         "parameters": [
@@ -63,8 +69,7 @@ def _described(operation: Operation) -> dict[str, Any]:
         },
     }
     if operation.body is not None:
-        reference = {"$ref": f"#/components/schemas/{operation.body.__name__}"}
-        described["requestBody"] = {"required": True, "content": content(reference)}
+        described["requestBody"] = {"required": True, "content": content(operation.body, "validation")}
     return described | ({"security": []} if operation.path == "/health" else {})
 
 
@@ -80,6 +85,11 @@ def _controls() -> dict[str, dict[str, Any]]:
 
 
 def _schema(sketch: Any) -> dict[str, Any]:
+    """Expand the short form in which the built-in routes describe JSON.
+
+    It is a type, a constant, a list of one sketch, a dict of them, or a tuple of alternatives. A key that ends in `?`
+    may be missing.
+    """
     match sketch:
         case type():
             return {"type": _TYPES[sketch]}

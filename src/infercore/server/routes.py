@@ -7,16 +7,19 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import compile_path
 
-from infercore.contract import UnavailableError
+from infercore.contract import EngineError, UnavailableError
 from infercore.llm import AsyncLLM
 from infercore.server.bodies import Body
-from infercore.server.errors import HttpError
+from infercore.server.errors import OPENAI_ERRORS, ErrorFormat, HttpError
+
+METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
 
 @dataclass(frozen=True)
 class Service:
-    """`llm` may still be loading. `requests` counts them by route and status."""
+    """What every route is given. `llm` may still be loading. `requests` counts them by route and status."""
 
     llm: AsyncLLM
     served_name: str | None
@@ -36,10 +39,14 @@ class Service:
 
 @dataclass(frozen=True)
 class Operation:
-    """`answer` is given the parsed `body`, or with none the request. It returns a response, or what to send as JSON.
+    """One route of a dialect.
 
-    `reply` sketches that JSON: a type, a constant, a list of one sketch, a dict of them, or a tuple of alternatives.
-    A key that ends in `?` may be missing. A `reply` of `str` is plain text.
+    Attributes:
+        path: In Starlette's syntax. Its parameters become fields of the body, if there is one.
+        answer: Is given the parsed `body`, or with none the request, whose body it cannot read. It returns a
+            response, or what to send as JSON.
+        reply: Describes that JSON in the OpenAPI document: a pydantic model, or `str` for plain text.
+        errors: The form of this path's errors, and those of unknown paths below it. By default OpenAI's.
     """
 
     method: str
@@ -48,6 +55,14 @@ class Operation:
     answer: Callable[[Service, Any], Awaitable[Response | dict[str, Any]]]
     reply: object
     body: type[Body] | None = None
+    errors: ErrorFormat = OPENAI_ERRORS
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS or not self.path.startswith("/"):
+            raise EngineError(
+                f"{self.method} {self.path} needs one of {', '.join(METHODS)}, and a path that begins with /."
+            )
+        compile_path(self.path)  # so that a wrong parameter is blamed on its dialect
 
     @property
     def streams(self) -> bool:

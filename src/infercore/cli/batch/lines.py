@@ -10,10 +10,7 @@ from typing import Any
 from infercore.cli.files import encoding_of
 from infercore.contract import RequestError, SamplingParams
 from infercore.frontend.prompts import Prompt
-from infercore.server.bodies import parse
-from infercore.server.openai.chat import ChatRequest
-from infercore.server.openai.completions import CompletionRequest
-from infercore.server.reading import MAX_BODY_BYTES, parse_json
+from infercore.server.offline import MAX_BODY_BYTES, parse_json, read_request
 
 _ID_KEYS = ("id", "custom_id")
 
@@ -65,12 +62,4 @@ def identity(fields: Mapping[str, Any]) -> dict[str, Any]:
 def translate(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Prompt, SamplingParams]:
     """A line of OpenAI's batch files has its request in `body`."""
     body = fields["body"] if isinstance(fields.get("body"), dict) else fields
-    request = {name: value for name, value in body.items() if name not in _ID_KEYS}
-    if "messages" in request:
-        return parse(ChatRequest, request).translate(defaults)
-    if "prompt" not in request:
-        raise RequestError("The line needs a prompt or messages.", "prompt")
-    (prompt, *others), params = parse(CompletionRequest, request).translate(defaults)
-    if others:
-        raise RequestError("A line takes one prompt.", "prompt")
-    return prompt, params
+    return read_request({name: value for name, value in body.items() if name not in _ID_KEYS}, defaults)

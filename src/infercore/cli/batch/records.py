@@ -12,7 +12,7 @@ from infercore.cli.batch.lines import Line
 from infercore.contract import ConfigError, RequestError, SamplingParams, Tokenizer, TokenLogprob
 from infercore.frontend import Choice, Result
 from infercore.frontend.pieces import token_texts
-from infercore.server.replies import finite
+from infercore.server.offline import finite
 
 VERSION = 1
 

@@ -1,13 +1,14 @@
 """Finds out what a chat template can do, by rendering small chats with it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from infercore.contract import Message, RequestError, Tokenizer
-from infercore.frontend.chat.formats import END_THINK, FORMATS, SMOLLM2, THINK, ToolFormat
+from infercore.frontend.chat.formats import END_THINK, FORMATS, SMOLLM2, THINK
 from infercore.frontend.pieces import is_special, token_of
+from infercore.plugins import ToolFormat
 
 _ID = "a1b2c3d4e"
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
@@ -41,7 +42,9 @@ class Conventions:
     special: Mapping[str, int]
 
 
-async def find_conventions(tokenizer: Tokenizer) -> Conventions:
+async def find_conventions(tokenizer: Tokenizer, formats: Iterable[ToolFormat] = FORMATS) -> Conventions:
+    """The model's tool-call format is the first of `formats` whose sign shows in what its template renders."""
+
     def rendered(messages: Sequence[Message], **variables: Any) -> str:
         try:
             return tokenizer.render_chat(messages, variables)
@@ -49,7 +52,7 @@ async def find_conventions(tokenizer: Tokenizer) -> Conventions:
             return ""
 
     offer, history = rendered([_QUESTION], tools=[_TOOL]), rendered(_ROUND_TRIP, tools=[_TOOL])
-    own = next((each for each in FORMATS if "?tool?" in offer and re.search(each.sign, offer + history)), None)
+    own = next((each for each in formats if "?tool?" in offer and re.search(each.sign, offer + history)), None)
     special = {}
     for marker in (THINK, END_THINK, *(own or SMOLLM2).markers):
         if (token := await token_of(tokenizer, marker)) is not None and await is_special(tokenizer, token):

@@ -1,49 +1,16 @@
-"""The ways in which models write tool calls."""
+"""The built-in tool-call formats."""
 
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
-Call: TypeAlias = tuple[str, dict[str, Any]]
-"""A function's name, and its arguments."""
+from infercore.plugins.tool_format import Call, ToolFormat
 
 THINK, END_THINK = "<think>", "</think>"
 
 _PYTHON_TAG, _CALLS, _CALL_ID, _ARGS = "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _BETWEEN_VALUES = re.compile(r"[\s;,]*(?=\{|\[\s*\{)")
 _NAMED = re.compile(r"\s*(?:\[TOOL_CALLS\])?([\w.:-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ToolFormat:
-    """An answer's calls are `opener`, `before`, the calls with `between` them, and then `after`.
-
-    Attributes:
-        sign: Shows in a template's text if it has this format.
-        call: One call, with NAME and ARGUMENTS in their places.
-        closer: Ends the markup that `opener` begins. Without one, the answer's end does.
-        is_bare: Calls are a whole answer, and need no opener.
-        markers: The parts that a vocabulary may have as special tokens.
-        read: Takes what lies inside the markup. It returns the calls and the rest, or raises a ValueError.
-    """
-
-    sign: str
-    opener: str
-    before: str = ""
-    call: str = '{"name": "NAME", "arguments": ARGUMENTS}'
-    between: str = ", "
-    after: str = ""
-    closer: str = ""
-    is_bare: bool = False
-    markers: tuple[str, ...]
-    read: Callable[[str], tuple[list[Call], str]]
-
-    def write(self, calls: list[tuple[str, Any]]) -> str:
-        head, tail = self.call.split("ARGUMENTS")
-        each = (head.replace("NAME", name) + json.dumps(value, ensure_ascii=False) + tail for name, value in calls)
-        return ("" if self.is_bare else self.opener) + self.before + self.between.join(each) + self.after
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -53,8 +20,8 @@ def _refuse(constant: str) -> NoReturn:
 _DECODER = json.JSONDecoder(parse_constant=_refuse, strict=False)  # models leave line ends in strings unescaped
 
 
-def _read_objects(text: str) -> tuple[list[Call], str]:
-    """One or more objects, or lists of them, each with a name."""
+def read_objects(text: str) -> tuple[list[Call], str]:
+    """Read one or more JSON objects, or lists of them, each with a name."""
     objects, position = [], len(text) - len(text.lstrip())
     while True:
         value, end = _DECODER.raw_decode(text, position)
@@ -91,6 +58,7 @@ def _call(name: object, arguments: object) -> Call:
 
 
 HERMES = ToolFormat(
+    name="hermes",
     sign=r'<tool_call>\s*\{\s*"(name|arguments)"',
     opener="<tool_call>",
     before="\n",
@@ -98,35 +66,43 @@ HERMES = ToolFormat(
     after="\n</tool_call>",
     closer="</tool_call>",
     markers=("<tool_call>", "</tool_call>"),
-    read=_read_objects,
 )
 SMOLLM2 = ToolFormat(
+    name="smollm2",
     sign=r"<tool_call>\s*\[",
     opener="<tool_call>",
     before="[",
     after="]</tool_call>",
     closer="</tool_call>",
     markers=HERMES.markers,
-    read=_read_objects,
 )
 LLAMA3 = ToolFormat(
+    name="llama3",
     sign=r'<\|end_header_id\|>\s*(<\|python_tag\|>)?\{"name": "\w+", "parameters": ',
     opener=_PYTHON_TAG,
     call='{"name": "NAME", "parameters": ARGUMENTS}',
     between="; ",
     is_bare=True,
     markers=(_PYTHON_TAG,),
-    read=_read_objects,
+    one_call_per_message=True,
 )
 MISTRAL = ToolFormat(
-    sign=r"\[TOOL_CALLS\]\s*\[\s*\{", opener=_CALLS, before="[", after="]", markers=(_CALLS,), read=_read_objects
+    name="mistral",
+    sign=r"\[TOOL_CALLS\]\s*\[\s*\{",
+    opener=_CALLS,
+    before="[",
+    after="]",
+    markers=(_CALLS,),
+    id_length=9,
 )
 MISTRAL_NAMED = ToolFormat(
+    name="mistral-named",
     sign=r"\[TOOL_CALLS\]\w+(\[CALL_ID\]\w+)?\[ARGS\]",
     opener=_CALLS,
     call=f"NAME{_ARGS}ARGUMENTS",
     between=_CALLS,
     markers=(_CALLS, _CALL_ID, _ARGS),
     read=_read_named,
+    id_length=9,
 )
 FORMATS = (HERMES, SMOLLM2, LLAMA3, MISTRAL, MISTRAL_NAMED)

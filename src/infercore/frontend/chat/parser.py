@@ -7,10 +7,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from infercore.frontend.chat.formats import END_THINK, THINK, ToolFormat
+from infercore.frontend.chat.formats import END_THINK, THINK, read_objects
 from infercore.frontend.stops import certain_length
+from infercore.plugins import ToolFormat
 
-_ID_LENGTH = 9  # the only one that every format accepts
+_ID_LENGTH = 9  # the only one that every built-in format accepts
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class OutputParser:
 
     def _take_calls(self, reading: Reading, markup: str, end: int) -> bool:
         try:
-            found, rest = self._format.read(markup)
+            found, rest = (self._format.read or read_objects)(markup)
             calls = [(name, _dumped(arguments)) for name, arguments in found]
         except (ValueError, RecursionError):
             return False

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from infercore.contract import RequestError, SamplingParams, Tokenizer
 from infercore.frontend.chat.conventions import Conventions
-from infercore.frontend.chat.formats import END_THINK, LLAMA3, MISTRAL, MISTRAL_NAMED, THINK, ToolFormat
+from infercore.frontend.chat.formats import END_THINK, THINK
+from infercore.plugins import ToolFormat
 
 Passage: TypeAlias = Mapping[str, str]
 """A `text`, and perhaps a `title`."""
@@ -54,12 +55,7 @@ def write_chat(
         variables["documents"] = [{"doc_id": n, "title": f"Document {n}", **passage} for n, passage in numbered]
     elif passages:
         _prepend(chat, write_passages(passages), last=True)
-    if not conventions.takes_calls:
-        chat = _calls_as_text(chat, conventions.format)
-    elif conventions.format is LLAMA3:
-        chat = [turn for message in chat for turn in _one_call_each(message)]
-    elif conventions.format in (MISTRAL, MISTRAL_NAMED):
-        _shorten_ids(chat)
+    chat = (_calls_for_template if conventions.takes_calls else _calls_as_text)(chat, conventions.format)
     if (tools := offered_tools(params)) and conventions.takes_tools:
         functions = (tool["function"] for tool in tools)
         filled = (each | {key: value for key, value in _BARE_FUNCTION.items() if key not in each} for each in functions)
@@ -121,20 +117,26 @@ def _calls_as_text(chat: _Chat, tool_format: ToolFormat) -> _Chat:
     return plain
 
 
+def _calls_for_template(chat: _Chat, tool_format: ToolFormat) -> _Chat:
+    """Put earlier calls in the form that the format's templates insist on."""
+    if tool_format.one_call_per_message:
+        chat = [part for message in chat for part in _one_call_each(message)]
+    if tool_format.id_length is not None:
+        _fit_ids(chat, tool_format.id_length)
+    return chat
+
+
 def _one_call_each(message: dict[str, Any]) -> _Chat:
-    """Llama 3's template refuses a turn with several."""
     return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
 
 
-def _shorten_ids(chat: _Chat) -> None:
-    """Mistral's templates insist on nine letters or digits."""
-
-    def short(given: object) -> str:
-        is_fit = isinstance(given, str) and re.fullmatch("[A-Za-z0-9]{9}", given)
-        return str(given) if is_fit else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+def _fit_ids(chat: _Chat, length: int) -> None:
+    def fitted(given: object) -> str:
+        is_fit = isinstance(given, str) and re.fullmatch(f"[A-Za-z0-9]{{{length}}}", given)
+        return str(given) if is_fit else hashlib.sha256(ascii(given).encode()).hexdigest()[:length]
 
     for message in chat:
         if "tool_calls" in message:
-            message["tool_calls"] = [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]
+            message["tool_calls"] = [call | {"id": fitted(call.get("id"))} for call in message["tool_calls"]]
         if message["role"] == "tool":
-            message["tool_call_id"] = short(message.get("tool_call_id"))
+            message["tool_call_id"] = fitted(message.get("tool_call_id"))

@@ -5,8 +5,8 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
+from infercore.server.anthropic.errors import ERRORS
 from infercore.server.anthropic.requests import CountRequest, MessageRequest
-from infercore.server.errors import ANTHROPIC_PATH, describe
 from infercore.server.parts import Block, Blocks
 from infercore.server.replies import Reply
 from infercore.server.routes import Operation, Service
@@ -52,9 +52,7 @@ async def _answer(service: Service, body: MessageRequest) -> Reply:
             pass
         return {**head, "content": list(map(_content, blocks.all)), **ending(), "usage": usage()}
 
-    return Reply(
-        generation, events() if body.stream else whole, failure=lambda error: describe(error, ANTHROPIC_PATH)[1]
-    )
+    return Reply(generation, events() if body.stream else whole, failure=ERRORS.body)
 
 
 async def _count(service: Service, body: CountRequest) -> dict[str, Any]:
@@ -88,13 +86,14 @@ _REPLY = {
 }
 
 OPERATIONS = [
-    Operation("POST", ANTHROPIC_PATH, "The assistant's next turn, as blocks", _answer, _REPLY, MessageRequest),
+    Operation("POST", "/v1/messages", "The assistant's next turn, as blocks", _answer, _REPLY, MessageRequest, ERRORS),
     Operation(
         "POST",
-        f"{ANTHROPIC_PATH}/count_tokens",
+        "/v1/messages/count_tokens",
         "The length of a chat's prompt",
         _count,
         {"input_tokens": int},
         CountRequest,
+        ERRORS,
     ),
 ]
