@@ -12,7 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 from infercore.cli.files import read_text
-from infercore.cli.loading import interruptible
+from infercore.cli.interrupts import interruptible
 from infercore.cli.terminal import printable
 from infercore.contract import Message, RequestError, SamplingParams
 from infercore.llm import LLM

@@ -31,7 +31,7 @@ def run(
     controls = settings.pop("controls")
     params = infercore.SamplingParams(**controls)
     if source is not None or output is not None:
-        from infercore.cli.batch.running import run_file
+        from infercore.cli.batch.runner import run_file
 
         if source is None or output is None or prompt is not None or system is not None or score:
             raise infercore.ConfigError("--input and --output go together, and with no prompt, --system or --score.")

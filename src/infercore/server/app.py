@@ -22,7 +22,7 @@ from infercore.server.access_log import AccessLog
 from infercore.server.bodies import parse
 from infercore.server.dialects import RouteTable
 from infercore.server.errors import json_response
-from infercore.server.reading import read_json
+from infercore.server.json_body import read_json
 from infercore.server.routes import METHODS, Operation, Service
 
 

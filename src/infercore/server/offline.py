@@ -6,10 +6,10 @@ from typing import Any
 from infercore.contract import RequestError, SamplingParams
 from infercore.frontend.prompts import Prompt
 from infercore.server.bodies import parse
+from infercore.server.json_body import MAX_BODY_BYTES as MAX_BODY_BYTES
+from infercore.server.json_body import parse_json as parse_json
 from infercore.server.openai.chat import ChatRequest
 from infercore.server.openai.completions import CompletionRequest
-from infercore.server.reading import MAX_BODY_BYTES as MAX_BODY_BYTES
-from infercore.server.reading import parse_json as parse_json
 from infercore.server.replies import finite as finite
 
 

@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from infercore.cli.batch import records
 from infercore.cli.batch.lines import Line, identity, read_lines, translate
-from infercore.cli.loading import interruptible
+from infercore.cli.interrupts import interruptible
 from infercore.cli.terminal import printable
 from infercore.contract import ConfigError, OverloadedError, RequestError
 from infercore.llm import AsyncLLM
