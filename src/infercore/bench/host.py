@@ -9,7 +9,7 @@ import psutil
 
 from infercore.engine.machine import free_memory
 
-_COPY_BYTES = 1 << 29  # many times any cache
+_COPY_BYTES = 1 << 29  # many times any CPU cache
 _ROUNDS = 7
 
 

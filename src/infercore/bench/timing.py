@@ -1,4 +1,4 @@
-"""Turns the times at which tokens arrived into speeds."""
+"""Time to first token and decode speed, from the times at which tokens arrived."""
 
 import statistics
 from collections.abc import Sequence

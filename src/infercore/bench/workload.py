@@ -38,7 +38,7 @@ class Workload:
                 raise ConfigError(f"--{name} must be from {low} to {high}, not {value}.")
 
     def fitted(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Size the model to the work, so that a cache that is made up front does not count as its memory."""
+        """Size the model to the work, so that a KV cache that is made up front does not count as its memory."""
         needs = {"max_sequences": max(self.concurrencies), "max_context": self.prompt_tokens + self.new_tokens}
         for name, needed in needs.items():
             if settings.get(name, needed) < needed:

@@ -17,7 +17,7 @@ def node(
     listen: Annotated[
         str | None, option("listen", "By default port 7411, on every interface if there is a token.", "HOST:PORT")
     ] = None,
-    discover: Annotated[bool, option("discover", "Let heads on the local network find this node.")] = False,
+    discover: Annotated[bool, option("discover", "Let head nodes on the local network find this node.")] = False,
     name: Annotated[str | None, option("name", "By default, the host's name and the port.", "NAME")] = None,
     model: Annotated[
         str | None, option("model", "Run only this model, from this machine's copy.", "ID_OR_PATH")

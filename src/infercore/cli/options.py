@@ -65,7 +65,7 @@ def machine_settings(
     engine: Annotated[str | None, option("engine", "By default, the best that is installed.", "NAME")] = None,
     device: Annotated[str | None, option("device", "One of those that 'infercore engines' lists.", "NAME")] = None,
     threads: Annotated[int | None, option("threads", "By default, one for each physical core.", "N")] = None,
-    memory: Annotated[str | None, option("memory", "The most for weights and cache, like 4GiB.", "SIZE")] = None,
+    memory: Annotated[str | None, option("memory", "The most for weights and KV cache, like 4GiB.", "SIZE")] = None,
     engine_option: Annotated[
         list[str] | None, repeatable("engine-option", "A setting of the engine.", "KEY=VALUE")
     ] = None,
@@ -136,8 +136,8 @@ def log_settings(
 
 
 def speculation_settings(
-    speculate: Annotated[bool | None, either("speculate", "Check guessed tokens, which is the default.")] = None,
-    draft_model: Annotated[str | None, option("draft-model", "A small model that guesses.", "ID_OR_PATH")] = None,
+    speculate: Annotated[bool | None, either("speculate", "Speculative decoding, which is on by default.")] = None,
+    draft_model: Annotated[str | None, option("draft-model", "A small model that drafts tokens.", "ID_OR_PATH")] = None,
 ) -> dict[str, Any]:
     return {"speculate": speculate, "draft_model": draft_model}
 

@@ -61,7 +61,7 @@ class AsyncLLM:
         await self.close()
 
     async def start(self) -> None:
-        """Load the model, downloading it first if need be. A head waits until its nodes can hold the model."""
+        """Load the model, downloading it first if need be. A head node waits until its nodes can hold the model."""
         async with self._changing:
             try:
                 self._model = self._model or await self._load()

@@ -1,4 +1,4 @@
-"""`--draft-model`."""
+"""The draft model for speculative decoding, from `--draft-model`."""
 
 import asyncio
 import logging

@@ -28,7 +28,7 @@ class Options:
         engine: The engine's name, or one for each stage of `split`. By default the best that is usable here.
         dtype: The type to compute in. Given alone, it also means no quantisation.
         quantize: `none`, `int8` or `int4`.
-        memory: The most for weights and cache together: bytes, or text such as `4GiB`.
+        memory: The most for weights and KV cache together: bytes, or text such as `4GiB`.
         max_context: The most tokens in a prompt and its answer together.
         max_sequences: How many answers each replica generates at once.
         max_queue: How many more may wait.
@@ -44,8 +44,8 @@ class Options:
         launcher_options: Settings that the launcher's plugin defines.
         nodes: How many the launcher starts for each replica.
         recovery_timeout: The seconds that answers wait for a new pipeline, after a node is lost.
-        speculate: Guess tokens, and check several in one step. In float32, it changes no answer.
-        draft_model: A small model with the same tokens, to guess where looking them up in the context cannot.
+        speculate: Speculative decoding: draft tokens, and verify several in one step. In float32, it changes no answer.
+        draft_model: A small model with the same tokens, to draft where prompt lookup cannot.
         random_weights: Make up the weights, to time a model of which only `config.json` is at hand.
         registry: The plugins to use. By default those that are installed.
     """
@@ -100,7 +100,7 @@ class Options:
             if not isinstance(value := getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, not {value!r}.")
         if self.draft_model is not None and not self.speculate:
-            raise ConfigError("A draft model is for speculation, which is turned off.")
+            raise ConfigError("A draft model is for speculative decoding, which is turned off.")
         split = () if self.split is None else self.split
         if not isinstance(split, Sequence) or any(type(count) is not int or count < 0 for count in split):
             raise ConfigError(f"split must be a list of layer counts, not {self.split!r}.")

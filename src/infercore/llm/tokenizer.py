@@ -1,4 +1,4 @@
-"""`--tokenizer` and `--chat-template`. Only the head node handles text, so no stage hears of them."""
+"""The tokenizer that `--tokenizer` and `--chat-template` make. Only the head node handles text."""
 
 import os
 from pathlib import Path

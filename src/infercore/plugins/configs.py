@@ -1,4 +1,4 @@
-"""What the user lets an engine take of this machine."""
+"""The model's settings and each machine's own, which together make an `EngineConfig`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ MAX_SEQUENCES = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """What is the same for every stage. `checkpoint` is None for a model that an engine has built in."""
+    """The settings that every stage shares. `checkpoint` is None for a model that an engine has built in."""
 
     model_id: str
     checkpoint: Checkpoint | None

@@ -1,4 +1,4 @@
-"""What the requests of every dialect share. A field that would change the output is honoured or refused."""
+"""The request body that every dialect builds on. A field that would change the output is honoured or refused."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar

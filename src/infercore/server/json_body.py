@@ -1,4 +1,4 @@
-"""Reads a request's JSON, within limits."""
+"""A request's JSON body, read within limits of size, depth and time."""
 
 import asyncio
 import json

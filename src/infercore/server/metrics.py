@@ -16,17 +16,17 @@ from infercore.server.routes import Operation, Service
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _TOTALS = {
     "prompt_tokens": "Tokens of the prompts that have been read",
-    "cached_tokens": "Prompt tokens that came from the cache",
+    "cached_tokens": "Prompt tokens that came from the prefix cache",
     "generated_tokens": "Tokens of answers",
-    "drafted_tokens": "Tokens that speculation guessed",
-    "accepted_tokens": "Guessed tokens that were right",
-    "preemptions": "Answers that gave up their cache, to be replayed",
+    "drafted_tokens": "Tokens drafted by speculative decoding",
+    "accepted_tokens": "Draft tokens that were accepted",
+    "preemptions": "Answers that gave up their KV cache, to be replayed",
     "recoveries": "Pipelines that were replaced after a failure",
     "moves": "Answers that went to another replica",
 }
 _DURATIONS = {
-    "first_token": "From queueing an answer to its first token",
-    "between_tokens": "Between an answer's tokens. Those that come together share their wait.",
+    "first_token": "Time to first token, from joining the queue",
+    "between_tokens": "Inter-token latency. Tokens that come together share their wait.",
 }
 
 
@@ -48,7 +48,7 @@ class _Snapshot:
             bounds = [*(str(float(bound)) for bound in status[name]["bounds"]), "+Inf"]
             buckets = list(zip(bounds, accumulate(status[name]["counts"]), strict=True))
             yield Histogram(f"infercore_{name}_seconds", meaning, buckets, status[name]["seconds"])
-        yield Gauge("infercore_cache_capacity_tokens", "Positions that the cache can hold", cache["capacity_tokens"])
+        yield Gauge("infercore_cache_capacity_tokens", "Positions that the KV cache can hold", cache["capacity_tokens"])
         used = {(use,): cache[f"{use}_tokens"] for use in ("running", "idle")}
         yield _by(Gauge, "cache_used_tokens", "Positions of running answers, and those kept for reuse", "use", used)
         yield from self._machines()
@@ -62,7 +62,7 @@ class _Snapshot:
         links = {
             (node["replica"], node["name"]): node["link_seconds"] for node in status["nodes"] if "link_seconds" in node
         }
-        yield _by(Gauge, "link_seconds", "The delay from the head to a node, as it joined", "replica node", links)
+        yield _by(Gauge, "link_seconds", "The delay from the head node to a node, as it joined", "replica node", links)
         for kind, states in (("nodes", "active spare absent"), ("replicas", "serving recovering waiting")):
             counts = {state: sum(each["state"] == state for each in status[kind]) for state in states.split()}
             yield _by(Gauge, kind, f"How many {kind} are in each state", "state", _keyed(counts))

@@ -1,4 +1,4 @@
-"""What a dialect tells the app, and the OpenAPI document, about a route."""
+"""`Operation`, a dialect's route, and the `Service` that it is given."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable

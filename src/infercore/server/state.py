@@ -1,4 +1,4 @@
-"""How the server is doing."""
+"""`GET /health` and `GET /cluster`."""
 
 from typing import Any
 
@@ -19,5 +19,5 @@ _CLUSTER = {"stages": [_STAGE], "nodes": [dict], "running": int, "waiting": int,
 
 OPERATIONS = [
     Operation("GET", "/health", "Whether requests can be served", _health, {"status": "ok"}),
-    Operation("GET", "/cluster", "The stages, the nodes, the queue and the cache", _cluster, _CLUSTER),
+    Operation("GET", "/cluster", "The stages, the nodes, the queue and the KV cache", _cluster, _CLUSTER),
 ]

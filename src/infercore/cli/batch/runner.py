@@ -1,4 +1,4 @@
-"""Keeps the batcher full from a file, and writes the results in the file's order."""
+"""The batch runner: it keeps the scheduler full from a file, and writes the results in the file's order."""
 
 import asyncio
 import logging
@@ -75,11 +75,11 @@ async def _run(
     advance: Callable[[], None],
 ) -> None:
     """An error that is not a line's own fault ends the run, so that the next one tries that line again."""
-    turns = asyncio.Semaphore(llm.max_sequences)
+    slots = asyncio.Semaphore(llm.max_sequences)
     pending: deque[tuple[Line, asyncio.Task[dict[str, Any]]]] = deque()
 
     async def answer(line: Line) -> dict[str, Any]:
-        async with turns:
+        async with slots:
             fields = await _answer(llm, defaults, line)
         advance()
         return fields

@@ -1,4 +1,4 @@
-"""Calls each node as a head would, and asks nothing of it. A node that is at work is not disturbed."""
+"""Calls each node as a head node would, and asks nothing of it. A node that is at work is not disturbed."""
 
 import asyncio
 import socket

@@ -1,3 +1,3 @@
-"""What a chat has beyond plain turns: tools, passages and reasoning."""
+"""Chat rendering and output parsing: tool calls, documents and reasoning."""
 
 __all__: list[str] = []

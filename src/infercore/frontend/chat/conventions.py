@@ -1,4 +1,4 @@
-"""Finds out what a chat template can do, by rendering small chats with it."""
+"""A chat template's capabilities, found by rendering small chats with it."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,7 +24,7 @@ _ROUND_TRIP = (
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """What the template lacks is written into the messages' text.
+    """What a chat template supports. What it lacks is written into the messages' text.
 
     Attributes:
         takes_tools: It describes tools, and asks for calls in a format that infercore reads.

@@ -1,4 +1,4 @@
-"""Divides a chat's answer, as it arrives, into reasoning, content and tool calls."""
+"""The streaming output parser: it divides a chat's answer into reasoning, content and tool calls."""
 
 import json
 import secrets

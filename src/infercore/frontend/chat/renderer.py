@@ -1,4 +1,4 @@
-"""Writes a chat's prompt. Tools and passages go through the template where it has a place for them."""
+"""The chat renderer. Tools and documents go through the template where it has a place for them."""
 
 import hashlib
 import json

@@ -36,9 +36,9 @@ class GrammarMatcher:
         self._look_ahead()
 
     def copy(self) -> "GrammarMatcher":
-        twin = object.__new__(GrammarMatcher)
-        vars(twin).update(vars(self), _matcher=self._matcher.deep_copy())
-        return twin
+        copied = object.__new__(GrammarMatcher)
+        vars(copied).update(vars(self), _matcher=self._matcher.deep_copy())
+        return copied
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
