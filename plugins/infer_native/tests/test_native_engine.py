@@ -1,4 +1,3 @@
-import ctypes
 import random
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from infercore.engine import cache_dir
 from infercore.llm import EngineFactory
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Piece, rigged
-from infercore_native.cache import KVCache
 from infercore_native.toolchain import find_toolchain, load_kernels
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import error_of, infercore
@@ -68,17 +66,6 @@ def test_quantised_answers_are_the_same_alone_and_batched_split_and_drafted(ragg
         expected = [result.logprobs for result in llm.generate(prompts, params)]
     with LLM(ragged, engine="native", threads=2, split=[1, 1]) as llm:
         assert [result.logprobs for result in llm.generate(prompts, params)] == expected
-
-
-def test_forks_share_whole_pages_and_no_write_reaches_another_sequence():
-    cache = KVCache(page_bytes=8)
-    first = cache.reserve("a", 0, 150).tolist()
-    ctypes.memset(first[1], 7, 8)
-    cache.copy("a", "b", 100)
-    second = cache.reserve("b", 100, 101).tolist()
-    assert (second[0] == first[0], second[1] in first, ctypes.string_at(second[1], 8)) == (True, False, b"\7" * 8)
-    assert cache.reserve("a", 150, 151).tolist() == first
-    assert cache.reserve("a", 10, 11)[0] != second[0]  # a rewind into a shared page
 
 
 def test_a_fork_of_a_fork_survives_its_sources(ragged):

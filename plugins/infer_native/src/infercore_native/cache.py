@@ -1,51 +1,95 @@
-"""The KV cache: pages that are made as a sequence grows, and that forks share until one writes to them."""
+"""A stage's cache: KV pages for full attention, KV pages for sliding windows, and recurrent states."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 
-import numpy as np
-
-from infercore.contract import Array
-from infercore_native import memory
-from infercore_native.structures import PAGE
-
-
-@dataclass
-class _Pages:
-    """Another sequence may have the first `shared` too."""
-
-    pages: list[Array] = field(default_factory=list)
-    addresses: Array = field(default_factory=lambda: np.empty(0, np.uint64))
-    shared: int = 0
+from infercore import Row
+from infercore_native import structures
+from infercore_native.memory import Arena
+from infercore_native.pages import Pages
+from infercore_native.states import States
 
 
-class KVCache:
-    def __init__(self, page_bytes: int) -> None:
-        self._page_bytes = page_bytes
-        self._sequences: dict[str, _Pages] = {}
+class CacheKind(IntEnum):
+    """The first two index a row's page tables in C."""
 
-    def reserve(self, sequence_id: str, start: int, end: int) -> Array:
-        """Return the addresses of the sequence's pages, with those from position `start` to `end` its own to write."""
-        own = self._sequences.setdefault(sequence_id, _Pages())
-        first, count = start // PAGE, -(-end // PAGE)
-        if first < own.shared or count != len(own.pages):
-            pages = own.pages[:count] if first >= own.shared else own.pages[:first]
-            if first < own.shared and start % PAGE:
-                pages.append(copy := memory.zeros(self._page_bytes))
-                copy[:] = own.pages[first]
-            pages += [memory.zeros(self._page_bytes) for _ in range(count - len(pages))]
-            kept = min(first, len(own.addresses))
-            added = np.array([page.ctypes.data for page in pages[kept:]], np.uint64)
-            own.pages, own.addresses, own.shared = pages, np.append(own.addresses[:kept], added), min(own.shared, first)
-        return own.addresses
+    FULL = 0
+    WINDOW = 1
+    STATE = 2
+
+
+@dataclass(frozen=True)
+class CacheNeed:
+    """One layer's bytes in each page, or in each state. They are whole pages of the system's memory."""
+
+    kind: CacheKind
+    size: int
+    window: int = 0
+
+
+class Cache:
+    """The layers of one kind lie side by side in each page or state, at their `offsets`.
+
+    A snapshot is held like a sequence that has no pages of full attention.
+    """
+
+    def __init__(self, needs: Sequence[CacheNeed]) -> None:
+        sizes, self.offsets = dict.fromkeys(CacheKind, 0), list[int]()
+        for need in needs:
+            self.offsets.append(sizes[need.kind])
+            sizes[need.kind] += need.size
+        self._arena = Arena()
+        windows = {CacheKind.FULL: 0, CacheKind.WINDOW: max(need.window for need in needs)}
+        self._pages = {kind: Pages(self._arena, sizes[kind], window) for kind, window in windows.items() if sizes[kind]}
+        self._window = self._pages.get(CacheKind.WINDOW)
+        self._states = States(self._arena, sizes[CacheKind.STATE]) if sizes[CacheKind.STATE] else None
+
+    @property
+    def used_bytes(self) -> int:
+        return self._arena.used_bytes
+
+    def reserve(self, rows: Sequence[Row]) -> list[structures.Row]:
+        """Make room for the rows, and describe them to the kernels. All that they rewind is freed first."""
+        for pages in self._pages.values():
+            for row in rows:
+                pages.cut(row.sequence_id, row.start)
+        return [self._reserve(row) for row in rows]
+
+    def trim(self, rows: Sequence[Row]) -> None:
+        """Free what lies behind the windows, once the rows have run."""
+        if self._window:
+            for row in rows:
+                self._window.trim(row.sequence_id)
 
     def copy(self, source: str, target: str, length: int) -> None:
-        donor, count = self._sequences[source], -(-length // PAGE)
-        donor.shared = max(donor.shared, count)
-        self._sequences[target] = _Pages(donor.pages[:count], donor.addresses[:count], count)
+        for pages in self._pages.values():
+            pages.share(source, target, length)
+        if self._states:
+            self._states.copy(source, target)
 
     def move(self, source: str, target: str, length: int) -> None:
-        donor, count = self._sequences.pop(source), -(-length // PAGE)
-        self._sequences[target] = _Pages(donor.pages[:count], donor.addresses[:count], min(donor.shared, count))
+        for pages in self._pages.values():
+            pages.move(source, target, length)
+        if self._states:
+            self._states.move(source, target)
 
-    def drop(self, sequence_id: str) -> None:
-        self._sequences.pop(sequence_id, None)
+    def share_state(self, source: str, target: str, length: int) -> None:
+        """Save or restore a snapshot: give `target` the windows and the state that `source` has."""
+        if self._window:
+            self._window.share(source, target, length)
+        if self._states:
+            self._states.share(source, target)
+
+    def drop(self, name: str) -> None:
+        for pages in self._pages.values():
+            pages.drop(name)
+        if self._states:
+            self._states.drop(name)
+
+    def _reserve(self, row: Row) -> structures.Row:
+        tables: list[int | None] = [None, None]
+        for kind, pages in self._pages.items():
+            tables[kind] = pages.extend(row.sequence_id, row.start + row.length).buffer_info()[0]
+        states = self._states.advance(row.sequence_id, is_empty=not row.start) if self._states else (None, None)
+        return structures.Row(*tables, *states, row.start, row.length)

@@ -13,11 +13,11 @@ import numpy as np
 from infercore.contract import Array
 from infercore.engine import Store
 from infercore.models import Affine, Checkpoint, level_outliers
-from infercore_native.layout import Entry, Part, rounded_up
-from infercore_native.structures import FLOAT_BITS, GROUP, PANEL, TILE
+from infercore_native.layout import Entry, Part
+from infercore_native.structures import FLOAT_BITS, GROUP, PANEL, TILE, rounded_up
 
 _ROWS_AT_ONCE = 8 * TILE
-_NORM_BEFORE = {"qkv": "attention_norm", "mlp_in": "mlp_norm"}
+_NORM_BEFORE = {"qkv": "attention_norm", "gate": "attention_norm", "mlp_in": "mlp_norm", "shared_in": "mlp_norm"}
 
 
 @dataclass(frozen=True)
@@ -38,28 +38,22 @@ class Converter:
         for ((name, _), entry), affine in zip(part.entries.items(), tensors, strict=True):
             if name == "final_norm" and part.entries["head", None].bits != FLOAT_BITS:
                 affine, shift = level_outliers(affine)
-            order = self._order(name, entry, len(affine.weight))
             if entry.columns:
                 gain = gains.get(_NORM_BEFORE.get(name, ""))
-                file.write(self._packed(affine.weight, order, entry, gain, shift).data)
+                file.write(self._packed(affine.weight, entry, gain, shift).data)
             else:
                 gains[name] = affine.weight.astype(np.float32)
-                file.write(_arranged(affine.weight, order).data)
+                vector = affine.weight.T.ravel()  # a convolution has all its channels for one tap, and then the next
+                file.write(_arranged(vector, _order(entry, len(vector))).data)
             if affine.bias is not None:
-                file.write(_arranged(affine.bias, order).data)
+                file.write(_arranged(affine.bias, _order(entry, len(affine.bias))).data)
 
-    def _order(self, name: str, entry: Entry, count: int) -> Array:
-        """The row that goes to each place, or -1 for padding. A gate's panels alternate with those that it gates."""
-        halves = 2 if name == "mlp_in" and self.checkpoint.spec.mlp.gated else 1
-        order = np.full((halves, entry.rows // halves), -1)
-        order[:, : count // halves] = np.arange(count).reshape(halves, -1)
-        return order.reshape(halves, -1, PANEL).swapaxes(0, 1).ravel()
-
-    def _packed(self, matrix: Array, order: Array, entry: Entry, gain: Array | None, shift: Array | None) -> Array:
+    def _packed(self, matrix: Array, entry: Entry, gain: Array | None, shift: Array | None) -> Array:
         # An input that its norm makes large magnifies its weights' errors.
         importance = np.zeros(rounded_up(entry.columns, GROUP), np.float32)
         importance[: entry.columns] = 1 if gain is None else gain**2 + np.mean(gain**2) / 4 + 1e-12
 
+        order = _order(entry, len(matrix))
         described = entry.described((packed := np.zeros(entry.size, np.uint8)).ctypes.data)
 
         def pack(start: int) -> None:
@@ -71,6 +65,14 @@ class Converter:
         with ThreadPoolExecutor(self.threads) as pool:
             list(pool.map(pack, range(0, entry.rows, _ROWS_AT_ONCE)))
         return packed
+
+
+def _order(entry: Entry, count: int) -> Array:
+    """The row that goes to each place, or -1 for padding. A gate's panels alternate with those that it gates."""
+    halves = 1 + entry.is_gated
+    order = np.full((halves, entry.rows // halves), -1)
+    order[:, : count // halves] = np.arange(count).reshape(halves, -1)
+    return order.reshape(halves, -1, PANEL).swapaxes(0, 1).ravel()
 
 
 def _arranged(values: Array, order: Array) -> Array:

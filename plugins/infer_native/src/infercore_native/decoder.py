@@ -10,122 +10,97 @@ import numpy as np
 
 from infercore import EngineError, Row
 from infercore.contract import Array
-from infercore.models import AttentionSpec, DecoderSpec
+from infercore.models import DecoderSpec, LayerSpec
 from infercore_native import memory, structures
-from infercore_native.cache import KVCache
-from infercore_native.layout import Part, rounded_up
-from infercore_native.structures import BLOCK_BYTES, BUNDLE, GROUP
+from infercore_native.cache import Cache
+from infercore_native.layers import Settings, ffn, mixer_of
+from infercore_native.layout import OF_EACH_EXPERT, Part
+from infercore_native.rope import RopeTables
+from infercore_native.structures import BLOCK_BYTES, BUNDLE, GROUP, filled, rounded_up
 
-_MOST_GROWTH = 8192  # of the rotary tables at a time, in positions
 
-
-def workspace_widths(spec: DecoderSpec) -> dict[str, int]:
+def workspace_widths(spec: DecoderSpec, settings: Settings) -> dict[str, int]:
     """The bytes that one position needs in each of a pass's buffers."""
-    experts = spec.mlp.experts.count if spec.mlp.experts else 0
     floats = {
         **dict.fromkeys(("normed", "update"), spec.hidden_size),
-        "projected": max(spec.qkv_size, spec.mlp.size),
-        "attended": spec.attention.query_size,
-        "shares": experts,
-        "dealt": spec.hidden_size * bool(experts),
+        "mixed": max(layer.mixer.output_size for layer in spec.layers),
+        "scratch": max(max(mixer_of(layer, settings).scratch, ffn.scratch(layer)) for layer in spec.layers),
     }
-    groups = rounded_up(max(spec.hidden_size, spec.attention.query_size, spec.mlp.size), GROUP) // GROUP
-    return {"blocks": groups * BLOCK_BYTES} | {name: 4 * count for name, count in floats.items()}
+    widest = max(spec.hidden_size, floats["mixed"], *(ffn.inner_size(layer.ffn) for layer in spec.layers))
+    return {"blocks": rounded_up(widest, GROUP) // GROUP * BLOCK_BYTES} | {name: 4 * n for name, n in floats.items()}
 
 
 class Decoder:
     def __init__(
-        self,
-        kernels: ctypes.CDLL,
-        spec: DecoderSpec,
-        parts: Sequence[Part],
-        folder: Path,
-        threads: int,
-        *,
-        is_half: bool,
+        self, kernels: ctypes.CDLL, spec: DecoderSpec, parts: Sequence[Part], folder: Path, settings: Settings
     ) -> None:
-        self._kernels, self._spec, self._is_half = kernels, spec, is_half
+        self._kernels, self._widths = kernels, workspace_widths(spec, settings)
         self._weights = memory.zeros(sum(part.size for part in parts), huge=True)
-        self._attentions: dict[AttentionSpec, structures.Attention] = {}
-        self._tables: list[Array] = []
+        self._rope = RopeTables()
         self._buffers: dict[str, Array] = {}
-        self._pass, self._room, self._reach = structures.Pass(), 0, 0
-        layers, head = [], {}
-        for part, offset in zip(parts, accumulate((part.size for part in parts), initial=0), strict=False):
-            fields = self._load(part, folder, self._weights[offset : offset + part.size])
-            if part.layer is None:
-                head = fields
-            else:
-                layers.append(structures.Layer(**fields, attention=self._attention(spec.attention_of(part.layer))))
-        experts = spec.mlp.experts
-        self._model = structures.Model(
-            layers=(structures.Layer * len(layers))(*layers),
-            **head,
+        self._room = 0
+        offsets = accumulate((part.size for part in parts), initial=0)
+        loaded = {part.layer: self._load(part, folder, offset) for part, offset in zip(parts, offsets, strict=False)}
+        layers = [(spec.layers[index], weights) for index, weights in loaded.items() if index is not None]
+        self._model = filled(
+            structures.Model,
+            loaded.get(None, {}),
+            layers=self._describe(layers, settings),
             layer_count=len(layers),
-            hidden_size=spec.hidden_size,
-            mlp_size=spec.mlp.size,
             vocab_size=spec.vocab_size,
-            activation=structures.ACTIVATIONS[spec.mlp.activation],
-            is_gated=spec.mlp.gated,
             is_centred=spec.norm.kind == "layer",
-            **(
-                {"experts": experts.count, "chosen": experts.chosen, "renormalise": experts.renormalise}
-                if experts
-                else {}
-            ),
-            epsilon=spec.norm.epsilon,
-            pool=kernels.open_pool(threads),
         )
-        if not self._model.pool:
+        pool = kernels.open_pool(settings.config.threads)
+        if not pool:
             raise MemoryError
+        self._pass = structures.Pass(pool=pool, hidden_size=spec.hidden_size, epsilon=spec.norm.epsilon)
 
-    def run(self, rows: Sequence[Row], cache: KVCache, stream: Array, wanted: Array) -> Array:
-        """Take float32 `[T, H]`, and overwrite it. Return it, or with a head the logits at `wanted`."""
-        self._make_room(len(stream), max(row.start + row.length for row in rows))
-        tables = [cache.reserve(row.sequence_id, row.start, row.start + row.length) for row in rows]
-        described = (
-            structures.Row(own.ctypes.data, row.start, row.length) for own, row in zip(tables, rows, strict=True)
-        )
+    def run(self, rows: Sequence[Row], stream: Array, wanted: Array) -> Array:
+        """Take float32 `[T, H]`, and overwrite it. Return it, or with an LM head the logits at `wanted`."""
+        self._make_room(len(stream))
+        self._rope.extend(max(row.start + row.length for row in rows))
         wanted = np.ascontiguousarray(wanted, np.int64)
-        logits = np.empty((len(wanted), self._spec.vocab_size), np.float32)
+        logits = np.empty((len(wanted), self._model.vocab_size), np.float32)
         work = self._pass
-        work.rows, work.row_count, work.count = (structures.Row * len(rows))(*described), len(rows), len(stream)
+        work.rows = (structures.Row * len(rows))(*self.cache.reserve(rows))
+        work.row_count, work.count = len(rows), len(stream)
         work.wanted, work.wanted_count = wanted.ctypes.data, len(wanted)
         work.stream, work.logits = stream.ctypes.data, logits.ctypes.data
         if not self._kernels.run_pass(self._model, work):
             raise MemoryError("There is no room for the attention's work.")
+        self.cache.trim(rows)
         return logits if self._model.head.data else stream
 
     def close(self) -> None:
-        self._kernels.close_pool(self._model.pool)
+        self._kernels.close_pool(self._pass.pool)
 
-    def _load(self, part: Part, folder: Path, room: Array) -> dict[str, Any]:
+    def _load(self, part: Part, folder: Path, offset: int) -> dict[str, Any]:
+        room = self._weights[offset : offset + part.size]
         with (folder / part.file_name).open("rb") as file:
             if file.readinto(room.data) != part.size:
                 raise EngineError(f"{file.name} was cut short while it was read. Start again.")
         fields: dict[str, Any] = {}
         for (name, _), entry in part.entries.items():
             described = entry.described(room.ctypes.data + entry.offset)
-            fields[name] = [*fields.get(name, ()), described] if name in ("mlp_in", "mlp_out") else described
+            fields[name] = [*fields.get(name, ()), described] if name in OF_EACH_EXPERT else described
         return {name: (structures.Matrix * len(x))(*x) if isinstance(x, list) else x for name, x in fields.items()}
 
-    def _attention(self, spec: AttentionSpec) -> Any:
-        turned = len(spec.rotary.frequencies) if spec.rotary else 0
-        sizes = spec.heads, spec.kv_heads, spec.head_dim, turned, min(spec.window or 0, 2**30)
-        described = structures.Attention(None, None, *sizes, self._is_half, spec.scale)
-        return ctypes.pointer(self._attentions.setdefault(spec, described))
+    def _describe(self, layers: Sequence[tuple[LayerSpec, dict[str, Any]]], settings: Settings) -> Any:
+        mixers = [mixer_of(layer, settings) for layer, _ in layers]
+        self.cache = Cache([mixer.cache for mixer in mixers])
+        self._mixer_weights: list[ctypes.Structure] = []
+        described = []
+        for (layer, weights), mixer, offset in zip(layers, mixers, self.cache.offsets, strict=True):
+            self._mixer_weights.append(own := mixer.described(weights, offset, self._rope))
+            kernel = ctypes.cast(self._kernels[mixer.kernel], ctypes.c_void_p)
+            parts = {"mixer": kernel, "mixer_weights": ctypes.addressof(own), "ffn": ffn.described(layer.ffn, weights)}
+            described.append(filled(structures.Layer, weights, **parts))
+        return (structures.Layer * len(described))(*described)
 
-    def _make_room(self, count: int, end: int) -> None:
-        """Nothing is replaced until all that replaces it has been made, so a failure leaves no stale address."""
+    def _make_room(self, count: int) -> None:
         if count > self._room:
             room = rounded_up(count, 8 * BUNDLE)
-            self._buffers = {name: memory.zeros(room * width) for name, width in workspace_widths(self._spec).items()}
+            self._buffers = {name: memory.zeros(room * width) for name, width in self._widths.items()}
             for name, buffer in self._buffers.items():
                 setattr(self._pass, name, buffer.ctypes.data)
             self._room = room
-        if end > self._reach:
-            reach = end + min(end, _MOST_GROWTH)
-            tables = {spec: spec.rotary.tables(reach) for spec in self._attentions if spec.rotary}
-            for spec, (cosines, sines) in tables.items():
-                self._attentions[spec].cosines, self._attentions[spec].sines = cosines.ctypes.data, sines.ctypes.data
-            self._tables, self._reach = [table for pair in tables.values() for table in pair], reach

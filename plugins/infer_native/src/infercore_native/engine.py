@@ -1,16 +1,19 @@
 """The engine: converts a shard, loads it, and hands each batch to the kernels in one call."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 
 from infercore import Batch, Capabilities, EngineConfig, Shard, TunedEngine
-from infercore.contract import Array, Costs
-from infercore.engine import Embeddings, Store
-from infercore_native.cache import KVCache
+from infercore.contract import Array, Costs, LayerCosts
+from infercore.engine import Embeddings, Footprint, Store
+from infercore_native.cache import CacheKind
 from infercore_native.convert import Converter
 from infercore_native.decoder import Decoder, workspace_widths
-from infercore_native.layout import FORMAT_VERSION, Part, rounded_up
+from infercore_native.layers import Settings, mixer_of
+from infercore_native.layers.attention import VALUE_MULTIPLE
+from infercore_native.layout import FORMAT_VERSION, Part
 from infercore_native.structures import FLOAT_BITS, PAGE
 from infercore_native.toolchain import find_toolchain, load_kernels
 
@@ -18,12 +21,11 @@ logger = logging.getLogger("infercore.native")
 
 _PREFILL_CHUNK = 128  # as fast as a longer one, since its inputs stay in the cache, and it holds up other answers less
 _BITS = {"none": FLOAT_BITS, "int8": 8, "int4": 4}
-_VALUE_WIDTH = 64  # a head's values are padded to a multiple of it
+_SPARE_SEQUENCES = 4096
 _DRAFT_COSTS = {"AVX-512": 0.06, "AVX2": 0.15}
 
 
 class NativeEngine(TunedEngine):
-    _cache: KVCache
     _decoder: Decoder
     _embeddings: Embeddings
 
@@ -31,25 +33,34 @@ class NativeEngine(TunedEngine):
         super().__init__(config)
         self._toolchain = find_toolchain(config.options.get("instructions", "best"))
         self._bits = _BITS[config.quantize or "int8"]
+        self._settings = Settings(config, kv_size=4 if self._bits == FLOAT_BITS else 2)
+        self._footprint = Footprint(
+            weight_size=self._bits / 8,
+            table_size=max(self._bits, 8) / 8,
+            kv_size=self._settings.kv_size,
+            value_multiple=VALUE_MULTIPLE,
+            prefill_chunk=_PREFILL_CHUNK,
+            block_size=PAGE,
+            shares_blocks=True,
+            spare_sequences=_SPARE_SEQUENCES,
+            trims_windows=True,
+        )
 
     def costs(self) -> Costs:
         spec, config = self.checkpoint.spec, self.config
-        layer, attention, experts = Part(spec, 0, self._bits), spec.attention, spec.mlp.experts
-        width = attention.head_dim + rounded_up(attention.head_dim, _VALUE_WIDTH)
-        cache = attention.kv_heads * width * (4 if self._bits == FLOAT_BITS else 2)
-        return Costs(
-            layer_bytes=layer.size + PAGE * cache * config.max_sequences,  # with each sequence's unfilled page
-            idle_bytes=layer.expert_size * (experts.count - experts.chosen) if experts else 0,
+        estimated = self._footprint.costs(spec, config)
+        return replace(
+            estimated.with_layers(self._exact(index, layer) for index, layer in enumerate(estimated.layers)),
             head_bytes=Part(spec, None, self._bits).size,
+            first_bytes=0,  # the embedding stays on disk
+            tied_bytes=0,
             last_bytes=4 * _PREFILL_CHUNK * spec.vocab_size,
-            stage_bytes=(_PREFILL_CHUNK + config.max_sequences) * sum(workspace_widths(spec).values()),
-            cache_bytes=cache,
+            stage_bytes=(_PREFILL_CHUNK + config.max_sequences) * sum(workspace_widths(spec, self._settings).values()),
         )
 
     def prepare(self, shard: Shard) -> Capabilities:
-        config, spec, costs, layers = self.config, self.checkpoint.spec, self.costs(), shard.get_layer_count()
-        fixed = costs.memory(layers, first=shard.is_first_layer(), last=shard.is_last_layer())
-        kv_tokens = config.kv_capacity(fixed, layers * costs.cache_bytes)
+        config, spec = self.config, self.checkpoint.spec
+        capabilities = self._footprint.capabilities(self.costs(), shard, config)
         kernels, store = load_kernels(self._toolchain, config.cache_dir), Store.for_model(config, FORMAT_VERSION)
         parts = [Part(spec, layer, self._bits) for layer in (*shard.layers, *[None] * shard.is_last_layer())]
         if not all(store.has(part.file_name, part.size) for part in parts):
@@ -58,37 +69,50 @@ class NativeEngine(TunedEngine):
             self._embeddings = Embeddings(self.checkpoint, store)
         for part in parts:
             Converter(self.checkpoint, kernels, config.threads).ensure(part, store)
-        self._decoder = Decoder(kernels, spec, parts, store.folder, config.threads, is_half=self._bits != FLOAT_BITS)
-        self._cache = KVCache(PAGE * layers * costs.cache_bytes)
-        return Capabilities(
-            kv_tokens=kv_tokens,
-            prefill_chunk=_PREFILL_CHUNK,
-            fork=True,
-            rewind=True,
-            reads_checkpoint=True,
+        self._decoder = Decoder(kernels, spec, parts, store.folder, self._settings)
+        chosen = max(layer.ffn.experts.chosen if layer.ffn.experts else 1 for layer in spec.layers)
+        return replace(
+            capabilities,
             device=f"cpu with {self._toolchain.instructions}",
             precision="float32" if self._bits == FLOAT_BITS else f"int{self._bits}",
-            weight_bytes=sum(part.size for part in parts) - layers * costs.idle_bytes,
-            draft_cost=_DRAFT_COSTS[self._toolchain.instructions]
-            * (spec.mlp.experts.chosen if spec.mlp.experts else 1),
+            draft_cost=_DRAFT_COSTS[self._toolchain.instructions] * chosen,
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
         self.check_inputs(batch)
         stream = self._embeddings.of(batch) if batch.hidden is None else np.array(batch.hidden, np.float32, order="C")
-        return self._decoder.run(batch.rows, self._cache, stream, wanted)
+        return self._decoder.run(batch.rows, stream, wanted)
 
     def copy_cache(self, source: str, target: str, length: int) -> None:
-        self._cache.copy(source, target, length)
+        self._decoder.cache.copy(source, target, length)
 
     def move_cache(self, source: str, target: str, length: int) -> None:
-        self._cache.move(source, target, length)
+        self._decoder.cache.move(source, target, length)
 
     def drop_cache(self, sequence_id: str) -> None:
-        self._cache.drop(sequence_id)
+        self._decoder.cache.drop(sequence_id)
+
+    def save_snapshot(self, sequence_id: str, name: str, length: int) -> None:
+        self._decoder.cache.share_state(sequence_id, name, length)
+
+    def load_snapshot(self, name: str, sequence_id: str, length: int) -> None:
+        self._decoder.cache.share_state(name, sequence_id, length)
+
+    def drop_snapshot(self, name: str) -> None:
+        self._decoder.cache.drop(name)
 
     def unload(self) -> None:
-        vars(self).pop("_cache", None)
         for name in ("_decoder", "_embeddings"):
             if (held := vars(self).pop(name, None)) is not None:
                 held.close()
+
+    def _exact(self, index: int, layer: LayerCosts) -> LayerCosts:
+        """Return a layer's estimate with the padding of its weights and of its cache."""
+        spec = self.checkpoint.spec
+        part, cache = Part(spec, index, self._bits), mixer_of(spec.layers[index], self._settings).cache
+        layer = replace(layer, weight_bytes=part.size, idle_bytes=part.idle_size)
+        if cache.kind == CacheKind.STATE:
+            return replace(layer, state_bytes=cache.size)
+        token = cache.size // PAGE
+        reserved, state = (size * token // layer.token_bytes for size in (layer.reserved_bytes, layer.state_bytes))
+        return replace(layer, token_bytes=token, reserved_bytes=reserved, state_bytes=state)

@@ -1,26 +1,35 @@
 """Which tensors each converted file holds, and where. All of it follows from the spec, so a file has no header."""
 
+import math
 from dataclasses import dataclass
 
-from infercore.models import DecoderSpec
-from infercore_native.structures import FLOAT_BITS, GROUP, PANEL, PLANES, TILE, Matrix, Norm
+from infercore.models import DecoderSpec, LayerSpec, Stored
+from infercore_native.structures import FLOAT_BITS, GROUP, PANEL, PLANES, TILE, Matrix, Norm, rounded_up
 
 FORMAT_VERSION = 1
 """Names the cache's folder. Raise it when the bytes of any file would change their meaning."""
 
+OF_EACH_EXPERT = ("mlp_in", "mlp_out")
 _ALIGNMENT = 64
-_LAYER_NORMS = ("attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm")
+# A file has them in this order, and then each expert's.
+_VECTORS = (
+    *("attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "query_norm", "key_norm"),
+    *("conv", "decay_log", "decay_bias", "state_norm"),
+)
+_MATRICES = ("qkv", "gate", "rates", "attention_out", "router", "shared_in", "shared_out", "shared_gate")
+_UNQUANTISED = ("rates", "router", "shared_gate")  # they are small, and each of their outputs steers many others
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A matrix, or with no `columns` a norm. Its `rows` are padded to whole tiles, so 64 divides each size."""
+    """A matrix, or with no `columns` a vector. Its `rows` are padded to whole tiles, so 64 divides each size."""
 
     rows: int
     columns: int
     bits: int
     offset: int
     has_bias: bool
+    is_gated: bool
 
     @property
     def plane_bytes(self) -> int:
@@ -41,38 +50,45 @@ class Entry:
         return Matrix(address, bias, self.plane_bytes, self.rows, self.columns, self.bits)
 
 
-def rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
 class Part:
-    """One file: a layer, or with no `layer` the head. It does not depend on the split, so another split reuses it."""
+    """One file: a layer, or with no `layer` the LM head. It does not depend on the split, so any split reuses it."""
 
     def __init__(self, spec: DecoderSpec, layer: int | None, bits: int) -> None:
-        self.layer, self.size, self.expert_size = layer, 0, 0
+        self.layer, self.size, self.idle_size = layer, 0, 0
         self.entries: dict[tuple[str, int | None], Entry] = {}  # by name and expert
-        self._names, hidden = spec.names, spec.hidden_size
         if layer is None:
-            bits = max(bits, 8)  # an error in the head goes straight into the logits
-            self._add("final_norm", hidden)
-            self._add("head", spec.vocab_size, hidden, bits)
+            bits = max(bits, 8)  # an error in the LM head goes straight into the logits
+            self._add(("final_norm", None), spec.names.final_norm, spec.hidden_size)
+            self._add(("head", None), spec.names.head, spec.vocab_size, spec.hidden_size, bits)
         else:
-            for name in _LAYER_NORMS:
-                self._add(name, hidden)
-            for name in ("query_norm", "key_norm"):
-                self._add(name, spec.attention.head_dim)
-            self._add("qkv", spec.qkv_size, hidden, bits)
-            self._add("attention_out", hidden, spec.attention.query_size, bits)
-            experts = spec.mlp.experts.count if spec.mlp.experts else 0
-            self._add("router", experts, hidden)
-            for expert in range(experts) or [None]:
-                before, inner = self.size, rounded_up(spec.mlp.size, PANEL) * (1 + spec.mlp.gated)
-                self._add("mlp_in", inner, hidden, bits, expert)
-                self._add("mlp_out", hidden, spec.mlp.size, bits, expert)
-                self.expert_size = self.size - before
+            self._add_layer(spec.layers[layer], bits)
         self.file_name = f"{'head' if layer is None else f'layer{layer}'}.{bits}.bin"
 
-    def _add(self, name: str, rows: int, columns: int = 0, bits: int = FLOAT_BITS, expert: int | None = None) -> None:
-        if stored := self._names.parts(name):
-            entry = self.entries[name, expert] = Entry(rounded_up(rows, TILE), columns, bits, self.size, stored[0].bias)
-            self.size += entry.size + 4 * entry.rows * entry.has_bias
+    def _add_layer(self, layer: LayerSpec, bits: int) -> None:
+        shapes, parts, experts = layer.shapes, layer.names.parts, layer.ffn.experts
+        for name in filter(parts, _VECTORS):
+            self._add((name, None), parts(name)[0], math.prod(shapes[name]))
+        keys: list[tuple[str, int | None]] = [(name, None) for name in filter(parts, _MATRICES)]
+        keys += [(name, expert) for expert in (range(experts.count) if experts else [None]) for name in OF_EACH_EXPERT]
+        for name, expert in keys:
+            rows, columns = shapes[name]
+            own_bits = FLOAT_BITS if name in _UNQUANTISED else bits
+            is_gated = layer.ffn.gated and name in ("mlp_in", "shared_in")
+            size = self._add((name, expert), parts(name)[0], rows, columns, own_bits, is_gated=is_gated)
+            if experts and expert is not None and expert >= experts.chosen:
+                self.idle_size += size
+
+    def _add(
+        self,
+        key: tuple[str, int | None],
+        stored: Stored,
+        rows: int,
+        columns: int = 0,
+        bits: int = FLOAT_BITS,
+        *,
+        is_gated: bool = False,
+    ) -> int:
+        rows = 2 * rounded_up(rows // 2, PANEL) if is_gated else rounded_up(rows, TILE)
+        entry = self.entries[key] = Entry(rows, columns, bits, self.size, stored.bias, is_gated)
+        self.size += entry.size + 4 * entry.rows * entry.has_bias
+        return self.size - entry.offset

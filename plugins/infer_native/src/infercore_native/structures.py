@@ -1,65 +1,80 @@
-"""What c/kernels.h and c/decoder.c declare, field for field."""
+"""What c/kernels.h, c/decoder.h and c/decoder.c declare, field for field."""
 
 import ctypes
+from collections.abc import Mapping
 from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_int32, c_int64, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
 TILE, PANEL, GROUP, PLANES, BUNDLE, PAGE = 32, 16, 64, 8, 8, 64
 BLOCK_BYTES = GROUP + 8
 FLOAT_BITS = 32
 ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
 
+_Structure = TypeVar("_Structure", bound=Structure)
 
-def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+
+def rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
+def filled(kind: type[_Structure], weights: Mapping[str, Any], **others: Any) -> _Structure:
+    """Return a structure with those of `weights` that it has a field for."""
+    return kind(**{name: weights[name] for name, *_ in kind._fields_ if name in weights}, **others)
+
+
 class Matrix(Structure):
-    _fields_ = _of(c_void_p, "data bias") + _of(c_int64, "plane_bytes") + _of(c_int32, "rows columns bits")
+    _fields_ = fields(c_void_p, "data bias") + fields(c_int64, "plane_bytes") + fields(c_int32, "rows columns bits")
 
 
 class Norm(Structure):
-    _fields_ = _of(c_void_p, "gain bias")
+    _fields_ = fields(c_void_p, "gain bias")
 
 
 class Row(Structure):
-    _fields_ = _of(c_void_p, "pages") + _of(c_int32, "start length")
+    _fields_ = fields(c_void_p, "full_pages window_pages state_before state_after") + fields(c_int32, "start length")
 
 
-class Attention(Structure):
+class Rope(Structure):
+    _fields_ = fields(c_void_p, "cosines sines") + fields(c_int32, "pairs")
+
+
+class Ffn(Structure):
     _fields_ = (
-        *_of(c_void_p, "cosines sines"),
-        *_of(c_int32, "heads kv_heads head_dim turned window is_half"),
-        ("scale", c_float),
+        *fields(POINTER(Matrix), "mlp_in mlp_out"),
+        *fields(Matrix, "router shared_in shared_out shared_gate"),
+        *fields(c_int32, "activation is_gated experts chosen renormalise"),
     )
 
 
 class Layer(Structure):
     _fields_ = (
-        *_of(Norm, "attention_norm query_norm key_norm attention_post_norm mlp_norm mlp_post_norm"),
-        *_of(Matrix, "qkv attention_out router"),
-        *_of(POINTER(Matrix), "mlp_in mlp_out"),
-        ("attention", POINTER(Attention)),
+        *fields(Norm, "attention_norm attention_post_norm mlp_norm mlp_post_norm"),
+        *fields(c_void_p, "mixer mixer_weights"),
+        ("attention_out", Matrix),
+        ("ffn", Ffn),
     )
 
 
 class Model(Structure):
     _fields_ = (
-        ("pool", c_void_p),
         ("layers", POINTER(Layer)),
         ("final_norm", Norm),
         ("head", Matrix),
-        *_of(c_int32, "layer_count hidden_size mlp_size vocab_size activation is_gated is_centred"),
-        *_of(c_int32, "experts chosen renormalise"),
-        ("epsilon", c_float),
+        *fields(c_int32, "layer_count vocab_size is_centred"),
     )
 
 
 class Pass(Structure):
     _fields_ = (
+        ("pool", c_void_p),
         ("rows", POINTER(Row)),
-        *_of(c_void_p, "wanted stream logits blocks normed update projected attended shares dealt"),
-        *_of(c_int32, "row_count count wanted_count"),
+        *fields(c_void_p, "wanted logits stream blocks normed update mixed scratch"),
+        *fields(c_int32, "row_count count wanted_count hidden_size"),
+        ("epsilon", c_float),
     )
 
 

@@ -41,7 +41,7 @@ INLINE int oldest(const Attention *spec, int position) {
 INLINE char *keys_of(const Attending *work, const Row *row, int page, int head) {
     const Attention *spec = work->spec;
     const size_t size = (size_t)PAGE * (spec->head_dim + padded(spec->head_dim)) * item_of(spec);
-    return row->pages[page] + ((size_t)work->layer * spec->kv_heads + head) * size;
+    return row->pages[spec->page_table][page] + spec->cache_offset + head * size;
 }
 
 static void put(const Attention *spec, char *to, size_t stride, const float *x) {
@@ -52,17 +52,17 @@ static void put(const Attention *spec, char *to, size_t stride, const float *x) 
     }
 }
 
-static void turn_and_cache(const void *context, int first, int end) {
+static void rotate_and_cache(const void *context, int first, int end) {
     const Attending *work = context;
     const Attention *spec = work->spec;
-    const int dim = spec->head_dim, half = spec->turned;
+    const int dim = spec->head_dim, half = spec->rope->pairs;
     const Row *row = work->rows;
     for (int token = first, before = 0; token < end; token++) {
         while (token >= before + row->length) before += row++->length;
         const int position = row->start + token - before, slot = position % PAGE;
         float *heads = work->qkv + (size_t)token * (spec->heads + 2 * spec->kv_heads) * dim;
-        const float *restrict cosines = spec->cosines + (size_t)position * half;
-        const float *restrict sines = spec->sines + (size_t)position * half;
+        const float *restrict cosines = spec->rope->cosines + (size_t)position * half;
+        const float *restrict sines = spec->rope->sines + (size_t)position * half;
         for (int head = 0; head < spec->heads + spec->kv_heads; head++) {
             float *restrict low = heads + head * dim, *restrict high = low + half;
             for (int i = 0; i < half; i++) {
@@ -79,14 +79,14 @@ static void turn_and_cache(const void *context, int first, int end) {
     }
 }
 
-static void product(int rows, bool is_half, int depth, const float *a, const char *b, int a_stride, int columns,
-                    float *c, int c_stride, ptrdiff_t ahead) {
+static void matmul(int rows, bool is_half, int depth, const float *a, const char *b, int a_stride, int columns,
+                   float *c, int c_stride, ptrdiff_t ahead) {
     for (int column = 0; column < columns; column += STRIP * LANES) {
 #define CASE(n)                                                                                                      \
     if (rows == n) {                                                                                                 \
         if (is_half)                                                                                                 \
-            add_product(n, STRIP, true, depth, a, a_stride, b + 2 * column, columns, c + column, c_stride, ahead);   \
-        else add_product(n, STRIP, false, depth, a, a_stride, b + 4 * column, columns, c + column, c_stride, ahead); \
+            add_matmul(n, STRIP, true, depth, a, a_stride, b + 2 * column, columns, c + column, c_stride, ahead);    \
+        else add_matmul(n, STRIP, false, depth, a, a_stride, b + 4 * column, columns, c + column, c_stride, ahead);  \
     }
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #undef CASE
@@ -132,14 +132,14 @@ static void over_span(const Plan *plan, const Task *task, int span, const float 
             const int rows = MIN(ROWS, count - q), depth = MIN(PAGE, end - page * PAGE);
             _Alignas(64) float scores[ROWS][PAGE];
             memset(scores, 0, rows * sizeof *scores);
-            product(rows, spec->is_half, dim, queries + q * dim, keys, dim, PAGE, *scores, PAGE, values - keys);
+            matmul(rows, spec->is_half, dim, queries + q * dim, keys, dim, PAGE, *scores, PAGE, values - keys);
             for (int r = 0; r < rows; r++) {
                 const int position = task->position + (q + r) / plan->group;
                 weigh(scores[r], oldest(spec, position) - page * PAGE, position + 1 - page * PAGE,
                       states + (q + r) * stride, width);
             }
-            product(rows, spec->is_half, depth, *scores, values, PAGE, width, states + q * stride, stride,
-                    next - values);
+            matmul(rows, spec->is_half, depth, *scores, values, PAGE, width, states + q * stride, stride,
+                   next - values);
         }
     }
 }
@@ -228,7 +228,7 @@ bool attend(Pool *pool, const Attending *work) {
     if (posix_memalign(&memory, 64, partial_bytes + count * sizeof(Task))) return false;
     plan.partials = partial_bytes ? memory : NULL, plan.tasks = (Task *)((char *)memory + partial_bytes);
     list_tasks(work, positions, count > whole, plan.tasks);
-    in_parallel(pool, work->count, 16, turn_and_cache, work);
+    in_parallel(pool, work->count, 16, rotate_and_cache, work);
     in_parallel(pool, count, 1, run_tasks, &plan);
     if (plan.partials) merge_spans(&plan, count);
     free(memory);

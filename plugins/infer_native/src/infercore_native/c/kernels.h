@@ -1,4 +1,4 @@
-// What the kernels share. The structures that Python fills in are declared again in structures.py.
+// What the kernels share. The structures that Python fills in are declared again in structures.py and layers/.
 //
 // Every result is summed in one order, whatever the batch and the threads. So neither changes a single bit of it.
 #pragma once
@@ -59,7 +59,7 @@ typedef struct {
     int32_t start;
 } Block;
 
-typedef enum { PLAIN, SILU, GELU, GELU_TANH, RELU } Activation;
+typedef enum { PLAIN, SILU, GELU, GELU_TANH, RELU, SIGMOID } Activation;
 
 // y [count, width] = activation(x [count, columns] times the matrix). If it is gated, each tile's first panel is the
 // gate of its second. `blocks` is room for x once it is quantised.
@@ -71,34 +71,39 @@ typedef struct {
     Block *blocks;
     Activation activation;
     bool is_gated;
-} Product;
+} Matmul;
 
-void multiply(Pool *pool, Product product);
+void multiply(Pool *pool, Matmul matmul);
 
 // attention.c
 
+// One sequence's new positions, and its cache. Each layer has an offset of its own in a page or in a state.
 typedef struct {
-    const float *gain, *bias;
-} Norm;
-
-// A page has, for each layer and key head, the keys as [head_dim][PAGE] and the values as [PAGE][padded head_dim].
-typedef struct {
-    char *const *pages;
+    char *const *pages[2];     // of the layers that keep every position, and of those that keep a window
+    const char *state_before;  // null if it is empty
+    char *state_after;         // the same memory, unless a snapshot has that
     int32_t start, length;
 } Row;
 
 typedef struct {
-    const float *cosines, *sines;  // [position][turned]
-    int32_t heads, kv_heads, head_dim, turned, window, is_half;
+    const float *cosines, *sines;  // [position][pairs]
+    int32_t pairs;
+} Rope;
+
+// A page has, for each of the layer's KV heads, the keys as [head_dim][PAGE] and the values as [PAGE][padded head_dim].
+typedef struct {
+    const Rope *rope;
+    int64_t cache_offset;
+    int32_t page_table, heads, kv_heads, head_dim, window, is_half;
     float scale;
 } Attention;
 
 typedef struct {
     const Attention *spec;
     const Row *rows;
-    int row_count, count, layer;
+    int row_count, count;
     float *qkv, *result;
 } Attending;
 
-// Turns the queries and keys, caches the keys and values, and attends. Returns false if the memory has run out.
+// Applies RoPE, caches the keys and values, and attends. Returns false if the memory has run out.
 bool attend(Pool *pool, const Attending *work);

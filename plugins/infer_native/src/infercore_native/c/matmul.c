@@ -1,4 +1,4 @@
-// Matrix products. The quantised ones round their inputs to 8 bits, and read each weight once for up to 8 positions.
+// Matmuls. The quantised ones round their inputs to 8 bits, and read each weight once for up to 8 positions.
 #include <math.h>
 
 #include "kernels.h"
@@ -10,7 +10,7 @@ enum {
 };
 
 static void quantise(const void *context, int first, int end) {
-    const Product *p = context;
+    const Matmul *p = context;
     const int columns = p->matrix->columns, groups = CEIL_DIV(columns, GROUP);
     for (int row = first; row < end; row++) {
         for (int group = 0; group < groups; group++) {
@@ -81,7 +81,7 @@ INLINE void quantised_strip(const int rows, const int bits, const Matrix *matrix
 }
 
 // The compiler makes a kernel for each count, with its sums in registers.
-static void quantised_rows(const Product *p, int tile, int row, int rows, float (*out)[TILE]) {
+static void quantised_rows(const Matmul *p, int tile, int row, int rows, float (*out)[TILE]) {
     const int groups = CEIL_DIV(p->matrix->columns, GROUP);
     const Block *x = p->blocks + (size_t)(row / BUNDLE) * groups * BUNDLE + row % BUNDLE;
     for (int lane = 0; lane < PANEL; lane += LANES) {
@@ -95,15 +95,15 @@ static void quantised_rows(const Product *p, int tile, int row, int rows, float 
     }
 }
 
-static void float_rows(const Product *p, int tile, int row, int rows, float (*out)[TILE]) {
+static void float_rows(const Matmul *p, int tile, int row, int rows, float (*out)[TILE]) {
     const int depth = p->matrix->columns;
     memset(out, 0, rows * sizeof *out);
     for (int lane = 0; lane < TILE; lane += 2 * LANES) {
         const char *weights = (const char *)p->matrix->data + 4 * ((size_t)tile * depth * TILE + lane);
 #define CASE(n)                                                                                              \
     if (rows == n)                                                                                           \
-        add_product(n, 2, false, depth, p->x + (size_t)row * depth, depth, weights, TILE, *out + lane, TILE, \
-                    PLANES * AHEAD);
+        add_matmul(n, 2, false, depth, p->x + (size_t)row * depth, depth, weights, TILE, *out + lane, TILE,  \
+                   PLANES * AHEAD);
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #undef CASE
     }
@@ -112,7 +112,9 @@ static void float_rows(const Product *p, int tile, int row, int rows, float (*ou
 INLINE floats activated(floats x, Activation kind) {
     switch (kind) {
     case SILU:
-        return x / (1 + exponential(-x));
+        return silu(x);
+    case SIGMOID:
+        return 1 / (1 + exponential(-x));
     case GELU_TANH:  // (1 + tanh u) / 2 is the sigmoid of 2u
         return x / (1 + exponential(-1.595769122f * (x + 0.044715f * x * x * x)));
     case GELU:
@@ -125,7 +127,7 @@ INLINE floats activated(floats x, Activation kind) {
     }
 }
 
-static void finish(const Product *p, int tile, int row, float *out) {
+static void finish(const Matmul *p, int tile, int row, float *out) {
     const int size = p->is_gated ? PANEL : TILE, column = tile * size;
     if (p->matrix->bias)
         for (int i = 0; i < TILE; i += LANES) store(out + i, load(out + i) + load(p->matrix->bias + tile * TILE + i));
@@ -138,7 +140,7 @@ static void finish(const Product *p, int tile, int row, float *out) {
 }
 
 static void tiles(const void *context, int first, int end) {
-    const Product *p = context;
+    const Matmul *p = context;
     const Matrix *matrix = p->matrix;
     const int most = matrix->bits == 32 ? FLOAT_ROWS : ROWS;
     _Alignas(64) float out[BUNDLE][TILE];
@@ -151,7 +153,7 @@ static void tiles(const void *context, int first, int end) {
     }
 }
 
-void multiply(Pool *pool, Product product) {
-    if (product.matrix->bits != 32) in_parallel(pool, product.count, BUNDLE, quantise, &product);
-    in_parallel(pool, product.count ? product.matrix->rows / TILE : 0, 1, tiles, &product);
+void multiply(Pool *pool, Matmul matmul) {
+    if (matmul.matrix->bits != 32) in_parallel(pool, matmul.count, BUNDLE, quantise, &matmul);
+    in_parallel(pool, matmul.count ? matmul.matrix->rows / TILE : 0, 1, tiles, &matmul);
 }

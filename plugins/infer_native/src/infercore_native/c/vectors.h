@@ -36,6 +36,13 @@ INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask &
 INLINE ints rounded(floats x) { return (ints)OP(cvtps_epi32)(x); }
 INLINE floats as_floats(ints x) { return OP(cvtepi32_ps)((bytes)x); }
 
+// Reads no more than `count` numbers. Any other lanes are 0.
+INLINE floats load_some(const float *from, int count) {
+    if (count >= LANES) return load(from);
+    float lanes[LANES] = {0};
+    return load(memcpy(lanes, from, MAX(count, 0) * sizeof *from));
+}
+
 INLINE bytes load_bytes(const void *from) {
     bytes x;
     memcpy(&x, from, sizeof x);
@@ -101,9 +108,11 @@ INLINE floats exponential(floats x) {
     return (floats)(~(x < -87) & (ints)(series * (floats)((power + 127) << 23)));
 }
 
+INLINE floats silu(floats x) { return x / (1 + exponential(-x)); }
+
 // Adds the product of `a` [rows, depth] and `b` [depth, vectors * LANES] to `c`. The strides count elements.
-INLINE void add_product(const int rows, const int vectors, const bool b_is_half, int depth, const float *a,
-                        size_t a_stride, const char *b, size_t b_stride, float *c, size_t c_stride, ptrdiff_t ahead) {
+INLINE void add_matmul(const int rows, const int vectors, const bool b_is_half, int depth, const float *a,
+                       size_t a_stride, const char *b, size_t b_stride, float *c, size_t c_stride, ptrdiff_t ahead) {
     const size_t item = b_is_half ? 2 : 4;
     floats sums[6][4], parts[4];  // of a fixed size, or they would not be kept in registers
     UNROLLED for (int r = 0; r < rows; r++)

@@ -1,0 +1,40 @@
+"""What the engine needs to know of a kind of mixer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from ctypes import Structure
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from infercore import EngineConfig
+from infercore_native.cache import CacheNeed
+from infercore_native.rope import RopeTables
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the layers of a stage share. `kv_size` is the bytes of one number in the KV cache."""
+
+    config: EngineConfig
+    kv_size: int
+
+
+class Mixer(ABC):
+    """One layer's mixer.
+
+    Attributes:
+        kernel: The name of its C function, a `Mixer` of decoder.h.
+        scratch: How many floats of `Pass.scratch` it needs for each position.
+        cache: What it keeps of a sequence.
+    """
+
+    kernel: ClassVar[str]
+    scratch: int
+    cache: CacheNeed
+
+    @abstractmethod
+    def __init__(self, spec: Any, settings: Settings) -> None: ...
+
+    @abstractmethod
+    def described(self, weights: Mapping[str, Any], cache_offset: int, rope: RopeTables) -> Structure:
+        """Return its kernel's second argument, given the layer's weights by name."""
