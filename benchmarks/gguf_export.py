@@ -1,18 +1,22 @@
-"""Writes a SmolLM2 checkpoint as a float16 GGUF file, so that llama.cpp is timed on the same weights."""
+"""Writes a SmolLM2 or Qwen3.5 checkpoint as a float16 GGUF file, so that llama.cpp is timed on the same weights."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from infercore.contract import Array
-from infercore.models import Checkpoint
+from infercore.models import AttentionSpec, Checkpoint, GatedDeltaNetSpec
 
 
 def export(checkpoint: Checkpoint, target: Path) -> None:
     spec, attention = checkpoint.spec, checkpoint.spec.attention
-    writer = gguf.GGUFWriter(target, "llama")
+    linear = next((layer.mixer for layer in spec.layers if isinstance(layer.mixer, GatedDeltaNetSpec)), None)
+    assert attention.rotary is not None
+    pairs = len(attention.rotary.frequencies)
+    writer = gguf.GGUFWriter(target, "qwen35" if linear else "llama", use_temp_file=True)
     writer.add_vocab_size(spec.vocab_size)
     writer.add_context_length(spec.context_length)
     writer.add_embedding_length(spec.hidden_size)
@@ -21,44 +25,75 @@ def export(checkpoint: Checkpoint, target: Path) -> None:
     writer.add_layer_norm_rms_eps(spec.norm.epsilon)
     writer.add_head_count(attention.heads)
     writer.add_head_count_kv(attention.kv_heads)
-    writer.add_rope_dimension_count(attention.head_dim)
+    writer.add_key_length(attention.head_dim)
+    writer.add_value_length(attention.head_dim)
+    writer.add_rope_dimension_count(2 * pairs)
     writer.add_rope_freq_base(json.loads((checkpoint.folder / "config.json").read_bytes())["rope_theta"])
-    _add_vocabulary(writer, checkpoint.folder)
-    for name, tensor in _tensors(checkpoint).items():
-        writer.add_tensor(f"{name}.weight", tensor.astype(np.float16 if tensor.ndim == 2 else np.float32))
+    if linear:
+        if linear.key_heads != linear.value_heads:
+            raise SystemExit("llama.cpp reorders value heads that share a key head, which this export does not do.")
+        writer.add_rope_dimension_sections([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0])
+        writer.add_ssm_conv_kernel(linear.conv_size)
+        writer.add_ssm_inner_size(linear.output_size)
+        writer.add_ssm_state_size(linear.key_dim)
+        writer.add_ssm_time_step_rank(linear.value_heads)
+        writer.add_ssm_group_count(linear.key_heads)
+    if (checkpoint.folder / "tokenizer.json").exists():
+        _add_vocabulary(writer, checkpoint.folder)
+    else:
+        writer.add_tokenizer_model("none")
+    for name, tensor in _tensors(checkpoint, is_hybrid=linear is not None):
+        writer.add_tensor(name, tensor.astype(np.float16 if tensor.ndim == 2 and "conv" not in name else np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def _tensors(checkpoint: Checkpoint) -> dict[str, Array]:
-    spec, attention, weights = checkpoint.spec, checkpoint.spec.attention, checkpoint.weights
-    # llama.cpp rotates neighbouring dimensions, where the checkpoint pairs each with the one half a head away.
-    neighbours = np.arange(attention.head_dim).reshape(2, -1).T.ravel()
-
-    def paired(matrix: Array) -> Array:
-        return matrix.reshape(-1, attention.head_dim, spec.hidden_size)[:, neighbours].reshape(matrix.shape)
-
-    # With no head of its own, llama.cpp ties it to the embedding, as SmolLM2 does.
-    tensors = {"token_embd": weights.embedding(), "output_norm": weights.head()["final_norm"].weight}
-    for index in range(spec.n_layers):
-        layer = {name: affine.weight for name, affine in weights.layer(index).items()}
-        query, key, value = np.split(layer["qkv"], [attention.query_size, attention.query_size + attention.kv_size])
+def _tensors(checkpoint: Checkpoint, *, is_hybrid: bool) -> Iterator[tuple[str, Array]]:
+    # With no LM head of its own, llama.cpp ties it to the embedding, as these models do.
+    yield "token_embd.weight", checkpoint.weights.embedding()
+    yield "output_norm.weight", checkpoint.weights.read("final_norm").weight
+    for index, described in enumerate(checkpoint.spec.layers):
+        layer = {name: affine.weight for name, affine in checkpoint.weights.layer(index).items()}
         gate, up = np.split(layer["mlp_in"], 2)
+        mixer = described.mixer
         block = {
-            "attn_norm": layer["attention_norm"],
-            "attn_q": paired(query),
-            "attn_k": paired(key),
-            "attn_v": value,
-            "attn_output": layer["attention_out"],
-            "ffn_norm": layer["mlp_norm"],
-            "ffn_gate": gate,
-            "ffn_up": up,
-            "ffn_down": layer["mlp_out"],
+            "attn_norm.weight": layer["attention_norm"],
+            **(_attention(layer, mixer) if isinstance(mixer, AttentionSpec) else _delta_net(layer)),
+            "post_attention_norm.weight" if is_hybrid else "ffn_norm.weight": layer["mlp_norm"],
+            "ffn_gate.weight": gate,
+            "ffn_up.weight": up,
+            "ffn_down.weight": layer["mlp_out"],
         }
-        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in block.items()}
-    return tensors
+        yield from ((f"blk.{index}.{name}", tensor) for name, tensor in block.items())
+
+
+def _attention(layer: dict[str, Array], spec: AttentionSpec) -> dict[str, Array]:
+    query, key, value = np.split(layer["qkv"], [spec.query_size, spec.query_size + spec.kv_size])
+    hidden, norms = value.shape[1], {}
+    if "gate" in layer:  # Qwen3.5 has each head's query and then its gate
+        query = np.stack([each.reshape(spec.heads, -1) for each in (query, layer["gate"])], 1).reshape(-1, hidden)
+        norms = {"attn_q_norm.weight": layer["query_norm"], "attn_k_norm.weight": layer["key_norm"]}
+    else:  # llama.cpp's Llama rotates neighbouring dimensions, where the checkpoint pairs those half a head apart
+        query, key = (
+            x.reshape(-1, 2, spec.head_dim // 2, hidden).swapaxes(1, 2).reshape(x.shape) for x in (query, key)
+        )
+    matrices = {"q": query, "k": key, "v": value, "output": layer["attention_out"]}
+    return {f"attn_{name}.weight": matrix for name, matrix in matrices.items()} | norms
+
+
+def _delta_net(layer: dict[str, Array]) -> dict[str, Array]:
+    """The projections that read the same input are joined, as llama.cpp's converter joins them."""
+    return {
+        "attn_qkv_gate.weight": np.concatenate([layer["qkv"], layer["gate"]]),
+        "ssm_beta_alpha.weight": layer["rates"],
+        "ssm_conv1d.weight": layer["conv"][:, 0],
+        "ssm_a": -np.exp(layer["decay_log"]),
+        "ssm_dt.bias": layer["decay_bias"],
+        "ssm_norm.weight": layer["state_norm"],
+        "ssm_out.weight": layer["attention_out"],
+    }
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:

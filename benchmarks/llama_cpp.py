@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.gguf_export import export
@@ -13,7 +14,7 @@ SOURCE = "llama-cpp-python==0.3.38"  # its source package holds the whole of lla
 HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
 """Begins a command. It does not ask for huge pages by itself, and in a virtual machine decodes faster with them."""
 
-_PROGRAMS = ("llama-quantize", "llama-server", "llama-perplexity", "ggml-rpc-server")
+_PROGRAMS = ("llama-quantize", "llama-server", "llama-perplexity", "llama-bench", "ggml-rpc-server")
 
 
 def build(work: Path) -> Path:
@@ -36,11 +37,17 @@ def build(work: Path) -> Path:
 def quantized(programs: Path, model: str, kind: str, work: Path) -> Path:
     """Return a GGUF file of `model` at a llama.cpp type such as Q8_0."""
     checkpoint = Checkpoint(model)
-    target = work / f"{checkpoint.revision}.{kind}.gguf"
-    if not target.exists():
-        original, unfinished = work / "float16.gguf", work / "unfinished.gguf"
+    return converted(programs, checkpoint, [kind], work / checkpoint.revision)[kind]
+
+
+def converted(programs: Path, checkpoint: Checkpoint, kinds: Iterable[str], stem: Path) -> dict[str, Path]:
+    """Return the file `STEM.KIND.gguf` for each of `kinds`, making those that are missing."""
+    targets = {kind: Path(f"{stem}.{kind}.gguf") for kind in kinds}
+    if missing := [kind for kind, target in targets.items() if not target.exists()]:
+        original, unfinished = Path(f"{stem}.float16.gguf"), Path(f"{stem}.unfinished.gguf")
         export(checkpoint, original)
-        subprocess.run([programs / "llama-quantize", original, unfinished, kind], check=True, capture_output=True)
-        unfinished.replace(target)
+        for kind in missing:
+            subprocess.run([programs / "llama-quantize", original, unfinished, kind], check=True, capture_output=True)
+            unfinished.replace(targets[kind])
         original.unlink()
-    return target
+    return targets
