@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from infercore import LLM, ConfigError, EngineError, Fork, SamplingParams
 from infercore.engine import cache_dir
 from infercore.llm import EngineFactory
+from infercore.testing.checkpoint import write_hybrid
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Piece, rigged
 from infercore_native.toolchain import find_toolchain, load_kernels
@@ -57,6 +58,26 @@ def test_neither_the_batch_nor_the_threads_change_a_bit(ragged, options, quantiz
     whole = logits_of(ragged, [], **options, quantize=quantize)
     cuts = [*np.cumsum(range(1, 12)), 500, 515, 1020, *range(1021, 1030), 1090, 1091]
     np.testing.assert_array_equal(logits_of(ragged, cuts, **options, quantize=quantize, threads=3), whole)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return write_hybrid(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.mark.parametrize("quantize", ["none", "int4"])
+def test_gated_delta_net_decodes_to_the_bit_what_it_prefills_on_any_threads(hybrid, options, quantize):
+    whole = logits_of(hybrid, [], **options, quantize=quantize)
+    cuts = [1, 2, *np.cumsum(range(3, 12)), 500, *range(1021, 1030)]  # some are shorter than the convolution
+    np.testing.assert_array_equal(logits_of(hybrid, cuts, **options, quantize=quantize, threads=3), whole)
+
+
+def test_gated_delta_net_gives_a_row_the_same_bits_alone_and_in_a_batch(hybrid):
+    factory, texts = EngineFactory(hybrid, engine="native", threads=2), {"a": TEXT[:41], "b": TEXT[50:53], "c": [9, 8]}
+    with rigged(factory, factory.whole) as rig:
+        rig.step(Piece("a", TEXT[:40]))
+        answers = rig.answers(*(Piece(name, text, 40 * (name == "a")) for name, text in texts.items()))
+        assert answers == [rig.cold(text) for text in texts.values()]
 
 
 def test_quantised_answers_are_the_same_alone_and_batched_split_and_drafted(ragged):

@@ -6,7 +6,7 @@ from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_int32, c_int64,
 from typing import Any, TypeVar
 
 TILE, PANEL, GROUP, PLANES, BUNDLE, PAGE = 32, 16, 64, 8, 8, 64
-BLOCK_BYTES = GROUP + 8
+BLOCK_BYTES = 2 * GROUP + 8  # of the larger kind
 FLOAT_BITS = 32
 ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
 

@@ -59,6 +59,13 @@ typedef struct {
     int32_t start;
 } Block;
 
+// The same in 16 bits, for wide_matmul.c. They lie as [group][position], with the middle two of each four swapped.
+typedef struct {
+    int16_t codes[GROUP];
+    float scale;
+    int32_t start;
+} WideBlock;
+
 typedef enum { PLAIN, SILU, GELU, GELU_TANH, RELU, SIGMOID } Activation;
 
 // y [count, width] = activation(x [count, columns] times the matrix). If it is gated, each tile's first panel is the
@@ -74,6 +81,13 @@ typedef struct {
 } Matmul;
 
 void multiply(Pool *pool, Matmul matmul);
+
+// wide_matmul.c
+
+void widen_block(const Block *block, WideBlock *to);
+
+// Computes one tile's outputs, for `rows` positions from `row` on.
+void wide_rows(const Matmul *matmul, int tile, int row, int rows, float (*out)[TILE]);
 
 // attention.c
 

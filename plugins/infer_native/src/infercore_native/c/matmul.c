@@ -6,8 +6,12 @@
 enum {
     ROWS = LANES == 16 ? 8 : 4,  // positions at once, as far as there are registers
     FLOAT_ROWS = 6,
+    FEWEST_WIDE = 16,  // positions, from which widening the weights pays
+    WIDE_ROWS = 192,
     AHEAD = 512,  // bytes between a weight's prefetch and its use, in each plane
 };
+
+INLINE bool is_wide(const Matmul *p) { return LANES == 8 && p->matrix->bits != 32 && p->count >= FEWEST_WIDE; }
 
 static void quantise(const void *context, int first, int end) {
     const Matmul *p = context;
@@ -25,7 +29,8 @@ static void quantise(const void *context, int first, int end) {
                 largest = greater(largest, magnitude(load(x + i)));
                 poison += load(x + i) * 0;  // a NaN must reach the logits, and a maximum would drop it
             }
-            Block *block = p->blocks + ((size_t)(row / BUNDLE) * groups + group) * BUNDLE + row % BUNDLE;
+            const size_t place = ((size_t)(row / BUNDLE) * groups + group) * BUNDLE + row % BUNDLE;
+            Block narrow, *block = is_wide(p) ? &narrow : p->blocks + place;
             const float top = max_of(largest), factor = top > 1e-30f ? 127 / top : 0;
             for (int i = 0; i < GROUP; i += LANES) {
                 ints codes = rounded(load(x + i) * factor);
@@ -34,6 +39,7 @@ static void quantise(const void *context, int first, int end) {
             }
             block->scale = top / 127 + sum_of(poison);
             block->start = -WEIGHT_OFFSET * sum_of(total);
+            if (is_wide(p)) widen_block(block, (WideBlock *)p->blocks + (size_t)group * p->count + row);
         }
     }
 }
@@ -141,13 +147,13 @@ static void finish(const Matmul *p, int tile, int row, float *out) {
 
 static void tiles(const void *context, int first, int end) {
     const Matmul *p = context;
-    const Matrix *matrix = p->matrix;
-    const int most = matrix->bits == 32 ? FLOAT_ROWS : ROWS;
-    _Alignas(64) float out[BUNDLE][TILE];
+    const bool is_float = p->matrix->bits == 32;
+    const int most = is_wide(p) ? WIDE_ROWS : is_float ? FLOAT_ROWS : ROWS;
+    _Alignas(64) float out[WIDE_ROWS][TILE];
     for (int tile = first; tile < end; tile++) {
         for (int row = 0; row < p->count; row += most) {
             const int rows = MIN(most, p->count - row);
-            (matrix->bits == 32 ? float_rows : quantised_rows)(p, tile, row, rows, out);
+            (is_wide(p) ? wide_rows : is_float ? float_rows : quantised_rows)(p, tile, row, rows, out);
             for (int r = 0; r < rows; r++) finish(p, tile, row + r, out[r]);
         }
     }
