@@ -7,7 +7,7 @@ import pytest
 from infercore import OverloadedError, SamplerSettings, UnavailableError
 from infercore.runtime.driver import Driver
 from infercore.runtime.fleet import Fleet
-from infercore.runtime.scheduler import Limits
+from infercore.runtime.plan import Limits
 from infercore.runtime.sequence import Sequence
 
 LIMITS = Limits(kv_tokens=10_000, max_sequences=8, max_queue=2, prefill_chunk=10_000, fork=True)
@@ -38,7 +38,7 @@ def submit(fleet, tokens):
 
 
 def homes(fleet, sequences):
-    return [next((i for i, driver in enumerate(fleet.drivers) if each in driver.scheduler), None) for each in sequences]
+    return [next((i for i, driver in enumerate(fleet.drivers) if each in driver), None) for each in sequences]
 
 
 async def test_a_short_common_beginning_does_not_outweigh_the_load(fleet):
@@ -58,9 +58,12 @@ async def test_no_prefix_is_worth_a_queue_and_the_queues_count_together(fleet):
 
 
 async def test_one_replica_at_a_time_is_left_to_fall_idle(fleet):
-    for driver in fleet.drivers:
-        driver.wants_rest = True
-    assert homes(fleet, [submit(fleet, [i, 0]) for i in range(11)]) == [1] * 10 + [0]
+    assert homes(fleet, [submit(fleet, [i, 1]) for i in range(2)]) == [0, 1]
+    rests = [asyncio.create_task(driver.rest()) for driver in fleet.drivers]
+    await asyncio.sleep(0)
+    assert homes(fleet, [submit(fleet, [i, 0]) for i in range(10)]) == [1] * 9 + [0]
+    for rest in rests:
+        rest.cancel()
 
 
 async def test_answers_fail_only_when_no_replica_may_serve_them(fleet):

@@ -3,7 +3,8 @@
 import pytest
 
 from infercore import OverloadedError, RequestError, RowOutput, SamplerSettings
-from infercore.runtime.scheduler import Limits, Scheduler, check_room
+from infercore.runtime.plan import Limits
+from infercore.runtime.scheduler import Scheduler, check_room
 from infercore.runtime.sequence import Sequence
 
 LONG = list(range(100, 140))

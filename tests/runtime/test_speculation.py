@@ -16,12 +16,12 @@ MIXED = [SamplingParams(max_tokens=40, temperature=i % 2, seed=i, logprobs=2, ig
 
 
 def test_the_longest_match_is_followed_and_a_loop_is_unrolled():
-    assert Lookup(list(b"xab1 yab2 zab3 yab")).guess(3) == list(b"2 z")
-    assert Lookup(list(b"abcabc")).guess(7) == list(b"abcabca")
+    assert Lookup(list(b"xab1 yab2 zab3 yab")).draft(3) == list(b"2 z")
+    assert Lookup(list(b"abcabc")).draft(7) == list(b"abcabca")
     assert list(Lookup(list(b"abcd")).chances()) == []
 
 
-def test_guesses_that_keep_failing_are_no_longer_trusted_even_if_none_was_sent():
+def test_drafts_that_keep_failing_are_no_longer_trusted_even_if_none_was_sent():
     lookup = Lookup(tokens := list(b"ab0ab"))
     first = next(lookup.chances())
     for other in range(1000, 1030):
@@ -102,7 +102,7 @@ async def test_a_draft_model_changes_no_token_through_forks_preemption_and_its_o
         assert "draft model failed" not in caplog.text
         (driver,) = llm._loaded.fleet.drivers
         answering = asyncio.create_task(llm.generate(prompts, MIXED))
-        driver.draft_model._stage.engine.forward = lambda *_: 1 / 0
+        driver._draft_model._stage.engine.forward = lambda *_: 1 / 0
         assert [result.tokens for result in await answering] == expected
     assert caplog.text.count("draft model failed") == caplog.text.count("no longer used") == 1
 
@@ -112,7 +112,7 @@ async def test_a_pause_while_the_draft_model_works_loses_nothing_and_blames_nobo
     async with AsyncLLM(large, engine="native", dtype="float32", threads=1, draft_model=small) as llm:
         (expected,) = await llm.generate(TEXT, MIXED[1])
         (driver,) = llm._loaded.fleet.drivers
-        engine, entered = driver.draft_model._stage.engine, asyncio.Event()
+        engine, entered = driver._draft_model._stage.engine, asyncio.Event()
 
         async def stall(batch):
             del engine.step
@@ -122,11 +122,11 @@ async def test_a_pause_while_the_draft_model_works_loses_nothing_and_blames_nobo
         engine.step = stall
         answering = asyncio.create_task(llm.generate(TEXT, MIXED[1]))
         await entered.wait()
-        flights, steps = set(driver._flights), driver.pipeline.steps
+        flights, steps = set(driver._flights), driver._pipeline.steps
         driver.pause()
         await asyncio.wait(flights)
-        assert driver.pipeline.steps == steps
-        driver.resume(driver.pipeline, driver.scheduler.limits)
+        assert driver._pipeline.steps == steps
+        driver.resume(driver._pipeline, driver.limits)
         assert (await answering)[0].tokens == expected.tokens
     assert "draft model failed" not in caplog.text
 

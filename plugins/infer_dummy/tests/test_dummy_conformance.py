@@ -7,3 +7,9 @@ class TestDummy(EngineConformance):
     @pytest.fixture
     def options(self):
         return {"engine": "dummy", "model": "dummy-stateful"}
+
+
+class TestRecurrentDummy(EngineConformance):
+    @pytest.fixture
+    def options(self):
+        return {"engine": "dummy", "model": "dummy-recurrent"}

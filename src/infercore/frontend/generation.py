@@ -51,6 +51,7 @@ class Generation:
                     logprobs=request.params.logprobs,
                     prompt_logprobs=request.params.prompt_logprobs,
                     scored=request.prompt.unscored,
+                    breakpoints=request.prompt.breakpoints,
                     logits_state=request.logits_state.copy() if request.logits_state else None,
                 )
                 self._sequences.append(sequence)

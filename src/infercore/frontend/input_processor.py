@@ -46,11 +46,12 @@ class InputProcessor:
         self._making = asyncio.Lock()
 
     async def process(self, prompt: Prompt, params: SamplingParams, able: Capabilities, context_length: int) -> Request:
-        """`able` is what the last stage can do."""
+        """`able` is what the last stage can do, with the cache that all the stages have."""
         vocab_size = self._tokenizer.vocab_size
         for name in ("stop_token_ids", "banned_token_ids", "logit_bias"):
             checks.in_vocabulary(name, getattr(params, name), vocab_size)
-        encoded = await self.encoder.encode(prompt, params, context_length)
+        takes_snapshots = able.fork and able.cache.trimmable_length is not None
+        encoded = await self.encoder.encode(prompt, params, context_length, breakpoints=takes_snapshots)
         check_length(encoded, params, context_length)
         grammar = write_grammar(params, encoded.chat, is_thinking=encoded.is_thinking)
         settings = resolve(params, self._defaults, len(encoded.tokens), vocab_size)

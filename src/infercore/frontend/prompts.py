@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, checks
+from infercore.frontend.chat.breakpoints import shared_beginnings
 from infercore.frontend.chat.conventions import Conventions, find_conventions
 from infercore.frontend.chat.messages import checked_messages
 from infercore.frontend.chat.renderer import Passage, offered_tools, opens_reasoning, passage_heading, write_chat
 from infercore.frontend.infill import find_infill
+from infercore.runtime.sequence import common_length
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 """Text, token ids, or the messages of a chat."""
@@ -29,6 +31,7 @@ class EncodedPrompt:
         is_thinking: The template has opened the model's reasoning.
         passages: Where documents were put into a plain prompt. Results leave those tokens out.
         end_ids: Tokens that end an answer to this kind of prompt, beside the usual ones.
+        breakpoints: Where later prompts are likely to branch off, if that was asked for.
     """
 
     tokens: tuple[int, ...]
@@ -37,6 +40,7 @@ class EncodedPrompt:
     passages: range = range(0)
     documents_used: int = 0
     end_ids: frozenset[int] = frozenset()
+    breakpoints: tuple[int, ...] = ()
 
     @property
     def own_tokens(self) -> tuple[int, ...]:
@@ -53,7 +57,9 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._conventions: Conventions | None = None
 
-    async def encode(self, prompt: Prompt, params: SamplingParams, context_length: int) -> EncodedPrompt:
+    async def encode(
+        self, prompt: Prompt, params: SamplingParams, context_length: int, *, breakpoints: bool = False
+    ) -> EncodedPrompt:
         """Raise a RequestError unless the prompt is well formed. It may be longer than the context."""
         if isinstance(prompt, Mapping | bytes) or not hasattr(prompt, "__len__"):
             raise RequestError("A prompt must be text, a list of token ids or a list of messages.", "prompt")
@@ -63,7 +69,7 @@ class PromptEncoder:
                 checks.in_vocabulary("documents", document, self._tokenizer.vocab_size)
         write: Callable[[int], Awaitable[EncodedPrompt]]
         if len(items) and isinstance(items[0], Mapping):
-            write = partial(self._chat, checked_messages(items), params, context_length)
+            write = partial(self._chat, checked_messages(items), params, context_length, breakpoints)
         else:
             write = partial(
                 self._with_passages, await self._plain(items, params, context_length), params, context_length
@@ -71,7 +77,7 @@ class PromptEncoder:
         return await _with_most_documents(write, params, context_length)
 
     async def _chat(
-        self, messages: list[dict[str, Any]], params: SamplingParams, context_length: int, count: int
+        self, messages: list[dict[str, Any]], params: SamplingParams, context_length: int, breakpoints: bool, count: int
     ) -> EncodedPrompt:
         if params.suffix is not None:
             raise RequestError("suffix needs a plain prompt, not a chat.", "suffix")
@@ -82,7 +88,20 @@ class PromptEncoder:
             passages.append(text if isinstance(text, Mapping) else {"text": str(text)})
         text = write_chat(self._tokenizer, conventions, messages, params, passages)
         tokens = self._with_bos(await self._ids(text, "messages", context_length, special=False), params)
-        return EncodedPrompt(tokens, conventions, opens_reasoning(text, messages, params), documents_used=count)
+        prompt = EncodedPrompt(tokens, conventions, opens_reasoning(text, messages, params), documents_used=count)
+        if not breakpoints or len(tokens) > context_length:
+            return prompt
+        later = replace(params, continue_final_message=False)
+        render = partial(write_chat, self._tokenizer, conventions, params=later, passages=passages)
+        positions = []
+        for part in shared_beginnings(text, messages, render):
+            own = (
+                tokens
+                if part == text
+                else self._with_bos(await self._ids(part, "messages", context_length, special=False), params)
+            )
+            positions.append(common_length(tokens, own))
+        return replace(prompt, breakpoints=tuple(sorted(positions)))
 
     async def _plain(self, prompt: Sequence[Any], params: SamplingParams, context_length: int) -> EncodedPrompt:
         for name in ("chat_template_kwargs", "continue_final_message", *["tools"] * bool(offered_tools(params))):

@@ -22,7 +22,6 @@ from infercore.llm.local import load
 from infercore.llm.options import Options
 from infercore.llm.placement import Placement, place
 from infercore.llm.status import alone, combined
-from infercore.runtime.driver import Driver
 from infercore.runtime.speculation.policy import Speculation
 
 if TYPE_CHECKING:
@@ -101,7 +100,7 @@ class AsyncLLM:
     @property
     def max_sequences(self) -> int:
         """How many answers are generated at once."""
-        return sum(driver.scheduler.limits.max_sequences for driver in self._loaded.fleet.usable)
+        return sum(driver.limits.max_sequences for driver in self._loaded.fleet.usable)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -186,13 +185,9 @@ class AsyncLLM:
         draft = await load_draft(placement, self._options, self._resources) if has_draft else None
         speculation = draft.speculation if draft else Speculation() if self._options.speculate else None
         model = await self._load_stages(placement)
-        if has_draft and all(driver.scheduler.limits.draft_cost is None for driver in model.fleet.drivers):
+        if has_draft and all(driver.limits.draft_cost is None for driver in model.fleet.drivers):
             raise ConfigError("The draft model is of no use, since a stage's engine cannot check drafts.")
-
-        def prepare(driver: Driver) -> None:
-            driver.draft_model, driver.scheduler.speculation = draft, speculation
-
-        model.fleet.prepare_each(prepare)
+        model.fleet.prepare_each(lambda driver: driver.speculate(speculation, draft))
         return model
 
     async def _load_stages(self, placement: Placement) -> LoadedModel:

@@ -14,7 +14,6 @@ from infercore.plugins.configs import MAX_SEQUENCES
 from infercore.runtime.speculation.draft_model import DraftModel
 from infercore.runtime.speculation.policy import Speculation
 from infercore.runtime.stage import open_stage
-from infercore.sampling.defaults import read_defaults
 
 logger = logging.getLogger(__name__)
 
@@ -48,17 +47,16 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
     )
     spec, shard = draft.engines[0], Shard(model_config.model_id, 0, draft.model.n_layers - 1, draft.model.n_layers)
     config = alone.device_config.configure(spec, model_config)
-    config = replace(config, free_memory=config.free_memory // 2)  # the served model will count on that memory too
+    # The served model will count on that memory too.
+    config = replace(config, free_memory=config.free_memory // 2, snapshots=False)
     if options.random_weights:
         config = replace(config, cache_dir=scratch_folder(resources))
     stage = await open_stage(spec, config, shard, resources)
-    if read_defaults(served.model.generation_config).repetition_penalty not in (None, 1):
-        logger.warning("The model has a repetition penalty by default. Only requests that set it to 1 are drafted for.")
     if not stage.capabilities.rewind:
-        raise ConfigError(f"The {spec.name} engine cannot rewind, which a draft model needs.")
+        raise ConfigError(f"The {spec.name} engine cannot rewind {model_config.model_id}, as a draft model needs.")
     logger.info("%s drafts on the %s.", model_config.model_id, stage)
     cost = draft.model.decode_cost / served.model.decode_cost
-    return DraftModel(stage, Speculation(cost, model_config.max_context), served.model.vocab_size)
+    return DraftModel(stage, Speculation(cost, model_config.max_context), served.model.vocab_size, alone.max_sequences)
 
 
 async def _spelling(placement: Placement) -> object:

@@ -15,7 +15,7 @@ class EngineFactory:
 
     Attributes:
         spec: The engine that was chosen.
-        config: What each engine is given.
+        config: What each engine is given. It asks for no snapshots.
         model: The checkpoint, or the description of a model that the engine has built in.
         whole: The shard that has every layer.
     """
@@ -27,7 +27,7 @@ class EngineFactory:
         placement = place(None if model is None else os.fspath(model), checked)
         (self.spec,) = placement.engines
         self._model_config, self._device_config = placement.model_config, checked.device_config
-        self.config = checked.device_config.configure(self.spec, placement.model_config)
+        self.config = replace(checked.device_config.configure(self.spec, placement.model_config), snapshots=False)
         self.model = placement.model.description
         self.whole = Shard(self.config.model_id, 0, placement.model.n_layers - 1, placement.model.n_layers)
 

@@ -25,12 +25,12 @@ class LoadedModel:
 
     @property
     def context_length(self) -> int:
-        return min(self.max_context, *(driver.scheduler.limits.kv_tokens for driver in self.fleet.usable))
+        return min(self.max_context, *(driver.limits.kv_tokens for driver in self.fleet.usable))
 
     async def process(self, prompt: Prompt, params: SamplingParams) -> Request:
-        able = self.fleet.usable[0].pipeline.stages[-1].capabilities
-        if not self.model.has_logits:
-            able = replace(able, logits=False)
+        driver = self.fleet.usable[0]
+        last = driver.stages[-1].capabilities
+        able = replace(last, logits=last.logits and self.model.has_logits, cache=driver.limits.cache)
         return await self.input_processor.process(prompt, params, able, self.context_length)
 
 

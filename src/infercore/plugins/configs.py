@@ -40,6 +40,7 @@ class DeviceConfig:
         """Return the settings of a stage that has all of this to itself."""
         return EngineConfig(
             **vars(model_config),
+            snapshots=True,
             device=self.device,
             threads=self.threads,
             memory=self.memory,

@@ -1,73 +1,164 @@
-"""The head's books on what the stages' caches hold."""
+"""The KV cache manager: which sequences and snapshots the stages hold, what a prompt reuses, and what is evicted."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
 
 from infercore.contract import Fork
+from infercore.runtime.cache_usage import Allocation, CacheUsage
+from infercore.runtime.plan import Limits
+from infercore.runtime.prefix_index import Node, PrefixIndex
+from infercore.runtime.prefix_reuse import Hit, best_hit, snapshot_positions, worth_waiting_for
 from infercore.runtime.sequence import Sequence
 
 
-class KVCacheManager:
-    """Counts positions and sequences against the stages' capacity, and records the forks and releases to send.
+@dataclass(eq=False)
+class _Snapshot:
+    """One with no `node` is for a sequence to go back to if its drafts are rejected."""
 
-    A running sequence holds room for all its tokens. A finished one may stay, idle, in case a later
-    prompt begins the same way, until its room is needed. A fork counts in full, shared or not.
+    length: int
+    node: Node | None
+    used: int
+    is_saved: bool = False
+    is_held: bool = False
+
+
+class KVCacheManager:
+    """It records the forks and releases that the stages must be sent.
+
+    A running sequence has room for all its tokens. A finished one stays, idle, in case a later prompt begins the same
+    way. Idle sequences and snapshots are evicted when their room is needed, the least recently used first.
     """
 
-    def __init__(self, max_tokens: int, max_sequences: int) -> None:
-        self.max_tokens = max_tokens
-        self.max_sequences = max_sequences
-        self.running_tokens = 0
-        self.idle_tokens = 0
-        self._running: dict[Sequence, int] = {}
-        self._idle: dict[Sequence, int] = {}  # least recently used first
+    def __init__(self, limits: Limits) -> None:
+        self.usage = CacheUsage(limits.kv_tokens, limits.cache)
+        self._limits, self._index = limits, PrefixIndex()
+        self._allocations: dict[Sequence, Allocation] = {}
+        self._idle: dict[Sequence, int] = {}  # with when each was last used, in that order
+        self._snapshots: dict[str, _Snapshot] = {}  # in that order too
+        self._in_use: list[str] = []  # by the rows of the last plan
         self._forks: list[Fork] = []
         self._releases: list[str] = []
+        self._clock = count()
 
     def __iter__(self) -> Iterator[Sequence]:
-        """Every sequence with a cache. The idle ones come first, since theirs can be taken without a copy."""
-        yield from self._idle
-        yield from self._running
+        return iter(self._allocations)
 
-    def can_admit(self, tokens: int) -> bool:
-        return len(self._running) < self.max_sequences and self.running_tokens + tokens <= self.max_tokens
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._allocations
 
-    def admit(self, sequence: Sequence, donor: Sequence | None, shared: int) -> None:
-        """Make room for a sequence that `can_admit` allowed, starting with `shared` positions of `donor`."""
-        size = len(sequence.tokens)
+    @property
+    def snapshots(self) -> list[str]:
+        return list(self._snapshots)
+
+    def cached_length(self, sequence: Sequence) -> int:
+        """Return how many of a prompt's leading tokens some sequence has, or is computing."""
+        return next((length for _, length in self._index.match(sequence.tokens, sequence.reusable)), 0)
+
+    def look_up(self, sequence: Sequence) -> Hit | None:
+        """Return what a waiting sequence can begin with, or None if it should wait for another to compute more."""
+        if sequence.awaited is not None:
+            other, length = sequence.awaited
+            if other.cached < length and other in self._allocations and not other.finished:
+                return None
+        path = self._index.match(sequence.tokens, sequence.reusable)
+        saved = {name: node.end for node, _ in path if (name := node.snapshot) and self._snapshots[name].is_saved}
+        hit = best_hit(path, saved, self._limits.cache)
+        sequence.awaited = worth_waiting_for(path, hit, self._limits.cache)
+        return hit if sequence.awaited is None else None
+
+    def admit(self, sequence: Sequence, hit: Hit, headroom: int) -> int | None:
+        """Make room for a sequence, and return how many of its positions are supplied, or None if it does not fit."""
+        size, donor = len(sequence.tokens), hit.donor
+        if len(self._allocations) - len(self._idle) >= self._limits.max_sequences:
+            return None
+        shared = self.usage.already_running(self._allocations[donor], hit.length) if donor else 0
+        states = [size] if hit.snapshot is None or self._snapshots[hit.snapshot].is_held else [size, hit.length]
+        if not self.usage.can_hold(size + headroom - shared, states):
+            is_alone = len(self._allocations) == len(self._idle)  # with only room for itself, it must start cold
+            return self.admit(sequence, Hit(), headroom) if is_alone and hit.snapshot else None
+        self._allocations[sequence] = self.usage.allocate(size, donor and self._allocations[donor], hit.length)
+        sequence.restore = hit.snapshot
+        if self._limits.fork:
+            self._index.insert(sequence, size)
+            sequence.snapshot_at = snapshot_positions(sequence, hit, self._limits.cache)
+        if hit.snapshot is not None:
+            self._hold(hit.snapshot)
         if donor is not None:
-            self._forks.append(Fork(donor.id, sequence.id, shared))
-            if donor in self._idle:
-                self._idle[donor] = self._idle.pop(donor)  # now the last to be evicted
-                if shared >= donor.prompt_length - 1:  # the next turn of a chat, or a retry: it replaces the donor
-                    self.release(donor)
-        self._running[sequence] = size
-        self.running_tokens += size
+            self._forks.append(Fork(donor.id, sequence.id, hit.length))
+            if hit.replaces_donor:
+                self.release(donor)
+            elif self._idle.pop(donor, None) is not None:
+                self._idle[donor] = next(self._clock)
         self._evict()
+        return hit.length
 
-    def grow(self, sequence: Sequence, drafts: int = 0) -> bool:
-        """Make room for a running sequence's new tokens, unless the other running ones leave none.
-
-        Its room never shrinks, since the stages keep rejected drafts until its next row.
-        """
-        extra = max(len(sequence.tokens) + drafts - self._running[sequence], 0)
-        if self.running_tokens + extra > self.max_tokens:
-            return False
-        self._running[sequence] += extra
-        self.running_tokens += extra
-        self._evict()
-        return True
+    def grow(self, sequences: list[Sequence], drafts: int = 0) -> bool:
+        """Make room for running sequences' new tokens, unless the running ones leave too little for all of them."""
+        allocations = self._allocations
+        sizes = [len(sequence.tokens) + drafts for sequence in sequences]
+        if fits := self.usage.grow([allocations[sequence] for sequence in sequences], sizes):
+            self._evict()
+        return fits
 
     def park(self, sequence: Sequence) -> None:
         """Keep a finished sequence's cache for reuse."""
-        size = self._running.pop(sequence)
-        self._idle[sequence] = size
-        self.running_tokens -= size
-        self.idle_tokens += size
+        self._abandon_restore(sequence)
+        self._drop(self._index.insert(sequence, sequence.cached))
+        if (name := self._index.last_snapshot(sequence)) is not None:
+            self._touch(name)
+        self.usage.park(self._allocations[sequence])
+        self._idle[sequence] = next(self._clock)
+        self._evict()
 
     def release(self, sequence: Sequence) -> None:
-        self.running_tokens -= self._running.pop(sequence, 0)
-        self.idle_tokens -= self._idle.pop(sequence, 0)
+        self._abandon_restore(sequence)
+        self._drop(self._index.remove(sequence))
+        self.usage.free(self._allocations.pop(sequence))
+        self._idle.pop(sequence, None)
         self._releases.append(sequence.id)
+
+    def save(self, sequence: Sequence, position: int, *, for_drafts: bool = False) -> str | None:
+        """Return the name for a new snapshot that a row at `position` saves, unless there is one or it has no room."""
+        node = None if for_drafts else self._index.node_at(sequence, position)
+        if (node and node.snapshot) or not self.usage.can_hold(0, [position]):
+            return None
+        name = f"snapshot-{(now := next(self._clock))}"
+        self._snapshots[name] = _Snapshot(position, node, now)
+        self.usage.count_state(position, total=1)
+        self._hold(name)
+        if node is None:
+            sequence.restore = self._in_use.pop()  # it is held until the drafts are settled
+        else:
+            node.snapshot = name
+        self._evict()
+        return name
+
+    def settle(self, name: str, *, is_saved: bool) -> None:
+        """The row that was to save a snapshot has come back."""
+        if not is_saved:
+            self._drop([name])
+        elif name in self._snapshots:
+            self._snapshots[name].is_saved = True
+
+    def take_restore(self, sequence: Sequence) -> str | None:
+        """Return the snapshot that a sequence's next row must go back to, if there is one."""
+        name, sequence.restore = sequence.restore, None
+        if name is not None and self._snapshots[name].node is None:
+            self._in_use.append(name)
+        return name
+
+    def accept_drafts(self, sequence: Sequence) -> None:
+        """All of a row's drafts were right, so it need not go back."""
+        self._abandon_restore(sequence)
+
+    def begin_step(self) -> None:
+        """A batch's releases come before its rows, so only now may the last plan's snapshots go."""
+        while self._in_use:
+            if snapshot := self._snapshots.get(name := self._in_use.pop()):
+                snapshot.is_held = False
+                self.usage.count_state(snapshot.length, held=-1)
+                self._drop([name] if snapshot.node is None else [])
 
     def take_changes(self) -> tuple[tuple[Fork, ...], tuple[str, ...]]:
         """Return the forks and releases that the next batch must carry."""
@@ -76,9 +167,37 @@ class KVCacheManager:
         self._releases.clear()
         return changes
 
+    def _abandon_restore(self, sequence: Sequence) -> None:
+        name, sequence.restore = sequence.restore, None
+        self._drop([name] if name else [])
+
+    def _hold(self, name: str) -> None:
+        if not (snapshot := self._touch(name)).is_held:
+            snapshot.is_held = True
+            self.usage.count_state(snapshot.length, held=1)
+            self._in_use.append(name)
+
+    def _touch(self, name: str) -> _Snapshot:
+        self._snapshots[name] = snapshot = self._snapshots.pop(name)
+        snapshot.used = next(self._clock)
+        return snapshot
+
+    def _drop(self, names: list[str]) -> None:
+        for name in names:
+            if (snapshot := self._snapshots.pop(name, None)) is not None:
+                self.usage.count_state(snapshot.length, total=-1, held=-snapshot.is_held)
+                if snapshot.node is not None:
+                    snapshot.node.snapshot = None
+                self._releases.append(name)
+
     def _evict(self) -> None:
-        while (
-            self.running_tokens + self.idle_tokens > self.max_tokens
-            or len(self._running) + len(self._idle) > self.max_sequences
-        ):
-            self.release(next(iter(self._idle)))
+        most = self._limits.max_sequences + self._limits.cache.spare_sequences
+        while len(self._allocations) > most or self.usage.is_over:
+            loose = ((name, each.used) for name, each in self._snapshots.items() if not each.is_held)
+            name, snapshot_used = next(loose, (None, 0)) if self.usage.full_pools() else (None, 0)
+            sequence, used = next(iter(self._idle.items()), (None, 0))
+            if sequence is not None and (name is None or used < snapshot_used):
+                self.release(sequence)
+            else:
+                assert name is not None  # what is held always fits
+                self._drop([name])

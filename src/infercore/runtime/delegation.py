@@ -18,7 +18,7 @@ from infercore.contract import (
 )
 from infercore.runtime.driver import Driver
 from infercore.runtime.pipeline import LocalPipeline
-from infercore.runtime.scheduler import Limits
+from infercore.runtime.plan import Limits
 from infercore.runtime.sequence import FinishReason, Progress, Sequence
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Delegate(Driver):
 
     def _launch(self) -> None:
         self._waking = False
-        while not self.is_paused and (plan := self.scheduler.schedule()):
+        while not self._is_paused and (plan := self._scheduler.schedule()):
             for sequence in plan.sequences:
                 self._flights.add(answer := self._loop.create_task(self._answer(sequence)))
                 answer.add_done_callback(self._flights.discard)

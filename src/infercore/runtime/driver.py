@@ -3,81 +3,141 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from collections.abc import Sequence as Listed
+from itertools import islice
 from typing import Any
 
 from infercore.contract import EngineError, UnavailableError
 from infercore.runtime.pipeline import Pipeline
-from infercore.runtime.scheduler import Limits, Plan, Scheduler
-from infercore.runtime.sequence import Progress, Sequence
+from infercore.runtime.plan import Limits, Plan
+from infercore.runtime.scheduler import Scheduler
+from infercore.runtime.sequence import Progress, Sequence, common_length
 from infercore.runtime.speculation.draft_model import DraftModel
+from infercore.runtime.speculation.policy import Speculation
+from infercore.runtime.stage import StageInfo
 
 logger = logging.getLogger(__name__)
 
 RETRY_S = 1
 
+_IDLE_CHECK_S = 0.2
+_NEWEST_WAITING = 8
+
 
 class Driver:
-    """Each plan flies in a task of its own, so the event loop turns between steps even if an engine never waits.
-
-    Attributes:
-        pipeline: The one in use, or while the driver is paused, the last one.
-        refusal: Why requests are being refused, if they are.
-        wants_rest: Whether a better pipeline is waiting for this one to be idle.
-        on_change: Is called when it pauses or resumes, and before it fails any answers.
-    """
+    """Each plan flies in a task of its own, so the event loop turns between steps even if an engine never waits."""
 
     def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
-        self.scheduler = Scheduler(limits)
-        self.pipeline = pipeline
-        self.is_paused = self.wants_rest = False
-        self.refusal: str | None = None
-        self.on_change: Callable[[], None] = lambda: None
-        self.draft_model: DraftModel | None = None
+        self._scheduler, self._pipeline = Scheduler(limits), pipeline
+        self._is_paused = self._wants_rest = self._waking = False
+        self._refusal: str | None = None
+        self._on_change: Callable[[], None] = lambda: None
+        self._draft_model: DraftModel | None = None
         self._loop = asyncio.get_running_loop()
         self._flights: set[asyncio.Task[None]] = set()
-        self._waking = False
         self._probe: asyncio.Task[None] | None = None
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._scheduler
+
     @property
-    def is_idle(self) -> bool:
-        return not self.scheduler.load
+    def limits(self) -> Limits:
+        return self._scheduler.limits
+
+    @property
+    def stages(self) -> Listed[StageInfo]:
+        """Those in use, or while it is paused, the last ones."""
+        return self._pipeline.stages
+
+    @property
+    def load(self) -> int:
+        """How many sequences are running or waiting. `room` is the most that new requests may bring that to."""
+        return self._scheduler.load
+
+    @property
+    def room(self) -> int:
+        return self._scheduler.room
+
+    @property
+    def waiting(self) -> tuple[Sequence, ...]:
+        return tuple(self._scheduler.waiting)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._is_paused
+
+    @property
+    def wants_rest(self) -> bool:
+        """Whether something is waiting in `rest`."""
+        return self._wants_rest
+
+    @property
+    def refusal(self) -> str | None:
+        """Why requests are being refused, if they are."""
+        return self._refusal
+
+    def watch(self, on_change: Callable[[], None]) -> None:
+        """Call `on_change` whenever it pauses or resumes, and before it fails any answers."""
+        self._on_change = on_change
+
+    def speculate(self, speculation: Speculation | None, draft_model: DraftModel | None) -> None:
+        self._scheduler.speculation, self._draft_model = speculation, draft_model
+
+    async def rest(self) -> None:
+        """Wait until it is idle. Meanwhile, new answers go to other replicas if they can."""
+        self._wants_rest = True
+        try:
+            while self.load:  # noqa: ASYNC110
+                await asyncio.sleep(_IDLE_CHECK_S)
+        finally:
+            self._wants_rest = False
+
+    def cached_length(self, sequence: Sequence) -> int:
+        """Return how many of a prompt's leading tokens are cached here, or are about to be."""
+        newest = islice(reversed(self._scheduler.waiting), _NEWEST_WAITING if self.limits.fork else 0)
+        queued = (min(common_length(sequence.tokens, other.tokens), sequence.reusable) for other in newest)
+        return max((self._scheduler.cache_manager.cached_length(sequence), *queued))
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Give up a waiting sequence, for another driver to take."""
+        self._scheduler.withdraw(sequence)
 
     def take(self, sequence: Sequence) -> None:
-        self.scheduler.add([sequence])
+        self._scheduler.add([sequence])
         self._wake()
 
     def stop(self, sequence: Sequence, *, keep_cache: bool) -> None:
         if not sequence.finished:
-            self.scheduler.stop(sequence, keep_cache=keep_cache)
+            self._scheduler.stop(sequence, keep_cache=keep_cache)
             self._wake()
 
     def pause(self) -> None:
         """Give up the pipeline, with its steps in flight and its caches. Answers wait, and requests still queue."""
-        self.is_paused = True
+        self._is_paused = True
         while self._flights:
             self._flights.pop().cancel()
-        if self.draft_model is not None:
-            self.draft_model.forget()
-        self.scheduler.restart(self.scheduler.limits)
-        self.on_change()
+        if self._draft_model is not None:
+            self._draft_model.forget()
+        self._scheduler.restart(self._scheduler.limits)
+        self._on_change()
 
     def resume(self, pipeline: Pipeline, limits: Limits) -> None:
         """Carry on, after `pause`, with stages whose caches are empty."""
-        self.pipeline, self.is_paused, self.refusal = pipeline, False, None
-        self.scheduler.restart(limits)
-        self.on_change()
+        self._pipeline, self._is_paused, self._refusal = pipeline, False, None
+        self._scheduler.restart(limits)
+        self._on_change()
         self._wake()
 
     def refuse(self, reason: str) -> None:
         """Fail whatever is unfinished, and every request until `resume`."""
-        self.refusal = reason
-        self.on_change()
-        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
-            self.scheduler.stop(sequence, keep_cache=False)
+        self._refusal = reason
+        self._on_change()
+        for sequence in (*self._scheduler.running, *self._scheduler.waiting):
+            self._scheduler.stop(sequence, keep_cache=False)
             sequence.notify(Progress(error=UnavailableError(reason)))
 
     def status(self) -> dict[str, Any]:
-        scheduler, cache_manager, pipeline = self.scheduler, self.scheduler.cache_manager, self.pipeline
+        scheduler, usage, pipeline = self._scheduler, self._scheduler.cache_manager.usage, self._pipeline
         return {
             "stages": [
                 {
@@ -91,7 +151,7 @@ class Driver:
                     "busy_seconds": seconds,
                 }
                 for stage, seconds in zip(pipeline.stages, pipeline.busy_seconds, strict=True)
-                if not self.is_paused
+                if not self._is_paused
             ],
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
@@ -99,15 +159,15 @@ class Driver:
             "drafted_tokens": scheduler.drafted,
             "accepted_tokens": scheduler.accepted,
             "cache": {
-                "capacity_tokens": 0 if self.is_paused else cache_manager.max_tokens,
-                "running_tokens": cache_manager.running_tokens,
-                "idle_tokens": cache_manager.idle_tokens,
+                "capacity_tokens": 0 if self._is_paused else self.limits.kv_tokens,
+                "running_tokens": usage.running_tokens,
+                "idle_tokens": usage.tokens - usage.running_tokens,
             },
         }
 
     async def close(self) -> None:
         """Fail whatever is unfinished, and wait for the steps in flight."""
-        self.is_paused = True
+        self._is_paused = True
         self.refuse("infercore shut down before this answer was finished.")
         if self._probe is not None:
             self._probe.cancel()
@@ -116,25 +176,23 @@ class Driver:
 
     def _sit_out(self, error: UnavailableError) -> None:
         """A stage's server is away, and its caches with it. Refuse requests until an empty step succeeds."""
-        if not self.is_paused and self._probe is None:
+        if not self._is_paused and self._probe is None:
             logger.warning("%s", error)
             self.refuse(str(error))
-            for idle in list(self.scheduler.cache_manager):
-                self.scheduler.cache_manager.release(idle)
-            if self.draft_model is not None:
-                self.draft_model.forget()
-            self._probe = self._loop.create_task(self._await_return())
+            if self._draft_model is not None:
+                self._draft_model.forget()
+            self._probe = self._loop.create_task(self._await_return(self._scheduler.release_idle()))
 
-    async def _await_return(self) -> None:
+    async def _await_return(self, releases: tuple[str, ...]) -> None:
         while True:
             try:
-                await self.pipeline.run(Plan((), (), [], (), self.scheduler.cache_manager.take_changes()[1]))
+                await self._pipeline.run(Plan((), (), [], (), releases))
                 break
             except (EngineError, UnavailableError) as error:
-                self.refusal = str(error)
+                self._refusal = str(error)
                 await asyncio.sleep(RETRY_S)
         logger.info("The engine is back.")
-        self.refusal = self._probe = None
+        self._refusal = self._probe = None
 
     def _wake(self) -> None:
         # Not at once: requests that arrive in the same turn of the loop then share a step.
@@ -144,21 +202,21 @@ class Driver:
 
     def _launch(self) -> None:
         self._waking = False
-        while not self.is_paused and len(self._flights) < self.scheduler.limits.depth:
-            if (plan := self.scheduler.schedule()) is None:
+        while not self._is_paused and len(self._flights) < self._scheduler.limits.depth:
+            if (plan := self._scheduler.schedule()) is None:
                 break
             self._flights.add(self._loop.create_task(self._fly(plan)))
 
     async def _fly(self, plan: Plan) -> None:
         try:
-            if self.draft_model is not None:
-                plan = await self.draft_model.fill(plan)
+            if self._draft_model is not None:
+                plan = await self._draft_model.fill(plan)
                 if asyncio.current_task() not in self._flights:  # a stage takes `pause` for a failure of its engine
                     return
-            self.scheduler.complete(plan, await self.pipeline.run(plan))
+            self._scheduler.complete(plan, await self._pipeline.run(plan))
         except EngineError as error:
             logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))
-            self.scheduler.fail(plan, error)
+            self._scheduler.fail(plan, error)
         except UnavailableError as error:
             self._sit_out(error)
         finally:

@@ -36,7 +36,7 @@ class Fleet:
     def add(self, driver: Driver) -> None:
         self._prepare(driver)
         self.drivers.append(driver)
-        driver.on_change = self._rescue
+        driver.watch(self._rescue)
         self._rescue()
 
     def prepare_each(self, prepare: Callable[[Driver], None]) -> None:
@@ -46,10 +46,10 @@ class Fleet:
             prepare(driver)
 
     def check_room(self, count: int) -> None:
-        schedulers = [driver.scheduler for driver in self.usable]
-        if (room := sum(each.room for each in schedulers)) < count <= sum(each.scheduler.room for each in self.drivers):
+        usable = self.usable
+        if (room := sum(each.room for each in usable)) < count <= sum(each.room for each in self.drivers):
             raise OverloadedError(f"While replicas are away, the queue holds only {room} answers. Try again soon.")
-        check_room(count, sum(each.load for each in schedulers), room)
+        check_room(count, sum(each.load for each in usable), room)
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queue all of a request's sequences, or none."""
@@ -61,7 +61,7 @@ class Fleet:
 
     def stop(self, sequence: Sequence, *, keep_cache: bool) -> None:
         for driver in self.drivers:
-            if sequence.finished or sequence in driver.scheduler or len(self.drivers) == 1:
+            if sequence.finished or sequence in driver or len(self.drivers) == 1:
                 return driver.stop(sequence, keep_cache=keep_cache)
         return None
 
@@ -76,10 +76,10 @@ class Fleet:
     def _rescue(self) -> None:
         """A paused replica's answers go to one that serves. Those about to be failed go to any that may yet serve."""
         for driver in self.drivers:
-            for sequence in list(driver.scheduler.waiting) if driver.is_paused else ():
-                havens = [each for each in self._serving if each.scheduler.limits.kv_tokens > len(sequence.tokens)]
+            for sequence in driver.waiting if driver.is_paused else ():
+                havens = [each for each in self._serving if each.limits.kv_tokens > len(sequence.tokens)]
                 if havens := havens or (self._willing if driver.refusal is not None else []):
-                    driver.scheduler.waiting.remove(sequence)
+                    driver.withdraw(sequence)
                     _give(sequence, havens)
                     self.moves += 1
 
@@ -88,6 +88,6 @@ def _give(sequence: Sequence, drivers: list[Driver]) -> None:
     """One replica at a time is left to fall idle, if it wants to and the others have room."""
     resting = next((driver for driver in drivers if driver.wants_rest), None)
     others = [driver for driver in drivers if driver is not resting]
-    if any(driver.scheduler.load < driver.scheduler.room for driver in others):
+    if any(driver.load < driver.room for driver in others):
         drivers = others
-    drivers[cheapest([driver.scheduler for driver in drivers], sequence)].take(sequence)
+    drivers[cheapest(drivers, sequence)].take(sequence)

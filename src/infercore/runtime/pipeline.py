@@ -1,14 +1,15 @@
 """Carries a step through the stages, in order."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
-from infercore.contract import Batch, EngineError, RowOutput, StepResult, UnavailableError
-from infercore.runtime.scheduler import Limits, Plan
+from infercore.contract import Batch, CacheLayout, EngineError, RowOutput, StepResult, UnavailableError
+from infercore.runtime.plan import Limits, Plan
 from infercore.runtime.stage import Stage, StageInfo
 
 
@@ -73,4 +74,17 @@ def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: i
         depth=len(stages),
         draft_cost=max(costs) if len(costs) == len(able) else None,
         draft_rows=min(each.draft_rows or max_sequences for each in able),
+        steered_drafts=able[-1].steered_drafts,
+        cache=_common_layout([each.cache for each in able]),
+    )
+
+
+def _common_layout(layouts: list[CacheLayout]) -> CacheLayout:
+    lengths = (each.trimmable_length for each in layouts if each.trimmable_length is not None)
+    return CacheLayout(
+        block_size=math.lcm(*(each.block_size for each in layouts)),
+        shares_blocks=all(each.shares_blocks for each in layouts),
+        spare_sequences=min(each.spare_sequences for each in layouts),
+        trimmable_length=min(lengths, default=None),
+        pools=tuple(dict.fromkeys(pool for each in layouts for pool in each.pools)),
     )

@@ -1,62 +1,35 @@
-"""Decides what each step computes. It does no I/O and touches no tensor."""
+"""The scheduler: continuous batching, with chunked prefill, pre-emption and drafts. It does no I/O."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from infercore.contract import Fork, OverloadedError, RequestError, Row, RowOutput, UnavailableError
+from infercore.contract import OverloadedError, RequestError, Row, RowOutput, UnavailableError
+from infercore.runtime import prefill
 from infercore.runtime.cache_manager import KVCacheManager
+from infercore.runtime.plan import Limits, Plan
 from infercore.runtime.sequence import FinishReason, Progress, Sequence
 from infercore.runtime.speculation.policy import MAX_DRAFTS, Drafter, Load, Speculation
 from infercore.sampling import NumpySampler
 
-# A prompt waits for another's prefill if that would save it this many tokens.
-_WORTH_WAITING_FOR = 16
 # Room for each running sequence to grow, kept back at admission so that pre-emption stays rare.
 _HEADROOM = 4
-# While answers are streaming, a step takes this much less of a prompt, to keep the gaps between tokens short.
-_BUSY_CHUNK_DIVISOR = 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """What all stages together allow. `depth` batches can be in flight at once."""
-
-    kv_tokens: int
-    max_sequences: int
-    max_queue: int
-    prefill_chunk: int
-    fork: bool
-    depth: int = 1
-    draft_cost: float | None = None
-    draft_rows: int = 1
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One step. `sequences[i]` owns `rows[i]`. The rows of `to_draft` have only places for their drafts so far."""
-
-    sequences: tuple[Sequence, ...]
-    rows: tuple[Row, ...]
-    tokens: list[int]
-    forks: tuple[Fork, ...]
-    releases: tuple[str, ...]
-    to_draft: frozenset[str] = frozenset()
+# Going back to a snapshot computes the accepted drafts again.
+_COST_WITH_SNAPSHOTS = 1.5
 
 
 class Scheduler:
-    """Continuous batching, first come first served.
+    """Sequences are admitted in order of arrival, and each step is planned for all that are running.
 
     Plans must reach each stage in the order that `schedule` made them, and each must come back
     through `complete` or `fail`, in that order too, unless `restart` comes first.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.cache_manager = KVCacheManager(limits.kv_tokens, limits.max_sequences)
+    def __init__(self, limits: Limits, speculation: Speculation | None = None) -> None:
+        self.limits, self.speculation = limits, speculation
+        self.cache_manager = KVCacheManager(limits)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self.drafted = self.accepted = 0
-        self.speculation: Speculation | None = None
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self.running or sequence in self.waiting
@@ -73,169 +46,199 @@ class Scheduler:
     def add(self, sequences: list[Sequence]) -> None:
         self.waiting.extend(sequences)
 
+    def withdraw(self, sequence: Sequence) -> None:
+        """Give up a waiting sequence, for another scheduler to take."""
+        self.waiting.remove(sequence)
+
     def stop(self, sequence: Sequence, *, keep_cache: bool) -> None:
         """End a sequence early. It gets no more progress."""
         if sequence.finished:
             return
-        if sequence in self.running:
+        if sequence in self.cache_manager:
             self._retire(sequence, keep_cache=keep_cache)
         else:
-            sequence.finished = True
+            sequence.finished, sequence.awaited = True, None
             self.waiting.remove(sequence)
 
     def restart(self, limits: Limits) -> None:
         """Forget every cache and every plan in flight. The running sequences will be replayed, oldest first."""
         while self.running:
             self._requeue(self.running.pop())
-        self.limits = limits
-        self.cache_manager = KVCacheManager(limits.kv_tokens, limits.max_sequences)
+        self.limits, self.cache_manager = limits, KVCacheManager(limits)
+
+    def release_idle(self) -> tuple[str, ...]:
+        """With nothing running, give up every cache, and return the releases that the stages must be sent."""
+        for sequence in list(self.cache_manager):
+            self.cache_manager.release(sequence)
+        self.cache_manager.begin_step()
+        return self.cache_manager.take_changes()[1]
 
     def schedule(self) -> Plan | None:
         """Plan the next step, or return None if nothing can be done until a plan returns or a sequence arrives."""
-        preemptions = self.preemptions
+        self.cache_manager.begin_step()
+        preemptions, limits = self.preemptions, self.limits
         ready = self._make_room()
         # An equal share for each batch in flight keeps every stage busy.
-        share = -(-len(self.running) // self.limits.depth)
-        work = [(sequence, sequence.cached, 1) for sequence in ready if sequence.uncached == 1][:share]
-        decoding = len(work)
-        streaming = any(len(sequence.tokens) > sequence.prompt_length for sequence in self.running)
-        budget = max(self.limits.prefill_chunk // (_BUSY_CHUNK_DIVISOR if streaming else 1), 1)
-        prefilling = deque(sequence for sequence in ready if sequence.uncached > 1)
-        while budget > 0:
-            if prefilling:
-                sequence = prefilling.popleft()
-                start = sequence.cached
-            elif self.preemptions == preemptions and (admission := self._admit()):
-                sequence, start = admission
-            else:
-                break
-            length = min(len(sequence.tokens) - start, budget)
-            work.append((sequence, start, length))
-            budget -= length
-        work = work or self._chunk_ahead(budget)
-        drafts = self._drafts(work, decoding) if self.speculation and decoding else {}
-        forks, releases = self.cache_manager.take_changes()
-        if not work and not releases:
-            return None
+        decoding = [each for each in ready if len(each.tokens) - each.cached == 1]
+        prompts = [(each, each.cached) for each in ready if each.uncached > 1] if len(decoding) < len(ready) else []
+        del decoding[-(-len(self.running) // limits.depth) :]
+        streams = sum([len(each.tokens) > each.prompt_length for each in self.running])
+        budget = prefill.prompt_budget(limits, streams)
+        admitted = self._admit(-(-budget // 2)) if self.waiting and self.preemptions == preemptions else []
+        chunks = _chunks([*prompts, *admitted], len(admitted), budget)
+        if not (decoding or chunks):
+            chunks = self._chunk_ahead(budget)
+        drafts = self._drafts(decoding, chunks)
         rows, tokens = [], []
-        for sequence, start, length in work:
-            row = _row(sequence, start, length)
+        for sequence in decoding:
+            rows.append(self._row(sequence, sequence.cached, 1, drafts.get(sequence)))
+            tokens.append(sequence.tokens[-1])
+            if rows[-1].drafts:
+                tokens += drafts[sequence]
+        for sequence, start, length in chunks:
+            rows.append(self._row(sequence, start, length, None))
             tokens += sequence.tokens[start : start + length]
-            if draft := drafts.get(sequence):
-                row = replace(row, length=length + len(draft), drafts=len(draft))
-                tokens += draft
-            sequence.planned = start + row.length
-            rows.append(row)
+        forks, releases = self.cache_manager.take_changes()
+        if not rows and not releases:
+            return None
         to_draft = frozenset(each.id for each in drafts if each.drafter and each.drafter.asks_model)
-        return Plan(tuple(sequence for sequence, _, _ in work), tuple(rows), tokens, forks, releases, to_draft)
+        return Plan((*decoding, *(each for each, _, _ in chunks)), tuple(rows), tokens, forks, releases, to_draft)
 
     def complete(self, plan: Plan, outputs: tuple[RowOutput, ...]) -> None:
         for sequence, row, output in zip(plan.sequences, plan.rows, outputs, strict=True):
+            if row.save is not None:
+                self.cache_manager.settle(row.save, is_saved=True)
             if not sequence.finished:
                 self._advance(sequence, row, output)
 
     def fail(self, plan: Plan, error: Exception) -> None:
         """End the sequences of a step that raised. The others go on."""
-        for sequence in plan.sequences:
+        for sequence, row in zip(plan.sequences, plan.rows, strict=True):
+            if row.save is not None:
+                self.cache_manager.settle(row.save, is_saved=False)
             if not sequence.finished:
                 self._retire(sequence, keep_cache=False)
                 sequence.notify(Progress(error=error))
             elif sequence in self.cache_manager:  # stopped in flight, and its cache can no longer be trusted
                 self.cache_manager.release(sequence)
 
-    def _drafts(self, work: list[tuple[Sequence, int, int]], decoding: int) -> dict[Sequence, list[int]]:
-        """Draft for the first `decoding` rows, in room that no running sequence is about to need."""
-        limits, cache_manager, drafts = self.limits, self.cache_manager, {}
-        if self.speculation is None or limits.draft_cost is None or len(work) > limits.draft_rows:
-            return {}
-        load = Load(decoding, sum(length for _, _, length in work), limits.draft_cost)
-        spare = cache_manager.max_tokens - cache_manager.running_tokens - MAX_DRAFTS * (len(self.running) - 1)
-        room = min(spare, limits.prefill_chunk - load.positions)
-        for sequence, _, _ in work[:decoding]:
-            if sequence.logits_state is None:  # a guide must see each token before the next is drawn
-                sequence.drafter = sequence.drafter or Drafter(sequence.tokens, self.speculation)
-                if draft := sequence.drafter.draft(load, min(room, sequence.max_length - len(sequence.tokens) - 1)):
-                    cache_manager.grow(sequence, len(draft))
-                    drafts[sequence], room = draft, room - len(draft)
-        return drafts
-
-    def _chunk_ahead(self, budget: int) -> list[tuple[Sequence, int, int]]:
-        """Send a prompt's next chunk before the last has come back, so that one prompt keeps every stage busy.
-
-        It travels alone: if the chunk before it fails, this one must too, and no other sequence should.
-        """
-        for sequence in self.running:
-            if sequence.in_flight and (rest := len(sequence.tokens) - sequence.planned) > 0:
-                return [(sequence, sequence.planned, min(rest, budget))]
-        return []
-
     def _make_room(self) -> list[Sequence]:
         """Return the running sequences that can step. The youngest give way, so the oldest always progresses."""
+        ready = [sequence for sequence in self.running if sequence.planned <= sequence.cached]
+        if self.cache_manager.grow(ready):
+            return ready
         ready = []
         for sequence in self.running:  # the list shrinks only from its end
             if sequence.in_flight:
                 continue
-            while not (fits := self.cache_manager.grow(sequence)):
+            while not (fits := self.cache_manager.grow([sequence])):
                 youngest = self.running[-1]
                 if youngest.in_flight:
                     break
-                self._preempt(self.running.pop())
+                self.cache_manager.release(self.running.pop())
+                self._requeue(youngest)
+                self.preemptions += 1
                 if youngest is sequence:
                     break
             if fits:
                 ready.append(sequence)
         return ready
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.cache_manager.release(sequence)
-        self._requeue(sequence)
-        self.preemptions += 1
-
     def _requeue(self, sequence: Sequence) -> None:
-        sequence.cached = sequence.planned = 0  # replaying its tokens rebuilds the cache
+        sequence.forget_cache()
         self.waiting.appendleft(sequence)
 
-    def _admit(self) -> tuple[Sequence, int] | None:
-        """Start the first waiting sequence, if it fits. Return it with the number of tokens that a fork supplies."""
-        while self.waiting and len(self.waiting[0].tokens) > self.limits.kv_tokens:  # after a restart with less room
-            self.stop(outgrown := self.waiting[0], keep_cache=False)
-            reason = f"The answer has outgrown the {self.limits.kv_tokens} tokens that the remaining nodes can hold."
-            outgrown.notify(Progress(error=UnavailableError(reason)))
-        if not self.waiting:
-            return None
-        sequence = self.waiting[0]
-        if not self.cache_manager.can_admit(len(sequence.tokens) + _HEADROOM * len(self.running)):
-            return None
-        donor, shared = None, 0
-        if self.limits.fork:
-            for other in self.cache_manager:
-                if (length := sequence.shared_prefix(other, min(sequence.reusable, other.cached))) > shared:
-                    donor, shared = other, length
-            if self._is_being_computed(sequence, shared + _WORTH_WAITING_FOR):
-                return None
-        self.cache_manager.admit(sequence, donor, shared)
-        self.running.append(self.waiting.popleft())
-        if sequence.reused is None:
-            sequence.reused = shared
-        return sequence, shared
+    def _admit(self, most: int) -> list[tuple[Sequence, int]]:
+        """Start waiting sequences, each with the number of tokens that a fork supplies, until one does not fit.
 
-    def _is_being_computed(self, sequence: Sequence, length: int) -> bool:
-        return length <= sequence.reusable and any(
-            length <= len(other.tokens) and sequence.shared_prefix(other, length) == length for other in self.running
+        One that waits for another's prefill keeps its place, and holds up nobody.
+        """
+        admitted: list[tuple[Sequence, int]] = []
+        place = 0
+        while place < len(self.waiting) and len(admitted) < most and len(self.running) < self.limits.max_sequences:
+            if len((sequence := self.waiting[place]).tokens) > (room := self.limits.kv_tokens):  # after a restart
+                self.stop(sequence, keep_cache=False)
+                reason = f"The answer has outgrown the {room} tokens that the remaining nodes can hold."
+                sequence.notify(Progress(error=UnavailableError(reason)))
+            elif (hit := self.cache_manager.look_up(sequence)) is None:
+                place += 1
+            elif (start := self.cache_manager.admit(sequence, hit, _HEADROOM * len(self.running))) is None:
+                break
+            else:
+                del self.waiting[place]
+                self.running.append(sequence)
+                admitted.append((sequence, start))
+                sequence.reused = start if sequence.reused is None else sequence.reused
+        return admitted
+
+    def _chunk_ahead(self, budget: int) -> list[tuple[Sequence, int, int]]:
+        """Send a prompt's next chunk before the last has come back, so that one prompt keeps every stage busy.
+
+        It travels alone: if the chunk before it fails, this one must too, and no other sequence should.
+        """
+        ahead = [(each, each.planned) for each in self.running if each.cached < each.planned < len(each.tokens)]
+        return _chunks(ahead[:1], 0, budget)
+
+    def _drafts(self, decoding: list[Sequence], chunks: list[tuple[Sequence, int, int]]) -> dict[Sequence, list[int]]:
+        """Draft for the decoding rows, in room that no running sequence is about to need."""
+        limits, manager, drafts = self.limits, self.cache_manager, {}
+        if self.speculation is None or limits.draft_cost is None or len(decoding) + len(chunks) > limits.draft_rows:
+            return {}
+        load = Load(len(decoding), len(decoding) + sum(length for _, _, length in chunks), limits.draft_cost)
+        spare = limits.kv_tokens - manager.usage.running_tokens - MAX_DRAFTS * (len(self.running) - 1)
+        room = min(spare, limits.prefill_chunk - load.positions)
+        for sequence in decoding if load.has_room_for_drafts else ():
+            steering, length = sequence.steering, len(sequence.tokens)
+            if (steering and not (steering.advances and limits.steered_drafts)) or length - 1 in sequence.snapshot_at:
+                continue
+            can_rewind = limits.cache.is_trimmable(length + MAX_DRAFTS)
+            own_load = load if can_rewind else replace(load, cost=load.cost * _COST_WITH_SNAPSHOTS)
+            sequence.drafter = sequence.drafter or Drafter(sequence.tokens, self.speculation)
+            draft = sequence.drafter.draft(own_load, min(room, sequence.max_length - length - 1))
+            if not (draft and manager.grow([sequence], len(draft))):
+                continue
+            if can_rewind or (sequence.cached and manager.save(sequence, sequence.cached, for_drafts=True)):
+                drafts[sequence], room = draft, room - len(draft)
+        return drafts
+
+    def _row(self, sequence: Sequence, start: int, length: int, draft: list[int] | None) -> Row:
+        end, drafts, restore, save = start + length, 0, None, None
+        if draft:
+            drafts, save = len(draft), sequence.restore
+        elif sequence.restore is not None:
+            restore = self.cache_manager.take_restore(sequence)
+        if start in sequence.snapshot_at:
+            save = self.cache_manager.save(sequence, start)
+        sequence.planned = sequence.reach = end + drafts
+        samples = end == len(sequence.tokens) and sequence.finish_reason is None
+        sampler = NumpySampler(sequence.settings, end, sequence.steering) if samples else None
+        targets: tuple[int, ...] = ()
+        if sequence.prompt_logprobs is not None and min(end, sequence.prompt_length - 1) > sequence.scored:
+            targets = tuple(sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)])
+        alternatives = (sequence.prompt_logprobs or 0) if targets else 0
+        return Row(
+            sequence.id,
+            start,
+            length + drafts,
+            sampler,
+            targets,
+            sequence.logprobs,
+            alternatives,
+            drafts,
+            restore,
+            save,
         )
 
     def _advance(self, sequence: Sequence, row: Row, output: RowOutput) -> None:
         sequence.cached = row.start + row.length - row.drafts
-        is_through = not sequence.uncached
+        is_through = sequence.cached == len(sequence.tokens)
         if row.targets:  # a replay may score some positions again
             output = replace(output, scores=output.scores[sequence.scored - row.start :])
             sequence.scored += len(output.scores)
+        if row.drafts:
+            self._settle_drafts(sequence, row, len(output.tokens) - 1)
         reason: FinishReason | None = None
         end_logprob = None
-        if row.drafts and sequence.drafter:
-            sequence.drafter.learn(row.drafts, accepted := len(output.tokens) - 1)
-            self.drafted, self.accepted = self.drafted + row.drafts, self.accepted + accepted
-            sequence.planned = sequence.cached = sequence.cached + accepted
         if not sequence.end_ids.isdisjoint(output.tokens):
             end = next(index for index, token in enumerate(output.tokens) if token in sequence.end_ids)
             reason, end_logprob = "stop", next(iter(output.logprobs[end:]), None)
@@ -252,7 +255,17 @@ class Scheduler:
         if reason:
             self._retire(sequence, keep_cache=True)
         if reason or output.tokens or output.scores:
-            sequence.notify(Progress(output, reason, end_logprob=end_logprob))
+            sequence.notify(Progress(output, reason, None, end_logprob))
+
+    def _settle_drafts(self, sequence: Sequence, row: Row, accepted: int) -> None:
+        if sequence.drafter is not None:
+            sequence.drafter.learn(row.drafts, accepted)
+        self.drafted, self.accepted = self.drafted + row.drafts, self.accepted + accepted
+        if row.save is not None and accepted < row.drafts:  # its next row goes back to that snapshot
+            sequence.planned = sequence.cached = row.start
+        else:
+            self.cache_manager.accept_drafts(sequence)
+            sequence.planned = sequence.cached = sequence.cached + accepted
 
     def _retire(self, sequence: Sequence, *, keep_cache: bool) -> None:
         # A row may still be in flight. Its release follows it down the pipeline, and forks take only `cached`.
@@ -272,12 +285,8 @@ def check_room(count: int, load: int, room: int) -> None:
         raise OverloadedError(f"The queue is full: {load} answers are running or waiting. Try again soon.")
 
 
-def _row(sequence: Sequence, start: int, length: int) -> Row:
-    end = start + length
-    samples = end == len(sequence.tokens) and sequence.finish_reason is None
-    steering = sequence.logits_state.steering if sequence.logits_state else None
-    sampler = NumpySampler(sequence.settings, end, steering) if samples else None
-    if sequence.prompt_logprobs is None or min(end, sequence.prompt_length - 1) <= sequence.scored:
-        return Row(sequence.id, start, length, sampler, logprobs=sequence.logprobs)
-    targets = tuple(sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)])
-    return Row(sequence.id, start, length, sampler, targets, sequence.logprobs, sequence.prompt_logprobs)
+def _chunks(prompts: list[tuple[Sequence, int]], newcomers: int, budget: int) -> list[tuple[Sequence, int, int]]:
+    """Return the start and the length of each prompt's row. A row ends where a snapshot is due."""
+    ends = [min((len(each.tokens), *(at for at in each.snapshot_at if at > start))) for each, start in prompts]
+    grants = prefill.share(budget, [end - start for end, (_, start) in zip(ends, prompts, strict=True)], newcomers)
+    return [(each, start, length) for (each, start), length in zip(prompts, grants, strict=True) if length]

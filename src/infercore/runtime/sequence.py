@@ -1,6 +1,7 @@
-"""One answer in the making. The head holds its tokens, and stages hold only caches of them."""
+"""One answer in the making. The head node holds its tokens, and stages hold only caches of them."""
 
 from collections.abc import Callable
+from collections.abc import Sequence as Listed
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
@@ -9,6 +10,8 @@ from infercore.runtime.speculation.policy import Drafter
 from infercore.sampling import Steering
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+_STRIDE = 64  # comparing slices runs at the speed of C
 
 
 class Steerer(Protocol):
@@ -44,8 +47,13 @@ class Sequence:
         tokens: The prompt, and then all that has been generated.
         max_length: The sequence ends when it has this many tokens.
         notify: Is told of each step's progress. It must not call the scheduler.
+        breakpoints: Ascending positions in the prompt at which later prompts are likely to differ from it.
         cached: Leading tokens that every stage is known to have cached.
         planned: Leading tokens that have been sent to the stages.
+        reach: The end of its last row, drafts and all. That is where the stages' windows and state are.
+        restore: The snapshot that its next row goes back to.
+        snapshot_at: The positions at which its rows save snapshots.
+        awaited: While it waits, another that is computing the same beginning, and how far that must get.
         scored: Leading positions whose next prompt token has been scored, or need not be.
         reused: Prompt tokens that came from another sequence's cache at first admission.
     """
@@ -60,10 +68,15 @@ class Sequence:
     prompt_logprobs: int | None = None
     scored: int = 0
     logits_state: Steerer | None = None
+    breakpoints: tuple[int, ...] = ()
 
     prompt_length: int = field(init=False)
     cached: int = field(init=False, default=0)
     planned: int = field(init=False, default=0)
+    reach: int = field(init=False, default=0)
+    restore: str | None = field(init=False, default=None)
+    snapshot_at: frozenset[int] = field(init=False, default=frozenset())
+    awaited: "tuple[Sequence, int] | None" = field(init=False, default=None)
     reused: int | None = field(init=False, default=None)
     drafter: Drafter | None = field(init=False, default=None)
     finished: bool = field(init=False, default=False)
@@ -88,6 +101,10 @@ class Sequence:
         return self.scored if unscored else len(self.tokens) - 1
 
     @property
+    def steering(self) -> Steering | None:
+        return None if self.logits_state is None else self.logits_state.steering
+
+    @property
     def finish_reason(self) -> FinishReason | None:
         """Why it can have no more tokens, if that is so."""
         if self.logits_state is not None and self.logits_state.is_complete:
@@ -105,14 +122,17 @@ class Sequence:
                 raise
         return self.finish_reason
 
-    def shared_prefix(self, other: "Sequence", limit: int) -> int:
-        """Count the leading tokens that both have, up to `limit`, which neither is shorter than."""
-        mine, theirs = self.tokens, other.tokens
-        for start in range(0, limit, _STRIDE):
-            end = min(start + _STRIDE, limit)
-            if mine[start:end] != theirs[start:end]:
-                return next(i for i in range(start, end) if mine[i] != theirs[i])
-        return limit
+    def forget_cache(self) -> None:
+        """The stages no longer hold any of it. Replaying its tokens rebuilds that."""
+        self.cached = self.planned = self.reach = 0
+        self.restore, self.snapshot_at = None, frozenset()
 
 
-_STRIDE = 32  # comparing slices runs at the speed of C
+def common_length(one: Listed[object], other: Listed[object]) -> int:
+    """Count the leading items that two sequences of the same type have in common."""
+    limit = min(len(one), len(other))
+    for start in range(0, limit, _STRIDE):
+        end = min(start + _STRIDE, limit)
+        if one[start:end] != other[start:end]:
+            return next(i for i in range(start, end) if one[i] != other[i])
+    return limit

@@ -97,5 +97,6 @@ def check_outputs(rows: Sequence[Row], outputs: Sequence[RowOutput], vocab_size:
         least = int(row.sampler is not None)
         if not least <= len(output.tokens) <= least + row.drafts or len(output.scores) != len(row.targets):
             raise EngineError("It did not return what a row asked for.")
-        if not all(0 <= token < vocab_size for token in output.tokens):
-            raise EngineError(f"It sampled {output.tokens}, outside a vocabulary of {vocab_size}.")
+        for token in output.tokens:
+            if not 0 <= token < vocab_size:
+                raise EngineError(f"It sampled {output.tokens}, outside a vocabulary of {vocab_size}.")

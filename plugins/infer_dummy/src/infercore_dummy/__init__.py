@@ -1,7 +1,7 @@
 """Deterministic models for testing the runtime: no randomness, no downloads, and no sleeps unless asked."""
 
 from infercore import ConfigError, EngineConfig, EngineSpec, InferenceEngine, hookimpl
-from infercore_dummy import counting, stateful
+from infercore_dummy import counting, recurrent, stateful
 from infercore_dummy.counting import DummyEngine
 from infercore_dummy.stateful import StatefulEngine
 
@@ -18,15 +18,19 @@ def infercore_engines() -> list[EngineSpec]:
             _create,
             summary="deterministic models for tests",
             priority=None,
-            options=stateful.OPTIONS,
-            models={"dummy": counting.MODEL, **stateful.MODELS},
+            options=(*stateful.OPTIONS, *recurrent.OPTIONS),
+            models={"dummy": counting.MODEL, **stateful.MODELS, **recurrent.MODELS},
             reads_checkpoints=False,
         )
     ]
 
 
 def _create(config: EngineConfig) -> InferenceEngine:
+    if config.model_id in recurrent.MODELS:
+        return recurrent.RecurrentEngine(config)
     if config.model_id in stateful.MODELS:
+        if "states" in config.options:
+            raise ConfigError("The engine option states is for dummy-recurrent.")
         return StatefulEngine(config)
     if config.options:
         raise ConfigError(f"The model dummy takes no options. {', '.join(config.options)} is for dummy-stateful.")

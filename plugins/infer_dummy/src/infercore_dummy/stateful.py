@@ -11,16 +11,16 @@ from typing import TypeVar
 import numpy as np
 
 from infercore import Batch, Capabilities, ConfigError, EngineConfig, EngineError, ModelInfo, Row, Shard, TunedEngine
-from infercore.contract import Array, Costs
+from infercore.contract import Array, CacheLayout, Costs
 
 _Number = TypeVar("_Number", int, float)
 
 END = 256  # the ids below it are bytes
 MODEL = ModelInfo(n_layers=8, context_length=32_768, vocab_size=END + 1, eos_token_ids=frozenset({END}))
 MODELS = {"dummy-stateful": MODEL, "dummy-deep": replace(MODEL, n_layers=32)}
-OPTIONS = ("delay", "kv_tokens", "prefill_chunk", "reply")
+OPTIONS = ("delay", "kv_tokens", "prefill_chunk", "reply", "shared_blocks", "spare_sequences")
 
-_MODULUS = 2**31 - 1
+MODULUS = 2**31 - 1
 _LETTERS = np.frombuffer(b" abcdefghijklmnopqrstuvwxyz", np.uint8).astype(np.int64)
 _UNLIKELY = -100.0
 _LAYER_BYTES, _LAYER_SECONDS = 2**20, 1e-5  # what a layer claims to take, so that a cluster can be planned
@@ -39,6 +39,10 @@ class StatefulEngine(TunedEngine):
         self._delay = self._option("delay", float, 0) or 0.0
         self._kv_tokens = self._option("kv_tokens", int, 2)
         self._prefill_chunk = self._option("prefill_chunk", int, 1) or 256
+        block, spare = self._option("shared_blocks", int, 1), self._option("spare_sequences", int, 0)
+        self._layout = CacheLayout(
+            block_size=block or 1, shares_blocks=bool(block), spare_sequences=256 if spare is None else spare
+        )
         reply = config.options.get("reply")
         self._script = None if reply is None else [*reply.encode(), END]
 
@@ -53,7 +57,12 @@ class StatefulEngine(TunedEngine):
 
     def prepare(self, shard: Shard) -> Capabilities:
         return Capabilities(
-            kv_tokens=self._kv_tokens, prefill_chunk=self._prefill_chunk, fork=True, rewind=True, draft_cost=0.1
+            kv_tokens=self._kv_tokens,
+            prefill_chunk=self._prefill_chunk,
+            fork=True,
+            rewind=True,
+            draft_cost=0.1,
+            cache=self._layout,
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
@@ -67,7 +76,7 @@ class StatefulEngine(TunedEngine):
             return hidden
         logits = np.full((len(states), MODEL.vocab_size), _UNLIKELY, np.float32)
         if self._script is None:
-            logits[:, _LETTERS] = (hidden * _LETTERS**3 % _MODULUS) * (4 / _MODULUS)
+            logits[:, _LETTERS] = (hidden * _LETTERS**3 % MODULUS) * (4 / MODULUS)
         else:
             for row, span in batch.spans():
                 if row.sampler is not None:
@@ -91,18 +100,26 @@ class StatefulEngine(TunedEngine):
         cache = self.caches.setdefault(row.sequence_id, [])
         del cache[row.start :]
         for value in inputs:
-            before = cache[-1] if cache else [0] * shard.get_layer_count()
+            before = self._earlier(row, cache, shard.get_layer_count())
             states = []
             state = value
             for layer, earlier in zip(shard.layers, before, strict=True):
-                state = pow(state + 48_271 * earlier + 7919 * (layer + 1), 5, _MODULUS)
+                state = pow(state + 48_271 * earlier + 7919 * (layer + 1), 5, MODULUS)
                 states.append(state)
             cache.append(states)
         return [states[-1] for states in cache[row.start :]]
 
+    def _earlier(self, row: Row, cache: list[list[int]], layers: int) -> list[int]:
+        """What each layer knows of the positions before the one that is being added to `cache`."""
+        return cache[-1] if cache else [0] * layers
+
     def _check_capacity(self) -> None:
         held = sum(map(len, self.caches.values()))
-        if len(self.caches) > self.config.max_sequences or held > (self._kv_tokens or held):
+        if self._layout.shares_blocks:  # a fork's positions are its source's own objects
+            held = len({id(position) for cache in self.caches.values() for position in cache})
+        if len(self.caches) > self.config.max_sequences + self._layout.spare_sequences or held > (
+            self._kv_tokens or held
+        ):
             raise EngineError(f"The cache overflowed, with {held} positions in {len(self.caches)} sequences.")
 
     def _option(self, name: str, parse: Callable[[str], _Number], least: int) -> _Number | None:

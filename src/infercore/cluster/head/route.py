@@ -17,7 +17,7 @@ from infercore.cluster.head.planner import Layout
 from infercore.cluster.head.remote import Remote
 from infercore.cluster.step import Step, Tally
 from infercore.contract import EngineError, RowOutput
-from infercore.runtime.scheduler import Plan
+from infercore.runtime.plan import Plan
 from infercore.runtime.stage import StageInfo, check_outputs
 
 # Pings show a dead process, but not an engine that hangs in a live one. That shows as a step which is overdue.

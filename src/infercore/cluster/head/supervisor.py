@@ -6,7 +6,6 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -28,7 +27,6 @@ logger = logging.getLogger(__name__)
 RESURVEY_S = 10
 
 _PEER_PATIENCE_S = 10
-_IDLE_CHECK_S = 0.2
 _EVENTS_KEPT = 20
 _GRACE_S = 2  # for nodes to come back, as when it was the head that slept
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.05, 2
@@ -114,12 +112,10 @@ class Supervisor:
         """Serve on `route` until it breaks or is bettered, and then put another in its place."""
         better = None
         try:
-            better = await tasks.first_of(
-                route.broken(), await_better(self._head, route.layout, partial(_idle, driver))
-            )
+            better = await tasks.first_of(route.broken(), await_better(self._head, route.layout, driver.rest))
         except NodeError as error:
             self._note("failure", f"The pipeline is broken, and answers are paused. {error}")
-        if better is not None and not driver.is_idle:  # a request came in the last moment
+        if better is not None and driver.load:  # a request came in the last moment
             return route
         self._route, paused_at = None, time.monotonic()
         driver.pause()
@@ -172,7 +168,7 @@ class Supervisor:
 
     def _live_tokens(self) -> tuple[int, int]:
         """What the paused answers may come to need, and what they need now."""
-        live = self._driver.scheduler.waiting if self._driver else ()
+        live = self._driver.waiting if self._driver else ()
         return max((each.max_length for each in live), default=0), max((len(each.tokens) for each in live), default=0)
 
     def _adopt(self, route: Route) -> Driver:
@@ -192,13 +188,3 @@ class Supervisor:
         self._route = route
         self._note("layout", f"Layers {route.layout}, with a context of {context}.")
         return driver
-
-
-async def _idle(driver: Driver) -> None:
-    """Meanwhile, new answers go to other replicas if they can."""
-    driver.wants_rest = True
-    try:
-        while not driver.is_idle:  # noqa: ASYNC110
-            await asyncio.sleep(_IDLE_CHECK_S)
-    finally:
-        driver.wants_rest = False

@@ -1,14 +1,15 @@
-"""A small model on the head that drafts for the served one."""
+"""A small model on the head node that drafts for the served one."""
 
 import asyncio
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from infercore.contract import Batch, EngineError, Fork, Row, RowOutput, UnavailableError
-from infercore.runtime.scheduler import Plan
+from infercore.runtime.plan import Plan
 from infercore.runtime.speculation.policy import Speculation
 from infercore.runtime.stage import Stage
 from infercore.sampling import NumpySampler
@@ -22,11 +23,12 @@ _USUAL_LAG = 2  # the last token, and the one before it if a whole draft was acc
 class DraftModel:
     """Its caches follow the plans' forks and releases. It draws with the served model's noise, so that they agree more.
 
-    Every draft is checked. So where this has no room, or fails, a plan goes on with the guesses that it had.
+    Every draft is checked. So where this has no room, or fails, a plan goes on with the drafts that it had.
     """
 
-    def __init__(self, stage: Stage, speculation: Speculation, vocab_size: int) -> None:
+    def __init__(self, stage: Stage, speculation: Speculation, vocab_size: int, max_sequences: int) -> None:
         self._stage, self.speculation, self._vocab_size = stage, speculation, vocab_size
+        self._max_sequences = max_sequences
         self._lengths: dict[str, int] = {}  # of each cache, as far as it may be right
         self._is_stale, self._failures = False, 0
         self._turn = asyncio.Lock()  # it is fair, which keeps the plans in order
@@ -59,18 +61,31 @@ class DraftModel:
             await self._stage.release(tuple(lengths))
             lengths.clear()
             self._is_stale = False
-        forks = []
+        forks, ending = [], [name for name in plan.releases if name in lengths]
         for fork in plan.forks if self._stage.capabilities.fork else ():
             if length := min(fork.length, lengths.get(fork.source, 0)):
                 forks.append(Fork(fork.source, fork.target, length))
                 lengths[fork.target] = length
-        if (releases := tuple(name for name in plan.releases if name in lengths)) or forks:
+        for row in plan.rows:
+            if row.sequence_id in lengths:  # past its start are rejected drafts. It is now the most recently used.
+                lengths[row.sequence_id] = min(lengths.pop(row.sequence_id), row.start)
+        if (releases := (*ending, *self._evicted(plan, ending))) or forks:
             await self._step((), [], tuple(forks), releases)
             for name in releases:
                 lengths.pop(name, None)
-        for row in plan.rows:
-            if row.sequence_id in lengths:
-                lengths[row.sequence_id] = min(lengths[row.sequence_id], row.start)  # past there are rejected drafts
+
+    def _evicted(self, plan: Plan, ending: list[str]) -> list[str]:
+        """The served model may keep many more finished sequences than this one has room for."""
+        needs = {row.sequence_id: row.start + row.length for row in plan.rows}
+        others = {name: length for name, length in self._lengths.items() if name not in needs and name not in ending}
+        spare = (self._stage.capabilities.kv_tokens or sys.maxsize) - sum(needs.values()) - sum(others.values())
+        evicted: list[str] = []
+        for name, length in others.items():
+            if spare >= 0 and len(needs) + len(others) - len(evicted) <= self._max_sequences:
+                break
+            evicted.append(name)
+            spare += length
+        return evicted
 
     async def _drafted(self, plan: Plan) -> Plan:
         tokens, offset = list(plan.tokens), 0
@@ -78,7 +93,9 @@ class DraftModel:
         for sequence, row in zip(plan.sequences, plan.rows, strict=True):
             end, offset = row.start + row.length - row.drafts, offset + row.length
             wants_drafts = row.sequence_id in plan.to_draft
-            may_want = sequence.logits_state is None and sequence.max_length > len(sequence.tokens) + 1
+            may_want = (not sequence.steering or sequence.steering.advances) and sequence.max_length > len(
+                sequence.tokens
+            ) + 1
             if (wants_drafts or (may_want and end - row.start > 1)) and self._has_room(row):
                 await self._read(row.sequence_id, sequence.tokens, end - _USUAL_LAG * wants_drafts)
                 if wants_drafts:

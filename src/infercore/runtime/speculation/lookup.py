@@ -1,4 +1,4 @@
-"""Guesses that a text goes on as it did the last time that it ended this way."""
+"""Prompt lookup: drafts that a text goes on as it did the last time that it ended this way."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _PACES = (0.1, 0.1, 0.1, 0.1, 0.04)
 
 
 class Lookup:
-    """Follows a list that grows, at a constant cost a token. It learns from every guess, sent or not."""
+    """Follows a list that grows, at a constant cost a token. It learns from every draft, sent or not."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
@@ -22,18 +22,18 @@ class Lookup:
             self._after[tokens[place - 2], tokens[place - 1]].append(place)
         self._rates = list(_FIRST_RATES)
         self._seen = len(tokens)
-        self._place = self._length = 0  # of the guess, and of the match before it
+        self._place = self._length = 0  # of the draft, and of the match before it
         self._search()
 
     def chances(self) -> Iterator[float]:
-        """Yield, for one guessed token after another, the chance that it is right if those before it are."""
+        """Yield, for one drafted token after another, the chance that it is right if those before it are."""
         self._catch_up()
         length = self._length
         while length:
             yield self._rates[_KIND[length]]
             length = min(length + 1, _LONGEST)
 
-    def guess(self, count: int) -> list[int]:
+    def draft(self, count: int) -> list[int]:
         """Return that many of the tokens that `chances` was about."""
         run = self._tokens[self._place : self._place + count]
         return (run * count)[:count]  # a run that reaches the end is a loop

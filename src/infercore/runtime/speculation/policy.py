@@ -27,6 +27,11 @@ class Load:
     positions: int
     cost: float
 
+    @property
+    def has_room_for_drafts(self) -> bool:
+        """Whether a draft that is certain would pay. In a full batch none does, and looking for one takes time."""
+        return self.rows > 0 and best_length([1], self, 1)[0] > 0
+
 
 class Drafter:
     """Chooses one sequence's drafts.
@@ -48,8 +53,8 @@ class Drafter:
             places, model_speed = best_length(repeat(self._model_rate), load, most, self._speculation.model_cost)
             if model_speed > speed:
                 self.asks_model = True
-                return [*self._lookup.guess(min(count, places)), *[0] * places][:places]
-        return self._lookup.guess(count)
+                return [*self._lookup.draft(min(count, places)), *[0] * places][:places]
+        return self._lookup.draft(count)
 
     def learn(self, drafted: int, accepted: int) -> None:
         for is_right in [True] * accepted + [False] * (accepted < drafted) if self.asks_model else ():
