@@ -1,7 +1,6 @@
 """Does all that a request needs before it is queued, and so all that can refuse it."""
 
 import asyncio
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -13,8 +12,8 @@ from infercore.frontend.constraints.grammar import Grammar, write_grammar
 from infercore.frontend.constraints.lexicon import Lexicon
 from infercore.frontend.logits_state import LogitsRules, LogitsState, steering_controls
 from infercore.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder, check_length
+from infercore.plugins import Registry
 from infercore.runtime.delegation import check_honoured
-from infercore.sampling import LogitProcessor
 from infercore.sampling.defaults import resolve
 
 if TYPE_CHECKING:
@@ -36,11 +35,9 @@ class Request:
 class InputProcessor:
     """What takes long to make, such as the vocabulary as llguidance needs it, is made when a request first needs it."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, defaults: SamplingParams, processors: Mapping[str, LogitProcessor]
-    ) -> None:
-        self.encoder = PromptEncoder(tokenizer)
-        self._tokenizer, self._defaults, self._processors = tokenizer, defaults, processors
+    def __init__(self, tokenizer: Tokenizer, defaults: SamplingParams, registry: Registry) -> None:
+        self.encoder = PromptEncoder(tokenizer, [*registry.tool_formats.values()])
+        self._tokenizer, self._defaults, self._processors = tokenizer, defaults, registry.logit_processors
         self._lexicon: Lexicon | None = None
         self._compiler: GrammarCompiler | None = None
         self._making = asyncio.Lock()

@@ -11,6 +11,7 @@ from infercore.frontend.chat.conventions import Conventions, find_conventions
 from infercore.frontend.chat.messages import checked_messages
 from infercore.frontend.chat.renderer import Passage, offered_tools, opens_reasoning, passage_heading, write_chat
 from infercore.frontend.infill import find_infill
+from infercore.plugins import ToolFormat
 from infercore.runtime.sequence import common_length
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
@@ -53,8 +54,8 @@ class EncodedPrompt:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, tool_formats: Sequence[ToolFormat]) -> None:
+        self._tokenizer, self._formats = tokenizer, tool_formats
         self._conventions: Conventions | None = None
 
     async def encode(
@@ -81,7 +82,7 @@ class PromptEncoder:
     ) -> EncodedPrompt:
         if params.suffix is not None:
             raise RequestError("suffix needs a plain prompt, not a chat.", "suffix")
-        self._conventions = conventions = self._conventions or await find_conventions(self._tokenizer)
+        self._conventions = conventions = self._conventions or await find_conventions(self._tokenizer, self._formats)
         passages: list[Passage] = []
         for each in params.documents[:count]:
             text = await self._tokenizer.decode(each) if isinstance(each, tuple) else each

@@ -65,7 +65,7 @@ async def load_cluster(
         model=placement.model,
         max_context=placement.model_config.max_context,
         tokenizer=tokenizer,
-        input_processor=InputProcessor(tokenizer, defaults, placement.registry.logit_processors),
+        input_processor=InputProcessor(tokenizer, defaults, placement.registry),
         fleet=await replicas.start(supervisors),
     )
 

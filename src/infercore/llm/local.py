@@ -54,7 +54,7 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
         model=placement.model,
         max_context=model_config.max_context,
         tokenizer=tokenizer,
-        input_processor=InputProcessor(tokenizer, defaults, placement.registry.logit_processors),
+        input_processor=InputProcessor(tokenizer, defaults, placement.registry),
         fleet=fleet,
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infercore.contract import Message, RequestError, Tokenizer
-from infercore.frontend.chat.formats import END_THINK, FORMATS, SMOLLM2, THINK
+from infercore.frontend.chat.formats import END_THINK, SMOLLM2, THINK
 from infercore.frontend.pieces import is_special, token_of
 from infercore.plugins import ToolFormat
 
@@ -42,7 +42,7 @@ class Conventions:
     special: Mapping[str, int]
 
 
-async def find_conventions(tokenizer: Tokenizer, formats: Iterable[ToolFormat] = FORMATS) -> Conventions:
+async def find_conventions(tokenizer: Tokenizer, formats: Iterable[ToolFormat]) -> Conventions:
     """The model's tool-call format is the first of `formats` whose sign shows in what its template renders."""
 
     def rendered(messages: Sequence[Message], **variables: Any) -> str:
