@@ -37,6 +37,7 @@ class FreeEngine(InferenceEngine):
         return Capabilities(prefill_chunk=2048, fork=True, rewind=True, reads_checkpoint=True)
 
     async def step(self, batch: Batch) -> StepResult:
+        await asyncio.sleep(0.001)  # as with a device, the event loop is free during a step
         script, size, nothing = self._script, len(self._script), RowOutput()
         outputs = [
             script[(row.sampler.settings.seed * _SPACING + row.start) % size] if row.sampler else nothing

@@ -1,6 +1,6 @@
 """Turns tokens into text as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from infercore.contract import Tokenizer
 
@@ -13,7 +13,8 @@ class Detokenizer:
     """Gives each character once, when it is whole. One that the answer never finishes is left out.
 
     A token's text can depend on what precedes it (a leading space, say). So each token is decoded in
-    a window that begins with the last tokens whose text was given out.
+    a window that begins with the last tokens whose text was given out. Most tokens need no window: a tokenizer
+    that has `plain_texts` knows what they add to any text that ends in a whole character.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -21,6 +22,9 @@ class Detokenizer:
         self._window: list[int] = []
         self._settled = 0  # tokens at the start of the window that are only context
         self._given = 0  # characters of the window's text that are not new
+        self._plain: Mapping[int, str] | None = getattr(tokenizer, "plain_texts", None)
+        self._is_whole = False  # the window has text, which is all given out
+        self._latest: int | None = None  # a plain token that has yet to replace the window
 
     async def follow(self, prompt: Sequence[int]) -> None:
         """Decode what comes next as a continuation of `prompt`."""
@@ -29,17 +33,33 @@ class Detokenizer:
             text = await self._tokenizer.decode(self._window)
             if text and _UNFINISHED not in text:
                 self._settled = len(self._window)
+                self._is_whole = self._plain is not None
                 break
         self._given = len(text.rstrip(_UNFINISHED))
 
+    def push_plain(self, token: int) -> str:
+        """Do as `push` does if that needs no decoding. Otherwise do nothing, and return an empty string."""
+        if self._is_whole and (text := self._plain[token]):  # type: ignore[index]
+            self._latest = token
+            return text
+        return ""
+
     async def push(self, token: int) -> str:
         """Return the text that `token` completes, which may be empty."""
+        if new := self.push_plain(token):
+            return new
+        if self._latest is not None:
+            await self._settle([self._latest])
         self._window.append(token)
         text = await self._tokenizer.decode(self._window)
         new = text.rstrip(_UNFINISHED)[self._given :]
         self._given += len(new)
+        self._is_whole = False
         if new and not text.endswith(_UNFINISHED):
-            del self._window[: self._settled]
-            self._settled = len(self._window)
-            self._given = len(await self._tokenizer.decode(self._window))
+            await self._settle(self._window[self._settled :])
+            self._is_whole = self._plain is not None
         return new
+
+    async def _settle(self, window: list[int]) -> None:
+        self._window, self._settled, self._latest = window, len(window), None
+        self._given = len(await self._tokenizer.decode(window))

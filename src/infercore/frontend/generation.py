@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -15,6 +16,28 @@ from infercore.runtime.fleet import Fleet
 from infercore.runtime.sequence import Progress, Sequence
 
 MAX_LOGPROBS_IN_ALL = 1_000_000
+_NOTHING = Progress()
+
+
+class _Inbox:
+    """Each answer's progress with its time of arrival, for one reader. It costs a fraction of an `asyncio.Queue`.
+
+    It is unbounded, but a sequence puts in no more than a context of tokens, however slow its reader is.
+    """
+
+    def __init__(self) -> None:
+        self.items: deque[tuple[int, Progress, float]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, index: int, progress: Progress) -> None:
+        self.items.append((index, progress, time.perf_counter()))
+        if (waiter := self._waiter) is not None and not waiter.done():
+            waiter.set_result(None)
+
+    def arrival(self) -> "asyncio.Future[None]":
+        self._waiter = waiter = self._loop.create_future()
+        return waiter
 
 
 class Generation:
@@ -31,8 +54,7 @@ class Generation:
         self.prompts = [request.prompt.own_tokens for request in requests]
         self.documents_used = [request.prompt.documents_used for request in requests]
         self._fleet, self._meter = fleet, meter
-        # Unbounded, but a sequence puts in no more than a context of tokens, however slow its reader is.
-        self._inbox: asyncio.Queue[tuple[int, Progress, float] | None] = asyncio.Queue()
+        self._inbox = _Inbox()
         self._answers: list[OutputProcessor] = []
         self._sequences: list[Sequence] = []
         self._spans: list[range] = []  # each prompt's answers
@@ -46,7 +68,7 @@ class Generation:
                     tokens=list(request.prompt.tokens),
                     max_length=request.max_length,
                     settings=settings,
-                    notify=partial(_deliver, self._inbox, index),
+                    notify=partial(self._inbox.put, index),
                     end_ids=request.end_ids,
                     logprobs=request.params.logprobs,
                     prompt_logprobs=request.params.prompt_logprobs,
@@ -71,16 +93,24 @@ class Generation:
         return self
 
     async def __anext__(self) -> Delta:
-        while self._unfinished and (item := await self._inbox.get()) is not None:
-            index, progress, when = item
+        inbox = self._inbox
+        while self._unfinished:
+            if not inbox.items:
+                await inbox.arrival()
+            index, progress, when = inbox.items.popleft()
             if (answer := self._answers[index]).is_done:  # tokens that were sampled past a stop string
                 continue
+            if (delta := answer.read_plain(progress)) is not None and delta.finish_reason is None:
+                self._meter.generated_tokens += 1
+                self._meter.between_tokens.add(when - self._times[index])
+                self._times[index] = when
+                return delta
             if progress.error is not None:
                 self._end("error")
                 raise progress.error
             answer.scores += progress.output.scores
             if progress.output.tokens or progress.finish_reason:
-                delta = await answer.read(progress)
+                delta = delta or await answer.read(progress)
                 self._count(delta, when)
                 if delta.finish_reason:
                     self._fleet.stop(self._sequences[index], keep_cache=True)
@@ -117,7 +147,7 @@ class Generation:
     def _end(self, reason: str) -> None:
         self._meter.endings[reason] += self._unfinished
         self._unfinished = 0
-        self._inbox.put_nowait(None)
+        self._inbox.put(0, _NOTHING)  # which wakes the reader
         for sequence in self._sequences:
             self._fleet.stop(sequence, keep_cache=False)
 
@@ -159,10 +189,6 @@ def _check_logprob_count(sequences: list[Sequence]) -> None:
             "Lower max_tokens, n or the number of alternatives.",
             "logprobs",
         )
-
-
-def _deliver(inbox: "asyncio.Queue[tuple[int, Progress, float] | None]", index: int, progress: Progress) -> None:
-    inbox.put_nowait((index, progress, time.perf_counter()))
 
 
 def _join(deltas: list[Delta]) -> Choice:

@@ -23,17 +23,39 @@ class OutputProcessor:
         self.length = 0
         self.is_done = False
         self._index, self._request = index, request
-        self._decoder, self._stops = Detokenizer(tokenizer), StopFilter(stop_strings(request.params))
+        stops = stop_strings(request.params)
+        self._decoder, self._stops = Detokenizer(tokenizer), StopFilter(stops)
         self._reader = _reader(request)
+        self._is_filtered = bool(stops or self._reader)
+        self._usual = vars(Delta(index, "", documents_used=request.prompt.documents_used))
         chat, has_tools = request.prompt.chat, bool(offered_tools(request.params))
         markers = chat.special.items() if chat else ()
         self._markers = {
             token: text for text, token in markers if chat and (has_tools or text not in chat.format.markers)
         }
 
+    def read_plain(self, progress: Progress) -> Delta | None:
+        """Do as `read` does for the usual step: one plain token in mid-answer. For any other, do nothing."""
+        output = progress.output
+        if len(tokens := output.tokens) != 1 or progress.finish_reason or not self.length or tokens[0] in self._markers:
+            return None
+        if not (text := self._decoder.push_plain(tokens[0])):
+            return None
+        self.length += 1
+        fields = self._usual.copy()
+        if self._is_filtered:
+            self._take(text, reading := Reading(), is_last=False)
+            if reading.calls or self._is_over:
+                return self._delta(progress, reading, 1)
+            text, fields["reasoning_content"] = reading.content, reading.reasoning
+        fields["text"], fields["tokens"], fields["logprobs"] = text, tokens, output.logprobs
+        delta = object.__new__(Delta)  # a frozen dataclass's own __init__ would cost more than all the rest
+        object.__setattr__(delta, "__dict__", fields)
+        return delta
+
     async def read(self, progress: Progress) -> Delta:
         output, prompt, params = progress.output, self._request.prompt, self._request.params
-        if (is_first := self.length == 0) and (prompt.chat is None or params.continue_final_message):
+        if self.length == 0 and (prompt.chat is None or params.continue_final_message):
             await self._decoder.follow(prompt.tokens)
         reading, before = Reading(), self.length
         for token in output.tokens:
@@ -41,7 +63,10 @@ class OutputProcessor:
             self._take(self._markers.get(token) or await self._decoder.push(token), reading, is_last=False)
             if self._is_over:
                 break
-        count = self.length - before
+        return self._delta(progress, reading, self.length - before)
+
+    def _delta(self, progress: Progress, reading: Reading, count: int) -> Delta:
+        output, is_first = progress.output, self.length == count
         reason: FinishReason | None = "stop" if self._is_over else progress.finish_reason
         if reason and not self._is_over:
             self._take("", reading, is_last=True)
@@ -61,7 +86,7 @@ class OutputProcessor:
             tool_calls=tuple(reading.calls),
             stop_string=self._stops.matched,
             end_logprob=None if self._is_over else progress.end_logprob,
-            documents_used=prompt.documents_used,
+            documents_used=self._request.prompt.documents_used,
         )
 
     @property

@@ -17,6 +17,9 @@ logger = logging.getLogger(__name__)
 GENERATION = "infercore.generation"
 """The key in a request's scope under which a reply leaves its `outcome` and its counts of tokens."""
 
+SERVER_SEND = "infercore.send"
+"""The key of the HTTP server's own `send`, before any middleware has wrapped it."""
+
 _HEADER = "x-request-id"
 _ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _HUNG_UP = 499  # as nginx has it
@@ -44,6 +47,7 @@ class AccessLog:
                 message["headers"] = [*message.get("headers", ()), (_HEADER.encode(), request_id.encode())]
             await send(message)
 
+        scope[SERVER_SEND] = send
         try:
             return await self._app(scope, receive, stamp)
         finally:

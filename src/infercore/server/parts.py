@@ -34,8 +34,13 @@ class Blocks:
     async def __aiter__(self) -> AsyncIterator[tuple[Literal["open", "add", "close"], Block, str]]:
         current: Block | None = None
         async for self.last in self._generation:  # noqa: B020
-            if self.last.reasoning_content:
+            last = self.last
+            if last.reasoning_content:
                 self.reasoning_tokens = self._generation.usage.completion_tokens
+            elif current is not None and current.kind == "text" and last.text and not last.tool_calls:
+                current.text += last.text
+                yield "add", current, last.text
+                continue
             pieces = [Block(0, "reasoning", None, self.last.reasoning_content), Block(0, "text", None, self.last.text)]
             for piece in (*pieces, *(Block(0, "call", call, call.arguments) for call in self.last.tool_calls)):
                 if not piece.text:

@@ -3,10 +3,12 @@
 import asyncio
 import json
 import logging
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from json.encoder import encode_basestring_ascii
 from typing import Any, TypeAlias
 
 from starlette.responses import Response
@@ -15,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from infercore.contract import InfercoreError
 from infercore.frontend import Generation
 from infercore.server.access_log import GENERATION
+from infercore.server.chunks import chunk_writer
 from infercore.server.errors import describe, json_response
 
 logger = logging.getLogger(__name__)
@@ -23,6 +26,19 @@ KEEP_ALIVE_S = 2
 
 _Event: TypeAlias = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_HOLE = uuid.uuid4().hex
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class EventTemplate:
+    """Server-sent events that differ only in one string. The rest is encoded once, not for each token."""
+
+    def __init__(self, event_with: Callable[[str], _Event]) -> None:
+        self._before, _, self._after = _framed(event_with(_HOLE), is_named=False).partition(f'"{_HOLE}"')
+
+    def fill(self, text: str) -> str:
+        """Return the event for a `Reply` to send as it is."""
+        return f"{self._before}{encode_basestring_ascii(text)}{self._after}"
 
 
 class Reply(Response):
@@ -31,7 +47,7 @@ class Reply(Response):
     def __init__(
         self,
         generation: Generation,
-        content: AsyncIterator[_Event] | Callable[[], Awaitable[object]],
+        content: AsyncIterator[_Event | str] | Callable[[], Awaitable[object]],
         failure: Callable[[Exception], _Event] | None = None,
     ) -> None:
         """`content` yields server-sent events, or returns the whole body.
@@ -43,7 +59,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if isinstance(self._content, AsyncIterator):
-            respond = partial(_send_events, self._content, self._failure, send)
+            respond = partial(_send_events, self._content, self._failure, scope, send)
         else:
             respond = partial(_send_whole, self._content, scope, receive, send)
         responding, hang_up = asyncio.create_task(respond()), asyncio.create_task(_disconnection(receive))
@@ -67,15 +83,15 @@ async def _send_whole(content: Callable[[], Awaitable[object]], scope: Scope, re
     return "done"
 
 
-async def _send_events(events: AsyncIterator[_Event], failure: Callable[[Exception], _Event] | None, send: Send) -> str:
-    is_quiet = True
+def _framed(event: _Event, is_named: bool) -> str:
+    name = f"event: {event['type']}\n" if is_named else ""
+    return f"{name}data: {_encode(event)}\n\n"
 
-    async def emit(event: _Event) -> None:
-        nonlocal is_quiet
-        is_quiet = False
-        name = f"event: {event['type']}\n" if failure else ""
-        body = f"{name}data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+
+async def _send_events(
+    events: AsyncIterator[_Event | str], failure: Callable[[Exception], _Event] | None, scope: Scope, send: Send
+) -> str:
+    is_quiet, is_named = True, failure is not None
 
     async def keep_alive() -> None:
         """Clients and proxies hang up on silence, as in a queue or while a cluster recovers. They skip a comment."""
@@ -88,14 +104,19 @@ async def _send_events(events: AsyncIterator[_Event], failure: Callable[[Excepti
 
     headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
+    write = chunk_writer(scope)
     outcome, keeping = "done", asyncio.create_task(keep_alive())
     try:
         async for event in events:
-            await emit(event)
+            is_quiet = False
+            body = (event if isinstance(event, str) else _framed(event, is_named)).encode()
+            if not write(body):
+                await send({"type": "http.response.body", "body": body, "more_body": True})
     except Exception as error:  # the status has been sent, so the error must travel as an event
         if not isinstance(error, InfercoreError):
             logger.exception("A stream failed.")
-        await emit(failure(error) if failure else describe(error)[1])
+        body = _framed(failure(error) if failure else describe(error)[1], is_named).encode()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
         outcome = "failed"
     finally:
         keeping.cancel()

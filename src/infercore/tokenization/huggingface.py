@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from infercore.contract import Message
+from infercore.tokenization.plain_texts import PlainTexts
 from infercore.tokenization.template import ChatTemplate
 
 # Longer text is encoded on a thread, so that it does not hold up other requests' streams.
@@ -42,6 +43,10 @@ class HuggingFaceTokenizer:
         self.eos_token_ids = frozenset(i for i in (*eos_token_ids, ids.get("eos_token")) if i is not None)
         known = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)
         self.vocab_size: int = min(known, embeddings)  # a fine-tune may add a token that the model has no row for
+
+    @cached_property
+    def plain_texts(self) -> PlainTexts:
+        return PlainTexts(self._tokenizer)
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:

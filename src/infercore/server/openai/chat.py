@@ -1,7 +1,7 @@
 """`POST /v1/chat/completions`."""
 
-from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import cache
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
@@ -11,8 +11,8 @@ from infercore.frontend import Generation
 from infercore.frontend.chat.messages import MAX_MESSAGES
 from infercore.frontend.pieces import paced
 from infercore.server.bodies import Count, Object, Text
-from infercore.server.openai.envelope import Alternatives, GenerationRequest, reply, sketch, token_text
-from infercore.server.replies import Reply, finite
+from infercore.server.openai.envelope import Alternatives, Envelope, GenerationRequest, sketch, token_text
+from infercore.server.replies import EventTemplate, Reply, finite
 from infercore.server.routes import Operation, Service
 
 
@@ -51,27 +51,42 @@ async def _chat(service: Service, body: ChatRequest) -> Reply:
     model, (messages, params) = service.name(body.model), body.translate({})
     tokenizer = service.llm.tokenizer if body.logprobs else None
     generation = await service.llm.submit([messages], params)
-    choices = (_streamed if body.stream else _whole)(generation, tokenizer)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return reply(body, generation, choices, model=model, id_prefix="chatcmpl", kind=kind)
+    envelope = Envelope(body, generation, model=model, id_prefix="chatcmpl", kind=kind)
+    if body.stream:
+        return Reply(generation, _streamed(generation, tokenizer, envelope))
+    return Reply(generation, envelope.whole(_whole(generation, tokenizer)))
 
 
-async def _streamed(generation: Generation, tokenizer: Tokenizer | None) -> AsyncIterator[dict[str, Any]]:
-    calls: Counter[int] = Counter()  # it has each answer that has begun
+async def _streamed(
+    generation: Generation, tokenizer: Tokenizer | None, envelope: Envelope
+) -> AsyncIterator[dict[str, Any] | str]:
+    def choice(index: int, delta: dict[str, Any], **changes: object) -> dict[str, Any]:
+        return {"index": index, "logprobs": None, "finish_reason": None, "delta": delta, **changes}
+
+    @cache
+    def template(index: int, key: str) -> EventTemplate:
+        return envelope.template(lambda text: choice(index, {key: text}))
+
+    calls: dict[int, int] = {}  # it has each answer that has begun
     async for delta in generation:
-        choice = {"index": delta.index, "logprobs": None, "finish_reason": None}
-        if delta.index not in calls:
-            calls[delta.index] = 0
-            yield {**choice, "delta": {"role": "assistant", "content": ""}}
+        if (index := delta.index) not in calls:
+            calls[index] = 0
+            yield envelope.chunk(choice(index, {"role": "assistant", "content": ""}))
         if delta.reasoning_content:
-            yield {**choice, "delta": {"reasoning_content": delta.reasoning_content}}
-        if delta.text or delta.logprobs:
-            yield {**choice, "delta": {"content": delta.text}, "logprobs": await _logprobs(delta.logprobs, tokenizer)}
+            yield template(index, "reasoning_content").fill(delta.reasoning_content)
+        if tokenizer is not None and (delta.text or delta.logprobs):
+            logprobs = await _logprobs(delta.logprobs, tokenizer)
+            yield envelope.chunk(choice(index, {"content": delta.text}, logprobs=logprobs))
+        elif delta.text:
+            yield template(index, "content").fill(delta.text)
         for call in delta.tool_calls:
-            yield {**choice, "delta": {"tool_calls": [{"index": calls[delta.index], **call.to_dict()}]}}
-            calls[delta.index] += 1
+            yield envelope.chunk(choice(index, {"tool_calls": [{"index": calls[index], **call.to_dict()}]}))
+            calls[index] += 1
         if delta.finish_reason:
-            yield {**choice, "delta": {}, "finish_reason": delta.finish_reason}
+            yield envelope.chunk(choice(index, {}, finish_reason=delta.finish_reason))
+    for chunk in envelope.last_chunks():
+        yield chunk
 
 
 async def _whole(generation: Generation, tokenizer: Tokenizer | None) -> AsyncIterator[dict[str, Any]]:

@@ -10,8 +10,8 @@ from infercore.contract import RequestError, SamplingParams, Tokenizer, TokenLog
 from infercore.contract.params import MAX_CHOICES
 from infercore.frontend import Choice, Delta, Generation
 from infercore.frontend.pieces import is_special, paced
-from infercore.server.openai.envelope import Alternatives, GenerationRequest, reply, sketch, token_text
-from infercore.server.replies import Reply, finite
+from infercore.server.openai.envelope import Alternatives, Envelope, GenerationRequest, sketch, token_text
+from infercore.server.replies import EventTemplate, Reply, finite
 from infercore.server.routes import Operation, Service
 
 
@@ -37,8 +37,10 @@ async def complete(service: Service, body: CompletionRequest) -> Reply:
         _ChoiceWriter(body, tokenizer, index, prompts[index // params.n], generation.prompts[index // params.n])
         for index in range(answers)
     ]
-    choices = (_streamed if body.stream else _whole)(generation, writers)
-    return reply(body, generation, choices, model=model, id_prefix="cmpl", kind="text_completion")
+    envelope = Envelope(body, generation, model=model, id_prefix="cmpl", kind="text_completion")
+    if body.stream:
+        return Reply(generation, _streamed(generation, writers, envelope))
+    return Reply(generation, envelope.whole(_whole(generation, writers)))
 
 
 def _prompts(prompt: object) -> list[Any]:
@@ -73,7 +75,10 @@ class _ChoiceWriter:
                 text = prompt + text
                 scored = [(self.prompt_tokens[0], None), *((each.token, each) for each in prompt_logprobs), *scored]
         logprobs = None if self.body.logprobs is None else await self._logprobs(scored, self.offset)
-        return {"index": self.index, "text": text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        return self.choice(text, logprobs, piece.finish_reason)
+
+    def choice(self, text: str, logprobs: object = None, finish_reason: str | None = None) -> dict[str, Any]:
+        return {"index": self.index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
     async def _logprobs(self, scored: list[tuple[int, TokenLogprob | None]], offset: int) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -96,11 +101,23 @@ class _ChoiceWriter:
         return is_spelt or not await is_special(self.tokenizer, token)
 
 
-async def _streamed(generation: Generation, writers: list[_ChoiceWriter]) -> AsyncIterator[dict[str, Any]]:
+async def _streamed(
+    generation: Generation, writers: list[_ChoiceWriter], envelope: Envelope
+) -> AsyncIterator[dict[str, Any] | str]:
+    templates: dict[int, EventTemplate] = {}  # of the answers that have begun, and have no log-probabilities
     async for delta in generation:
-        choice = await writers[delta.index].write(delta, delta.prompt_logprobs)
+        if delta.finish_reason is None and (template := templates.get(delta.index)):
+            if delta.text:
+                yield template.fill(delta.text)
+            continue
+        writer = writers[delta.index]
+        choice = await writer.write(delta, delta.prompt_logprobs)
         if choice["text"] or choice["logprobs"] or choice["finish_reason"]:
-            yield choice
+            yield envelope.chunk(choice)
+        if writer.body.logprobs is None and delta.finish_reason is None:
+            templates[delta.index] = envelope.template(writer.choice)
+    for chunk in envelope.last_chunks():
+        yield chunk
 
 
 async def _whole(generation: Generation, writers: list[_ChoiceWriter]) -> AsyncIterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 from pydantic import Field
@@ -10,7 +10,7 @@ from pydantic import Field
 from infercore.contract.params import MAX_LOGPROBS
 from infercore.frontend import Generation
 from infercore.server.bodies import Body, Object
-from infercore.server.replies import Reply
+from infercore.server.replies import EventTemplate
 
 Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
@@ -39,30 +39,35 @@ class GenerationRequest(Body):
     stream_options: StreamOptions = StreamOptions()
 
 
-def reply(
-    body: GenerationRequest,
-    generation: Generation,
-    choices: AsyncIterator[dict[str, Any]],
-    *,
-    model: str,
-    id_prefix: str,
-    kind: str,
-) -> Reply:
-    """Send each of `choices` as a chunk if the request streams, and otherwise all of them in one body."""
-    head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
-    head |= body.documents_used(generation)
+class Envelope:
+    """What surrounds the choices: in each chunk of a stream, or once in a whole body."""
 
-    async def chunks() -> AsyncIterator[dict[str, Any]]:
-        no_usage_yet = {"usage": None} if body.stream_options.include_usage else {}
-        async for choice in choices:
-            yield {**head, "choices": [choice], **no_usage_yet}
-        if body.stream_options.include_usage:
-            yield {**head, "choices": [], "usage": _usage(generation)}
+    def __init__(
+        self, body: GenerationRequest, generation: Generation, *, model: str, id_prefix: str, kind: str
+    ) -> None:
+        self._generation = generation
+        head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+        self._head = head | body.documents_used(generation)
+        self._no_usage_yet = {"usage": None} if body.stream_options.include_usage else {}
 
-    async def whole() -> object:
-        return {**head, "choices": [choice async for choice in choices], "usage": _usage(generation)}
+    def chunk(self, choice: dict[str, Any]) -> dict[str, Any]:
+        return {**self._head, "choices": [choice], **self._no_usage_yet}
 
-    return Reply(generation, chunks() if body.stream else whole)
+    def template(self, choice_with: Callable[[str], dict[str, Any]]) -> EventTemplate:
+        """For the chunks whose choices differ only in a piece of text."""
+        return EventTemplate(lambda text: self.chunk(choice_with(text)))
+
+    def last_chunks(self) -> list[dict[str, Any]]:
+        return [self._with_usage([])] if self._no_usage_yet else []
+
+    def whole(self, choices: AsyncIterator[dict[str, Any]]) -> Callable[[], Awaitable[object]]:
+        async def content() -> object:
+            return self._with_usage([choice async for choice in choices])
+
+        return content
+
+    def _with_usage(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return {**self._head, "choices": choices, "usage": _usage(self._generation)}
 
 
 def sketch(kind: str, choice: dict[str, object]) -> dict[str, object]:
