@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -76,3 +77,33 @@ def test_only_a_possible_beginning_is_held_back():
 async def test_an_answer_can_finish_the_prompts_last_character(byte_level):
     tokens = await byte_level.encode("😀" * 9 + "!")
     assert await streamed(byte_level, tokens[-2:], prompt=tokens[:-2]) == ["😀", "!"]
+
+
+@pytest.fixture(scope="module")
+def other_decoders(tmp_path_factory):
+    """The last three look at a token's neighbours."""
+    pieces = ["▁", "a", "b", "▁a", "##a", "a</w>", " ", "'", ".", "ab"]
+    joined = decoders.Sequence([decoders.Fuse(), decoders.Replace("ab", "X")])
+    found = []
+    for decoder in (decoders.Metaspace(), decoders.WordPiece(), decoders.BPEDecoder("</w>"), joined):
+        tokenizer = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, []))
+        tokenizer.decoder = decoder
+        tokenizer.add_special_tokens(["<s>"])
+        tokenizer.save(str((folder := tmp_path_factory.mktemp("decoder")) / "tokenizer.json"))
+        found.append(read_tokenizer(folder, [], len(pieces) + 1))
+    return found
+
+
+@given(st.data())
+def test_the_table_of_plain_texts_changes_no_piece_of_any_tokens(byte_level, sentencepiece, other_decoders, data):
+    for tokenizer in (byte_level, sentencepiece, *other_decoders):
+        likely = asyncio.run(tokenizer.encode("a b  é😀\n\ufffd"))
+        tokens = st.lists(st.sampled_from(likely) | st.integers(0, tokenizer.vocab_size - 1), max_size=12)
+        prompt, answer, without_table = data.draw(tokens), data.draw(tokens), SimpleNamespace(decode=tokenizer.decode)
+        assert asyncio.run(streamed(tokenizer, answer, prompt)) == asyncio.run(streamed(without_table, answer, prompt))
+
+
+async def test_plain_tokens_in_mid_answer_are_not_decoded(byte_level, sentencepiece):
+    for tokenizer in (byte_level, sentencepiece):
+        decoder, (first, *rest) = Detokenizer(tokenizer), await tokenizer.encode("a b a", add_special_tokens=False)
+        assert await decoder.push(first) + "".join(map(decoder.push_plain, rest)) == "a b a"

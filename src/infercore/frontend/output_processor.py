@@ -26,7 +26,7 @@ class OutputProcessor:
         stops = stop_strings(request.params)
         self._decoder, self._stops = Detokenizer(tokenizer), StopFilter(stops)
         self._reader = _reader(request)
-        self._is_filtered = bool(stops or self._reader)
+        self._has_stops, self._is_filtered = bool(stops), bool(stops or self._reader)
         self._usual = vars(Delta(index, "", documents_used=request.prompt.documents_used))
         chat, has_tools = request.prompt.chat, bool(offered_tools(request.params))
         markers = chat.special.items() if chat else ()
@@ -101,6 +101,8 @@ class OutputProcessor:
                 reading.reasoning + part.reasoning,
                 reading.calls + part.calls,
             )
+            if self._reader.is_transparent:
+                self._reader, self._is_filtered = None, self._has_stops
         reading.content += text if self.length <= self._request.params.min_tokens else self._stops.push(text)
 
 

@@ -1,6 +1,5 @@
 """The server as `infercore serve` runs it."""
 
-import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,4 +29,4 @@ def run_server(
     with serving.listen(host, port) as listener:
         if api_key is None and not serving.is_loopback(listener):
             logger.warning("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
-        asyncio.run(serving.serve(llm, app, listener, shutdown_timeout, owns_nodes="launcher" in settings))
+        serving.run(serving.serve(llm, app, listener, shutdown_timeout, owns_nodes="launcher" in settings))

@@ -2,13 +2,14 @@
 
 import asyncio
 import errno
+import gc
 import ipaddress
 import logging
 import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 
 import uvicorn
@@ -23,6 +24,8 @@ _LAST_WRITES_S = 2  # for a client that has stopped reading
 _SLOW_START_S = 2
 _RETRY_S = 1
 _CLEAN_UP_S = 15
+# A step of 256 rows makes thousands of objects that die with it. Python's default of 700 would trace them all.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -42,6 +45,16 @@ def listen(host: str, port: int) -> socket.socket:
 
 def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def run(main: Coroutine[None, None, None]) -> None:
+    """Do as `asyncio.run` does, but on uvloop, which wakes a task and writes to a socket for less."""
+    try:
+        import uvloop
+    except ImportError:  # it has no build for Windows
+        asyncio.run(main)
+    else:
+        uvloop.run(main)
 
 
 async def serve(
@@ -90,6 +103,7 @@ async def serve(
         await _start(llm)
         async with llm:
             hint.cancel()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             logger.info("Serving on %s", url)
             await cut_off.wait()
 

@@ -55,6 +55,11 @@ class OutputParser:
         self._trims = is_thinking  # whether white space that comes next is dropped
         self._opener, self._searched = "", 0
 
+    @property
+    def is_transparent(self) -> bool:
+        """Whether all further text would come back at once as content, so that it need not be pushed."""
+        return self._state == self._content and not (self._names or self._trims or self._held)
+
     def push(self, text: str, *, is_last: bool = False) -> Reading:
         reading = Reading()
         self._held += text
