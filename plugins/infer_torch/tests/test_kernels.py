@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin."""
+"""Each Triton kernel against its reference."""
 
 import json
 import os
@@ -83,16 +83,16 @@ BATCHES = {
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "turned", "window"),
+    ("heads", "kv_heads", "head_dim", "rotated", "window"),
     [(6, 2, 32, 32, None), (2, 2, 24, 0, None), (4, 1, 128, 64, None), (2, 1, 16, 8, 11), (1, 1, 16, 0, 70)],
 )
 @pytest.mark.parametrize("batch", BATCHES)
-def test_rotary_with_the_cache_write_and_then_attention(fused, dtype, batch, heads, kv_heads, head_dim, turned, window):
+def test_rope_with_the_cache_write_and_then_attention(fused, dtype, batch, heads, kv_heads, head_dim, rotated, window):
     spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=2 * head_dim**-0.5, window=window)
     layout = lay_out(*BATCHES[batch])
     cache = fill_cache(layout, BATCHES[batch][0], spec, dtype)
-    angles = 6 * torch.rand(192, turned // 2)
-    rotary = torch.stack((angles.cos(), angles.sin()), 1) if turned else None
+    angles = 6 * torch.rand(192, rotated // 2)
+    rotary = torch.stack((angles.cos(), angles.sin()), 1) if rotated else None
     qkv = torch.randn(len(layout.places), spec.query_size + 2 * spec.kv_size).to(dtype)
     expected_qkv, expected_cache = qkv.clone(), cache.clone()
     reference.rotate_and_store(expected_qkv, expected_cache, layout, rotary, spec)
@@ -106,7 +106,7 @@ def test_rotary_with_the_cache_write_and_then_attention(fused, dtype, batch, hea
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 512), (5, 32, 192), (70, 96, 256), (260, 160, 128)])
-def test_packed_product(fused, kernel_device, dtype, bits, rows, outputs, inputs):
+def test_packed_matmul(fused, kernel_device, dtype, bits, rows, outputs, inputs):
     weights = np.random.default_rng(0).normal(0, inputs**-0.5, (outputs, inputs))
     matrix, x = pack(weights, bits, dtype, Arena(torch.device(kernel_device))), torch.randn(rows, inputs).to(dtype)
     assert_close(fused.multiply(matrix, x), reference.multiply(matrix, x))

@@ -8,7 +8,7 @@ from infercore.models import quantize
 from infercore_torch.arena import Arena
 from infercore_torch.fbgemm import Bags
 from infercore_torch.kernels import reference
-from infercore_torch.matmul import dense_product, packed_product, unpadded
+from infercore_torch.matmul import dense_matmul, packed_matmul, unpadded
 from infercore_torch.packing import pack, place
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -66,16 +66,16 @@ def test_torchs_packed_kernels_read_the_format(device, dtype, bits, rows, shape)
     matrix = pack(normal(*shape), bits, dtype, Arena(device))
     x, bias = torch.randn(rows, shape[1]).to(device, dtype), (10 * torch.randn(shape[0])).to(device, dtype)
     expected = functional.linear(x.float(), unpacked(matrix)[: shape[0], : shape[1]], bias.float())
-    actual = unpadded(packed_product(matrix), matrix, shape, bias)(x)
+    actual = unpadded(packed_matmul(matrix), matrix, shape, bias)(x)
     assert actual.dtype == dtype
     assert relative_error(actual, expected) < max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rows", [1, 40])
-def test_a_dense_product_keeps_its_type(dtype, rows):
+def test_a_dense_matmul_keeps_its_type(dtype, rows):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, 64), (1100, 64), (1100,)))
-    actual = dense_product(weight, bias)(x)
+    actual = dense_matmul(weight, bias)(x)
     assert actual.dtype == dtype
     assert relative_error(actual, functional.linear(x.float(), weight.float(), bias.float())) < torch.finfo(dtype).eps
 

@@ -54,7 +54,7 @@ def test_placement_does_not_change_the_answer(tiny_llama, paged, options, params
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
-def test_the_triton_kernels_give_their_twins_answer(tiny_llama, kernel_device, quantize):
+def test_the_triton_kernels_give_the_reference_answer(tiny_llama, kernel_device, quantize):
     prompts, params = [list(range(18)), [5]], SamplingParams(max_tokens=3, seed=1, ignore_eos=True)
     options = {"device": kernel_device, "quantize": quantize, "engine_options": {"kernels": "triton"}}
     expected = plainly(tiny_llama, prompts, params, quantize=quantize, registry=paged_registry())

@@ -15,7 +15,7 @@ _USABLE = 0.95  # the rest is for the driver, cuBLAS and the allocator's roundin
 _USABLE_IF_SHARED = 0.8  # other programs need the same memory
 _COPY_BYTES = 1 << 30  # many times any cache
 _COPIES = 20
-_MPS_TURN = threading.RLock()
+_MPS_LOCK = threading.RLock()
 
 
 def available() -> list[str]:
@@ -32,9 +32,9 @@ def resolve(name: str | None) -> torch.device:
     return torch.device("cuda", int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
-def turn(device: torch.device) -> AbstractContextManager[object]:
+def lock(device: torch.device) -> AbstractContextManager[object]:
     """Hold this to use the device. Each stage has a thread, and torch's MPS backend can crash when two work at once."""
-    return _MPS_TURN if device.type == "mps" else nullcontext()
+    return _MPS_LOCK if device.type == "mps" else nullcontext()
 
 
 def free_memory(device: torch.device, host_free: int) -> int | None:

@@ -16,7 +16,7 @@ from infercore_torch.arena import Arena
 from infercore_torch.attentions import Attention, attentions_of
 from infercore_torch.decoder import Decoder
 from infercore_torch.kernels import Kernels
-from infercore_torch.matmul import Product
+from infercore_torch.matmul import Matmul
 from infercore_torch.packing import Packed
 from infercore_torch.precision import Precision
 from infercore_torch.weights import Loader
@@ -37,7 +37,7 @@ class TorchEngine(TunedEngine):
         self.cache_dtype = precision.dtype
 
     @abstractmethod
-    def packed_product(self, matrix: Packed) -> Product: ...
+    def packed_matmul(self, matrix: Packed) -> Matmul: ...
 
     @abstractmethod
     def reserved_bytes(self, bytes_per_token: int) -> int:
@@ -85,27 +85,27 @@ class TorchEngine(TunedEngine):
 
     def unload(self) -> None:
         # A device that has failed must not keep the host from shutting down.
-        with devices.turn(self.device), suppress(RuntimeError):
+        with devices.lock(self.device), suppress(RuntimeError):
             vars(self).pop("decoder", None)
             devices.return_unused_memory(self.device)
 
     def guarded(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Run `work`. If the memory runs out, give back what it took, and say what the user can do."""
         try:
-            with devices.turn(self.device), torch.inference_mode():
+            with devices.lock(self.device), torch.inference_mode():
                 return work(*arguments)
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 raise
         # Outside the handler, whose traceback would keep the failed pass's tensors alive.
-        with devices.turn(self.device):
+        with devices.lock(self.device):
             devices.return_unused_memory(self.device)
         raise EngineError(
             f"The memory of {self.device} ran out. Leave more of it free with --memory, or lower --max-sequences."
         )
 
     def _load(self, shard: Shard, kv_tokens: int) -> None:
-        weights = Loader(self.checkpoint, self.precision, Arena(self.device), self.packed_product).load(shard)
+        weights = Loader(self.checkpoint, self.precision, Arena(self.device), self.packed_matmul).load(shard)
         self.decoder = Decoder(weights, self.spec, self.kernels)
         attentions = attentions_of(self.spec, shard, self.config.max_context, self.device)
         devices.return_unused_memory(self.device)

@@ -1,4 +1,4 @@
-"""Matrix products with torch's own kernels."""
+"""Matmuls with torch's own kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,20 +11,20 @@ from torch.nn import functional
 from infercore_torch.packing import Packed, unpack_4_bits
 from infercore_torch.precision import GROUP
 
-Product: TypeAlias = Callable[[Tensor], Tensor]
+Matmul: TypeAlias = Callable[[Tensor], Tensor]
 """Takes `[T, in]` and returns `[T, out]`, of the same type."""
 
 _TILE_ROWS = 512  # a multiple of the 64 rows that the CPU's 4-bit layout interleaves
 _WORTH_WIDENING = 12
 
 
-def dense_product(weight: Tensor, bias: Tensor | None) -> Product:
+def dense_matmul(weight: Tensor, bias: Tensor | None) -> Matmul:
     if weight.device.type == "cpu" and _is_emulated(weight.dtype):
-        return partial(_widening_product, weight, bias)
+        return partial(_widening_matmul, weight, bias)
     return partial(functional.linear, weight=weight, bias=bias)
 
 
-def packed_product(matrix: Packed) -> Product:
+def packed_matmul(matrix: Packed) -> Matmul:
     """Multiply by the padded matrix, on the CPU or MPS. It may rearrange 4-bit codes in place."""
     codes, scales = matrix.codes, matrix.scales
     if matrix.bits == 8:
@@ -37,14 +37,14 @@ def packed_product(matrix: Packed) -> Product:
     return lambda x: torch._weight_int4pack_mm_for_cpu(x, codes, GROUP, scales)
 
 
-def unpadded(product: Product, matrix: Packed, shape: tuple[int, ...], bias: Tensor | None) -> Product:
-    """Turn a product with a padded matrix into one with the original `shape` and its bias."""
+def unpadded(matmul: Matmul, matrix: Packed, shape: tuple[int, ...], bias: Tensor | None) -> Matmul:
+    """Turn a matmul with a padded matrix into one with the original `shape` and its bias."""
     outputs, padding = shape[0], matrix.inputs - shape[1]
     if outputs == len(matrix.codes) and not padding and bias is None:
-        return product
+        return matmul
 
     def multiply(x: Tensor) -> Tensor:
-        result = product(functional.pad(x, (0, padding)) if padding else x)[:, :outputs]
+        result = matmul(functional.pad(x, (0, padding)) if padding else x)[:, :outputs]
         return result.contiguous() if bias is None else result + bias
 
     return multiply
@@ -58,7 +58,7 @@ def _is_emulated(dtype: torch.dtype) -> bool:
     return not (torch.backends.mkldnn.is_available() and check())
 
 
-def _widening_product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+def _widening_matmul(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     """Without 16-bit instructions, torch takes as long for each row of `x` as for one alone. Float32 does not."""
     if len(x) < _WORTH_WIDENING:
         return functional.linear(x, weight, bias)

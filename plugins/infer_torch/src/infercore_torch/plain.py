@@ -13,7 +13,7 @@ from infercore_torch.attentions import Attention
 from infercore_torch.contiguous import GROWTH, ContiguousCache
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import reference
-from infercore_torch.matmul import Product, packed_product
+from infercore_torch.matmul import Matmul, packed_matmul
 from infercore_torch.packing import Packed
 from infercore_torch.precision import Precision
 
@@ -30,8 +30,8 @@ class PlainEngine(TorchEngine):
         if device.type == "cpu":  # its attention is several times faster in float32, which is worth the larger cache
             self.cache_dtype = torch.float32
 
-    def packed_product(self, matrix: Packed) -> Product:
-        return packed_product(matrix)
+    def packed_matmul(self, matrix: Packed) -> Matmul:
+        return packed_matmul(matrix)
 
     def reserved_bytes(self, bytes_per_token: int) -> int:
         if self.device.type == "cpu":  # there, room that was never written takes no memory

@@ -13,7 +13,7 @@ BAG_BYTES = BAG_WIDTH + 8
 
 @dataclass(frozen=True)
 class Precision:
-    """`dtype` is that of the products. The residual stream is always float32.
+    """`dtype` is that of the matmuls. The residual stream is always float32.
 
     Attributes:
         bits: Of the layers' weights. None holds them in `dtype`.
@@ -26,7 +26,7 @@ class Precision:
 
     @property
     def table_bits(self) -> int | None:
-        """Of the embedding and the head. An error there goes straight into the logits, so they keep 8."""
+        """Of the embedding and the LM head. An error there goes straight into the logits, so they keep 8."""
         return self.bits and 8
 
     @property

@@ -14,7 +14,7 @@ from infercore.models import Checkpoint, NormSpec
 from infercore_torch.arena import Arena
 from infercore_torch.devices import return_unused_memory
 from infercore_torch.fbgemm import Bags
-from infercore_torch.matmul import Product, dense_product, unpadded
+from infercore_torch.matmul import Matmul, dense_matmul, unpadded
 from infercore_torch.packing import Packed, pack, place
 from infercore_torch.precision import Precision
 
@@ -42,13 +42,13 @@ class Layer:
     """
 
     attention_norm: Norm
-    qkv: Product
+    qkv: Matmul
     head_gains: Tensor | None
-    attention_out: Product
+    attention_out: Matmul
     attention_post_norm: Norm | None
     mlp_norm: Norm | None
     router: Tensor | None
-    mlps: tuple[tuple[Product, Product], ...]
+    mlps: tuple[tuple[Matmul, Matmul], ...]
     mlp_post_norm: Norm | None
 
 
@@ -63,17 +63,17 @@ class Weights:
     embedding: Callable[[Tensor], Tensor] | None
     positions: Tensor | None
     layers: tuple[Layer, ...]
-    head: tuple[Norm, Product] | None
+    head: tuple[Norm, Matmul] | None
 
 
 @dataclass(frozen=True)
 class Loader:
-    """`packed_product` makes the product with a packed matrix on this device."""
+    """`packed_matmul` makes the product with a packed matrix on this device."""
 
     checkpoint: Checkpoint
     precision: Precision
     arena: Arena
-    packed_product: Callable[[Packed], Product]
+    packed_matmul: Callable[[Packed], Matmul]
 
     def load(self, shard: Shard) -> Weights:
         # The largest tensors come first, while there is the most room for the copy that is read from disk.
@@ -94,7 +94,7 @@ class Loader:
         spec, read = self.checkpoint.spec, self.checkpoint.weights.read
         names, head_gains = spec.names, None
 
-        def product(name: str, expert: int | None = None) -> Product:
+        def product(name: str, expert: int | None = None) -> Matmul:
             return self._product(name, *self._matrix(name, index, self.precision.bits, expert))
 
         def post_norm(name: str) -> Norm | None:  # its result joins the float32 stream, and may not fit float16
@@ -135,12 +135,12 @@ class Loader:
             return Bags.of(stored.weight, self.arena), bias
         return pack(stored.weight, bits, dtype, self.arena), bias
 
-    def _product(self, name: str, matrix: _Matrix, bias: Tensor | None) -> Product:
+    def _product(self, name: str, matrix: _Matrix, bias: Tensor | None) -> Matmul:
         if isinstance(matrix, Tensor):
-            return dense_product(matrix, bias)
+            return dense_matmul(matrix, bias)
         if isinstance(matrix, Bags):
             return partial(matrix.multiply, bias)
-        return unpadded(self.packed_product(matrix), matrix, self.checkpoint.weights.shape(name), bias)
+        return unpadded(self.packed_matmul(matrix), matrix, self.checkpoint.weights.shape(name), bias)
 
 
 def _look_up(table: _Matrix, width: int, tokens: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The operations between the matrix products. `reference` has them in plain torch, and `fused` as Triton kernels."""
+"""The operations between the matmuls. `reference` has them in plain torch, and `fused` as Triton kernels."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -41,9 +41,9 @@ class Kernels(Protocol):
     def rotate_and_store(
         self, qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec
     ) -> None:
-        """Turn the queries in place, and cache the turned keys and the values.
+        """Apply RoPE to the queries in place, and cache the rotated keys and the values.
 
-        `rotary` is float32 `[context, 2, turned dimensions / 2]`: the cosines, and then the sines.
+        `rotary` is float32 `[context, 2, rotated dimensions / 2]`: the cosines, and then the sines.
         """
 
     def attend(self, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:

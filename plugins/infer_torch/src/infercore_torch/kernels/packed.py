@@ -1,4 +1,4 @@
-"""The product with an 8-bit or a 4-bit matrix. Weights become floats only on the chip, a tile at a time."""
+"""The matmul with an 8-bit or a 4-bit matrix. Weights become floats only on the chip, a tile at a time."""
 
 import triton
 import triton.language as tl

@@ -43,7 +43,7 @@ def activate(x: Tensor, mlp: MlpSpec) -> Tensor:
 
 
 def rotation(heads: Tensor, rotary: Tensor, positions: Tensor) -> Callable[[], Tensor]:
-    """Return a function that turns whatever `heads` `[T, count, head_dim]` then holds, in place."""
+    """Return a function that applies RoPE to whatever `heads` `[T, count, head_dim]` then holds, in place."""
     cos, sin = rotary.index_select(0, positions)[:, None].chunk(2, 2)
     signed_sin = torch.cat((-sin, sin), 2)
     halves = heads[..., : 2 * cos.shape[-1]].unflatten(2, (2, -1))

@@ -1,4 +1,4 @@
-"""Rotary positions and the cache write, with a program for each position and key head."""
+"""RoPE and the cache write, with a program for each position and key head."""
 
 import triton
 import triton.language as tl
@@ -54,12 +54,12 @@ def _rotate_and_store(
     own = qkv + (token * kv_heads * (group + 2) + heads) * head_dim
     x = tl.load(own + dims, inside, 0.0)
     if rotary is not None:
-        is_turned, is_low = (lanes <= group) & (dims < 2 * half), dims < half
-        partner = tl.load(own + tl.where(is_low, dims + half, dims - half), is_turned, 0.0).to(tl.float32)
+        is_rotated, is_low = (lanes <= group) & (dims < 2 * half), dims < half
+        partner = tl.load(own + tl.where(is_low, dims + half, dims - half), is_rotated, 0.0).to(tl.float32)
         angles = rotary + position * 2 * half + dims % half
-        turned = x.to(tl.float32) * tl.load(angles) + tl.where(is_low, -partner, partner) * tl.load(angles + half)
-        x = tl.where(is_turned, turned.to(x.dtype), x)
+        rotated = x.to(tl.float32) * tl.load(angles) + tl.where(is_low, -partner, partner) * tl.load(angles + half)
+        x = tl.where(is_rotated, rotated.to(x.dtype), x)
         tl.debug_barrier()  # every thread has read its partner before any query is overwritten
-        tl.store(own + dims, x, is_turned & (lanes < group))
+        tl.store(own + dims, x, is_rotated & (lanes < group))
     cached = ((page * 2 + lanes - group) * kv_heads + kv_head) * page_size + position % page_size
     tl.store(cache + cached * head_dim + dims, x, inside & (lanes >= group))

@@ -16,7 +16,7 @@ from infercore_torch.attentions import Attention
 from infercore_torch.devices import is_out_of_memory
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import PAGE_SIZE, Kernels
-from infercore_torch.matmul import Product
+from infercore_torch.matmul import Matmul
 from infercore_torch.packing import Packed
 from infercore_torch.paged.answers import Answers
 from infercore_torch.paged.cache import PagedCache
@@ -71,7 +71,7 @@ class PagedEngine(TorchEngine):
         # Each sequence may end inside a page, with a guess one position further. One more is for padding.
         self._spare_pages = config.max_sequences + 1
 
-    def packed_product(self, matrix: Packed) -> Product:
+    def packed_matmul(self, matrix: Packed) -> Matmul:
         return partial(self.kernels.multiply, matrix)
 
     def reserved_bytes(self, bytes_per_token: int) -> int:
