@@ -18,7 +18,7 @@ from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
 from infercore.plugins import Registry
 from infercore.testing.rig import rigged
-from infercore_torch.decoder import Decoder
+from infercore_torch.layers.mlp import Mlp
 from tests.support.checkpoints import edit_json
 from tests.support.cluster import Cluster, complete
 from tests.support.engines import registry_of
@@ -91,10 +91,8 @@ def test_the_triton_kernels_run_every_feature(tmp_path):
 
 def test_only_the_chosen_experts_are_computed_and_planned_for(tmp_path, monkeypatch):
     save_random(tmp_path, CASES["qwen3_moe plain"])
-    calls, run = [], Decoder._mlp
-    monkeypatch.setattr(
-        Decoder, "_mlp", lambda self, layer, x, expert: calls.append(len(x)) or run(self, layer, x, expert)
-    )
+    calls, run = [], Mlp.__call__
+    monkeypatch.setattr(Mlp, "__call__", lambda self, x: calls.append(len(x)) or run(self, x))
     for engine in ENGINES:
         factory = EngineFactory(tmp_path, engine=engine, **EXACT)
         with rigged(factory, factory.whole) as rig:

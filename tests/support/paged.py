@@ -1,4 +1,4 @@
-"""The torch engine's CUDA path where there may be no GPU: reference for the kernels, and a stand-in for CUDA graphs."""
+"""The torch engine's CUDA path where there may be no GPU: the reference kernels, and a stand-in for CUDA graphs."""
 
 from dataclasses import replace
 

@@ -67,7 +67,7 @@ async def test_arrivals_cancellations_and_a_small_cache_change_no_answer(tiny_ll
     chance = random.Random(seed)
     requests = [(chance.choice(PROMPTS), chance.choice([GREEDY, SEEDED]), chance.randint(1, 20)) for _ in range(16)]
     expected = {p: dict(zip(PROMPTS, plainly(tiny_llama, PROMPTS, p), strict=True)) for p in (GREEDY, SEEDED)}
-    monkeypatch.setattr(EngineConfig, "kv_capacity", lambda *_: 170)
+    monkeypatch.setattr(EngineConfig, "cache_budget", lambda _, fixed, least, *rest: least * 170 // 160)
 
     async def client(own):
         for prompt, params, count in own:
@@ -101,7 +101,7 @@ def test_decoding_replays_a_graph(tiny_llama, paged, monkeypatch):
 
 
 @pytest.mark.parametrize("change", ["token", "seed", "reused id"])
-async def test_a_wrong_guess_is_not_used(tiny_llama, paged, tmp_path, change):
+async def test_a_wrong_run_ahead_is_not_used(tiny_llama, paged, tmp_path, change):
     engine = create_paged(engine_config(tiny_llama, tmp_path, device=paged["device"], quantize="none"))
 
     async def step(name, start, ids, seed=1, **changes):
@@ -129,15 +129,15 @@ def test_a_failed_capture_names_the_way_around_it(tiny_llama, paged, monkeypatch
         LLM(tiny_llama, **paged)
 
 
-def test_no_memory_for_a_guess_fails_nothing(tiny_llama, paged, monkeypatch):
+def test_no_memory_to_run_ahead_fails_nothing(tiny_llama, paged, monkeypatch):
     run = Passes.run
 
-    def refuse_guesses(self, rows, ids, *rest):
+    def refuse_run_ahead(self, rows, ids, *rest):
         if isinstance(ids, torch.Tensor):
             raise torch.OutOfMemoryError
         return run(self, rows, ids, *rest)
 
-    monkeypatch.setattr(Passes, "run", refuse_guesses)
+    monkeypatch.setattr(Passes, "run", refuse_run_ahead)
     with LLM(tiny_llama, **paged) as llm:
         assert tokens(llm, PROMPTS[:2]) == plainly(tiny_llama, PROMPTS[:2])
 
@@ -146,7 +146,7 @@ def test_running_out_of_memory_fails_that_request_and_frees_its_pages(tiny_llama
     engines, start = [], PagedEngine.start
     monkeypatch.setattr(PagedEngine, "start", lambda self, *rest: engines.append(self) or start(self, *rest))
     with LLM(tiny_llama, **paged) as llm:
-        pages = engines[0]._cache.pages
+        pages = engines[0]._cache.pools[0].pages
         free = pages.free
         with monkeypatch.context() as patch:  # a real failure of this device's allocator
             patch.setattr(Passes, "_forward", lambda *_: torch.empty(2**48, device=paged["device"]))

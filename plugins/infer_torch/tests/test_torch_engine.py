@@ -16,7 +16,7 @@ from infercore.plugins import Registry
 from infercore.plugins.choice import EngineRequirements, best_engine
 from infercore_torch import devices, factory
 from infercore_torch.decoder import Decoder
-from infercore_torch.plain import PlainEngine
+from infercore_torch.plain.engine import PlainEngine
 from infercore_torch.precision import choose_precision
 from tests.support.checkpoints import LLAMA, VOCABULARY, edit_json, write_checkpoint
 from tests.support.engines import engine_config, registry_of

@@ -25,7 +25,10 @@ def infercore_engines() -> list[EngineSpec]:
             dtypes=("float32", "float16", "bfloat16"),
             quantizations=("none", "int8", "int4"),
             options=("kernels", "graphs"),
-            features=("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms"),
+            features=(
+                *("attention_gate", "embedding_scale", "experts", "gated_delta_net", "head_norms", "local_layers"),
+                *("parallel", "post_norms", "shared_expert", "unlike_layers"),
+            ),
         )
     ]
 

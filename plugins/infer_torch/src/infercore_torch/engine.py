@@ -10,22 +10,25 @@ import torch
 from torch import Tensor
 
 from infercore import Batch, Capabilities, EngineConfig, EngineError, Shard, TunedEngine
-from infercore.contract import Array, Costs, DeviceFigures
+from infercore.contract import Array, Costs, DeviceFigures, LayerCosts
+from infercore.engine import Footprint
+from infercore.models import AttentionSpec
 from infercore_torch import devices
 from infercore_torch.arena import Arena
-from infercore_torch.attentions import Attention, attentions_of
 from infercore_torch.decoder import Decoder
 from infercore_torch.kernels import Kernels
 from infercore_torch.matmul import Matmul
+from infercore_torch.mixers import Mixers
 from infercore_torch.packing import Packed
 from infercore_torch.precision import Precision
 from infercore_torch.weights import Loader
 
 _Result = TypeVar("_Result")
+_SPARE_SEQUENCES = 256
 
 
 class TorchEngine(TunedEngine):
-    """A subclass brings the KV cache. Whatever touches a tensor runs inside `guarded`."""
+    """A subclass brings the caches, and amends `footprint`. Whatever touches a tensor runs inside `guarded`."""
 
     decoder: Decoder
 
@@ -33,19 +36,31 @@ class TorchEngine(TunedEngine):
         super().__init__(config)
         self.device, self.precision, self.kernels = device, precision, kernels
         self.spec = self.checkpoint.spec
-        self.prefill_chunk = 1024
+        self.attention_specs = {each.mixer for each in self.spec.layers if isinstance(each.mixer, AttentionSpec)}
         self.cache_dtype = precision.dtype
+        self.footprint = Footprint(
+            weight_size=precision.size_of(precision.bits),
+            table_size=precision.size_of(precision.table_bits),
+            kv_size=precision.dtype.itemsize,
+            prefill_chunk=1024,
+            spare_sequences=_SPARE_SEQUENCES,
+            trims_windows=True,
+        )
 
     @abstractmethod
     def packed_matmul(self, matrix: Packed) -> Matmul: ...
 
     @abstractmethod
-    def reserved_bytes(self, bytes_per_token: int) -> int:
-        """What this path needs beside the weights, the activations and the cached positions. It is linear."""
+    def workspace_bytes(self) -> int:
+        """What this path needs beside the weights, the activations and the caches."""
 
     @abstractmethod
-    def start(self, shard: Shard, kv_tokens: int, attentions: list[Attention]) -> None:
-        """Make the cache, once the decoder is loaded."""
+    def layer_costs(self, costs: LayerCosts) -> LayerCosts:
+        """Amend the estimator's figures for one layer."""
+
+    @abstractmethod
+    def start(self, shard: Shard, capabilities: Capabilities, mixers: Mixers) -> Capabilities:
+        """Make the caches that the estimator has sized, once the decoder is loaded, and return what they hold."""
 
     @abstractmethod
     def compute(self, batch: Batch, wanted: Array) -> Tensor:
@@ -61,20 +76,8 @@ class TorchEngine(TunedEngine):
         torch.set_num_threads(self.config.threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        costs, layers, is_last = self._sizes(), shard.get_layer_count(), shard.is_last_layer()
-        fixed = costs.memory(layers, first=shard.is_first_layer(), last=is_last)
-        kv_tokens = self.config.kv_capacity(fixed, layers * costs.cache_bytes, costs.device_memory)
-        self.guarded(self._load, shard, kv_tokens)
-        return Capabilities(
-            kv_tokens=kv_tokens,
-            prefill_chunk=self.prefill_chunk,
-            fork=True,
-            rewind=True,
-            reads_checkpoint=True,
-            device=str(self.device),
-            precision=self.precision.name,
-            weight_bytes=layers * (self._layer_bytes - costs.idle_bytes) + is_last * costs.head_bytes,
-        )
+        capabilities = self.footprint.capabilities(self._sizes(), shard, self.config)
+        return self.guarded(self._load, shard, replace(capabilities, precision=self.precision.name))
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
         self.check_inputs(batch)
@@ -104,34 +107,20 @@ class TorchEngine(TunedEngine):
             f"The memory of {self.device} ran out. Leave more of it free with --memory, or lower --max-sequences."
         )
 
-    def _load(self, shard: Shard, kv_tokens: int) -> None:
-        weights = Loader(self.checkpoint, self.precision, Arena(self.device), self.packed_matmul).load(shard)
-        self.decoder = Decoder(weights, self.spec, self.kernels)
-        attentions = attentions_of(self.spec, shard, self.config.max_context, self.device)
+    def _load(self, shard: Shard, capabilities: Capabilities) -> Capabilities:
+        loader = Loader(self.checkpoint, self.precision, Arena(self.device), self.packed_matmul)
+        self.decoder = Decoder(loader, shard, self.kernels)
+        mixers = Mixers.of(self.spec, shard, self.config, self.device)
         devices.return_unused_memory(self.device)
-        self.start(shard, kv_tokens, attentions)
-
-    @property
-    def _layer_bytes(self) -> int:
-        return self.precision.bytes_of(self.spec.layer_parameters, self.precision.bits)
+        return self.start(shard, capabilities, mixers)
 
     def _sizes(self) -> Costs:
-        spec, config = self.spec, self.config
-        table = self.precision.bytes_of(spec.vocab_size * spec.hidden_size, self.precision.table_bits)
-        cache = 2 * spec.attention.kv_size * self.cache_dtype.itemsize
-        # An estimate of the largest step's activations, and the rotary tables.
-        tokens = min(self.prefill_chunk + config.max_sequences, config.max_context * config.max_sequences)
-        width = 2 * (spec.activation_width + spec.hidden_size)
-        workspace = 4 * (tokens * width + (1 + bool(spec.local_layers)) * config.max_context * spec.attention.head_dim)
-        return Costs(
-            layer_bytes=self._layer_bytes + self.reserved_bytes(cache) - self.reserved_bytes(0),
-            idle_bytes=self.precision.bytes_of(spec.idle_parameters, self.precision.bits),
-            head_bytes=table,
-            first_bytes=table,
-            last_bytes=4 * tokens * spec.vocab_size,
-            tied_bytes=table * (spec.names.head == spec.names.embedding),
-            stage_bytes=workspace + self.reserved_bytes(0),
-            cache_bytes=cache,
+        config = self.config
+        costs = self.footprint.costs(self.spec, config)
+        rope_tables = 4 * config.max_context * sum(each.head_dim for each in self.attention_specs)
+        return replace(
+            costs.with_layers(map(self.layer_costs, costs.layers)),
+            stage_bytes=costs.stage_bytes + rope_tables + self.workspace_bytes(),
             device=str(self.device),
             device_memory=devices.free_memory(self.device, int(config.free_memory / config.device_share)),
         )

@@ -13,7 +13,7 @@ from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import Kernels
 from infercore_torch.paged.engine import PagedEngine
 from infercore_torch.paged.graphs import Recorder
-from infercore_torch.plain import PlainEngine
+from infercore_torch.plain.engine import PlainEngine
 from infercore_torch.precision import Precision, choose_precision, has_bags
 
 logger = logging.getLogger("infercore.torch")
@@ -35,7 +35,7 @@ def create_engine(config: EngineConfig) -> TorchEngine:
     can_record = kernels is not None and device.type == "cuda"
     if graphs == "on" and not can_record:
         raise ConfigError("graphs=on needs a CUDA device and the Triton kernels.")
-    if graphs == "on" and config.checkpoint and config.checkpoint.spec.mlp.experts:
+    if graphs == "on" and config.checkpoint and "experts" in config.checkpoint.spec.features:
         raise ConfigError("A model with experts runs without CUDA graphs. Leave out graphs=on.")
     if kernels is not None:
         return PagedEngine(config, device, precision, kernels, Recorder if can_record and graphs != "off" else None)

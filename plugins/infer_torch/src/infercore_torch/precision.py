@@ -34,12 +34,13 @@ class Precision:
         floats = str(self.dtype).removeprefix("torch.")
         return floats if self.bits is None else f"int{self.bits} with {floats}"
 
-    def bytes_of(self, parameters: int, bits: int | None) -> int:
+    def size_of(self, bits: int | None) -> float:
+        """Return the bytes of one weight, with its share of any scales."""
         if bits is None:
-            return parameters * self.dtype.itemsize
+            return self.dtype.itemsize
         if bits == 8 and self.in_bags:
-            return parameters * BAG_BYTES // BAG_WIDTH
-        return parameters * bits // 8 + (2 * self.dtype.itemsize * parameters // GROUP if bits == 4 else 0)
+            return BAG_BYTES / BAG_WIDTH
+        return bits / 8 + (2 * self.dtype.itemsize / GROUP if bits == 4 else 0)
 
 
 def has_bags() -> bool:

@@ -6,11 +6,14 @@ from typing import Protocol
 from torch import Tensor
 
 from infercore.models import AttentionSpec, MlpSpec
+from infercore_torch.delta_rule import DeltaRule
 from infercore_torch.packing import Packed
 from infercore_torch.weights import Norm
 
 PAGE_SIZE = 16
 """Positions in a page of the KV cache."""
+CHUNK_SIZE = 32
+"""Positions that the gated delta rule's kernels solve at once."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,24 @@ class Layout:
     tiles: Tensor
     tile_size: int
     table: Tensor
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Where a batch's rows are in the pool of recurrent state. The tensors are contiguous int32, and may be empty.
+
+    A run is a row's first index in the batch, its length, the buffer that it reads its state from, and the buffer that
+    it writes its state to. The two may be the same, but no run reads a buffer that another writes.
+
+    Attributes:
+        steps: `[N, 4]`: the runs of one position.
+        prompts: `[M, 4]`: the longer ones.
+        chunks: `[Q, 2]`: for every `CHUNK_SIZE` positions of those, the run's index and the chunk's offset in it.
+    """
+
+    steps: Tensor
+    prompts: Tensor
+    chunks: Tensor
 
 
 class Kernels(Protocol):
@@ -48,6 +69,15 @@ class Kernels(Protocol):
 
     def attend(self, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
         """Return the causal attention of the queries in `qkv` over the cache, `[T, query_size]`."""
+
+    def convolve(self, qkv: Tensor, history: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
+        """Return the SiLU of each run's causal convolution. `history` is that of a `State` with an entry a buffer."""
+
+    def delta_rule(self, convolved: Tensor, rates: Tensor, matrices: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
+        """Advance each run's `matrices` likewise, and return float32 `[T, value_heads, value_dim]`."""
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        """Return the RMS norm of each head of float32 `x` `[T, heads, D]`, times the SiLU of `gate` `[T, heads * D]`."""
 
     def multiply(self, matrix: Packed, x: Tensor) -> Tensor:
         """Return `x @ matrix.T`, both with their padding."""

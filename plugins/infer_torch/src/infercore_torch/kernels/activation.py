@@ -25,11 +25,11 @@ def _activate(
     own = x + row * (2 * size if gated else size) + columns
     value = tl.load(own, inside, 0.0).to(tl.float32)
     if kind == "silu":
-        value *= _sigmoid(value)
+        value *= sigmoid(value)
     elif kind == "gelu":
         value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
     elif kind == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
-        value *= _sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
+        value *= sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
     else:
         tl.static_assert(kind == "relu")
         value = tl.maximum(value, 0.0)
@@ -39,5 +39,5 @@ def _activate(
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
+def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))  # the cap keeps the exponential finite

@@ -106,6 +106,8 @@ def _attend(
         page = tl.load(pages + seen // page_size, seen < end, 0).to(tl.int64)
         cached = cache + ((page * 2 * kv_heads + kv_head) * page_size + seen % page_size)[:, None] * head_dim + dims
         is_written = (seen < end)[:, None] & (dims < head_dim)
+        if window > 0:  # the pages behind it may have been freed
+            is_written &= (seen > earliest - window)[:, None]
         keys = tl.load(cached, is_written, 0.0)
         values = tl.load(cached + kv_heads * page_size * head_dim, is_written, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale

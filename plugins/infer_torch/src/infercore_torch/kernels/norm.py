@@ -1,11 +1,14 @@
-"""The residual sum and the norm after it, with a program for each position."""
+"""Norms: one with the residual sum before it, and Gated DeltaNet's with its gate."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from infercore_torch.kernels.activation import sigmoid
 from infercore_torch.weights import Norm
+
+_HEAD_BLOCK = 4
 
 
 def add_norm(residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -25,6 +28,37 @@ def add_norm(residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         num_warps=min(max(block // 128, 1), 32),  # at 4 numbers a thread, 16-bit and 32-bit loads share a layout
     )
     return result
+
+
+def gated_norm(x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+    count, heads, width = x.shape
+    result = torch.empty_like(gate, dtype=norm.dtype)
+    block = triton.next_power_of_2(width)
+    _gated_norm[count, triton.cdiv(heads, _HEAD_BLOCK)](
+        x, gate, norm.gain, result, norm.spec.epsilon, heads, width, _HEAD_BLOCK, block
+    )
+    return result
+
+
+@triton.jit
+def _gated_norm(
+    x: tl.tensor,
+    gate: tl.tensor,
+    gain: tl.tensor,
+    result: tl.tensor,
+    epsilon: tl.constexpr,
+    heads: tl.constexpr,
+    width: tl.constexpr,
+    head_block: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    head, columns = tl.program_id(1) * head_block + tl.arange(0, head_block)[:, None], tl.arange(0, block)[None, :]
+    own = (tl.program_id(0).to(tl.int64) * heads + head) * width + columns
+    inside = (head < heads) & (columns < width)
+    value, opening = tl.load(x + own, inside, 0.0), tl.load(gate + own, inside, 0.0).to(tl.float32)
+    value *= tl.rsqrt(tl.sum(value * value, 1) / width + epsilon)[:, None]
+    value *= tl.load(gain + columns, columns < width, 0.0) * opening * sigmoid(opening)
+    tl.store(result + own, value.to(result.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Every kernel in plain torch.
 
-The plain path runs `add_norm`, `activate` and `rotation`. The rest define what the Triton kernels must compute, and are
-written to be read rather than to be fast.
+The plain path runs `add_norm`, `gated_norm`, `activate` and `rotation`. The rest define what the Triton kernels must
+compute, and are written to be read rather than to be fast.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from infercore.models import AttentionSpec, MlpSpec
-from infercore_torch.kernels import PAGE_SIZE, Layout
+from infercore_torch import delta_rule as rules
+from infercore_torch.delta_rule import DeltaRule, Terms
+from infercore_torch.kernels import PAGE_SIZE, Layout, Runs
 from infercore_torch.packing import Packed, unpack_4_bits
 from infercore_torch.precision import GROUP
 from infercore_torch.weights import Norm
@@ -33,6 +35,11 @@ def add_norm(residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return torch.layer_norm(residual, norm.gain.shape, norm.gain, norm.bias, norm.spec.epsilon).to(norm.dtype)
     result = torch.rms_norm(residual, norm.gain.shape, norm.gain, norm.spec.epsilon)
     return (result if norm.bias is None else result.add_(norm.bias)).to(norm.dtype)
+
+
+def gated_norm(x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+    result = torch.rms_norm(x, norm.gain.shape, norm.gain, norm.spec.epsilon).flatten(1)
+    return result.mul_(functional.silu(gate.float())).to(norm.dtype)
 
 
 def activate(x: Tensor, mlp: MlpSpec) -> Tensor:
@@ -69,6 +76,31 @@ def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> T
     scores = (queries @ keys.mT * spec.scale).masked_fill(is_hidden[:, None, None], -torch.inf)
     mixed: Tensor = scores.softmax(-1) @ values
     return mixed.flatten(1).to(qkv.dtype)
+
+
+def convolve(qkv: Tensor, history: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
+    result = torch.empty_like(qkv)
+    tokens, _, sources, targets = runs.steps.unbind(1)
+    own = history[sources]
+    result[tokens] = rules.convolve(qkv[tokens, None], own, rule.conv)[:, 0].to(qkv.dtype)
+    history[targets] = own
+    for first, length, source, target in runs.prompts.tolist():
+        span, history[target] = slice(first, first + length), history[source]
+        result[span] = rules.convolve(qkv[None, span], history[target, None], rule.conv)[0]
+    return result
+
+
+def delta_rule(convolved: Tensor, rates: Tensor, matrices: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
+    terms = Terms.of(convolved, rates, rule)
+    result = terms.values.new_empty(terms.values.shape)
+    tokens, _, sources, targets = runs.steps.unbind(1)
+    own = matrices[sources]
+    result[tokens] = rules.step(terms.part(tokens), own)
+    matrices[targets] = own
+    for first, length, source, target in runs.prompts.tolist():
+        span, matrices[target] = slice(first, first + length), matrices[source]
+        result[span] = rules.scan(terms.part(span), matrices[target])
+    return result
 
 
 def multiply(matrix: Packed, x: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class Answers:
     def read(self) -> list[RowOutput]:
         tokens, best, *scoring = self._download.read()
         if (wrong := next((logit for logit in best if not math.isfinite(logit)), None)) is not None:
+            if wrong == -math.inf:
+                raise EngineError("The model gave no chance to any token that the request allows.")
             raise EngineError(f"The model gave a logit of {wrong}. Its weights may be damaged.")
         entries = list(zip(*scoring, strict=True))
         drawn, scores, reports = iter(tokens), iter(entries), iter(entries[self._target_count :])

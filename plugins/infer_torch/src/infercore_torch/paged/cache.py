@@ -1,67 +1,149 @@
-"""The paged KV cache on the device."""
+"""The tuned path's caches: pages for full attention, pages for sliding windows, and buffers of recurrent state."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from infercore import Row
+from infercore import EngineError, Row
 from infercore.contract import Array
-from infercore_torch.attentions import Attention
-from infercore_torch.decoder import Attend
-from infercore_torch.kernels import PAGE_SIZE, Kernels, Layout
-from infercore_torch.paged.pages import Pages
-from infercore_torch.paged.transfers import upload
+from infercore_torch.delta_rule import DeltaRule, State
+from infercore_torch.kernels import Kernels, Layout, Runs
+from infercore_torch.mixers import Mixers
+from infercore_torch.paged.pages import ZEROS, Owner, StateBuffers
+from infercore_torch.paged.pools import PagePool
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSizes:
+    """Each counts what no sequence may hold too."""
+
+    table_shape: tuple[int, int]
+    pages: int
+    window_pages: int
+    buffers: int
 
 
 class PagedCache:
-    """A pool of pages for each layer, and a table of each sequence's pages. Neither ever moves."""
+    """Rows are given their `place`, and once their pass is queued they are either committed or retracted.
 
-    def __init__(
-        self,
-        attentions: Sequence[Attention],
-        pages: int,
-        table_shape: tuple[int, int],
-        kernels: Kernels,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        self._attentions, self._kernels = attentions, kernels
-        spec, layers = attentions[0].spec, len(attentions)
-        # No kernel reads a position before it is written.
-        self._pool = torch.empty(layers, pages, 2, spec.kv_heads, PAGE_SIZE, spec.head_dim, dtype=dtype, device=device)
-        self._layers = self._pool.unbind()
-        self.table = torch.zeros(table_shape, dtype=torch.int32, device=device)  # all page 0
-        self.pages = Pages(pages, len(self.table) - 1)
+    A kind of cache that the shard's layers lack takes nothing. A sequence has the same slot in each table.
+    """
+
+    def __init__(self, mixers: Mixers, sizes: CacheSizes, dtype: torch.dtype, device: torch.device) -> None:
+        self.device, self.slot_count = device, sizes.table_shape[0] - 1
+        self.pools = [
+            PagePool(groups, count, sizes.table_shape, dtype, device)
+            for is_window, count in enumerate((sizes.pages, sizes.window_pages))
+            if (groups := [group for group in mixers.attention if bool(group.kept) == is_window])
+        ]
+        self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}
+        self.states = {layer: State.empty(spec, sizes.buffers, device) for layer, spec in mixers.recurrent.items()}
+        for history, matrices in self.states.values():
+            history[ZEROS], matrices[ZEROS] = 0, 0
+        self.buffers = StateBuffers(sizes.buffers) if self.states else None
+        self._windows = [pool.pages for pool in self.pools if pool.pages.window]
+        self._slots: dict[str, int] = {}
+        self._free_slots = list(range(self.slot_count, 0, -1))
 
     def place(self, rows: Sequence[Row], tokens: Array | int) -> Array:
-        """Make room for the rows, and return their `Layout.places`."""
-        slots = [self.pages.reserve(row.sequence_id, row.start, row.start + row.length) for row in rows]
-        self._apply_changes()
+        """Make room in the KV cache for the rows, and return their `Layout.places`."""
+        slots = [self._slots.get(row.sequence_id) or self._open(row.sequence_id) for row in rows]
+        for pool in self.pools:
+            for slot, row in zip(slots, rows, strict=True):
+                pool.pages.reserve(slot, row.start, row.start + row.length)
+            pool.apply_changes()
         positions = [position for row in rows for position in range(row.start, row.start + row.length)]
         places = np.empty((len(positions), 3), np.int32)
         places[:, 0], places[:, 1], places[:, 2] = tokens, positions, np.repeat(slots, [row.length for row in rows])
         return places
 
-    def attention(self, layout: Layout) -> Attend:
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            own = self._attentions[layer]
-            self._kernels.rotate_and_store(qkv, self._layers[layer], layout, own.rotary, own.spec)
-            return self._kernels.attend(qkv, self._layers[layer], layout, own.spec)
+    def place_states(self, rows: Sequence[Row], *, is_ahead: bool) -> list[tuple[int, int]] | None:
+        """Return the source and the target buffer of each row that has its `place`, if there is recurrent state."""
+        if self.buffers is None:
+            return None
+        return [self.buffers.reserve(self._slots[row.sequence_id], row.start, is_ahead=is_ahead) for row in rows]
 
-        return attend
+    def commit(self, rows: Sequence[Row]) -> None:
+        """Free what the rows have left behind. Whatever reuses that is queued after their pass."""
+        for row in rows if self._windows or self.buffers else ():
+            slot = self._slots[row.sequence_id]
+            for pages in self._windows:
+                pages.trim(slot, row.start + row.length)
+            if self.buffers is not None:
+                self.buffers.commit(slot)
 
-    def _apply_changes(self) -> None:
-        # Each is forgotten only once it is queued, so that a failure here costs other sequences nothing.
-        copies, entries = self.pages.copies, self.pages.entries
-        while copies:
-            source, target = copies[0]
-            self._pool[:, target].copy_(self._pool[:, source])
-            copies.popleft()
-        if entries:
-            width = self.table.shape[1]
-            cells = np.array([slot * width + index for slot, index in entries], np.int64)
-            pages = np.array(list(entries.values()), np.int32)
-            self.table.view(-1).index_copy_(0, upload(cells, self.table.device), upload(pages, self.table.device))
-            entries.clear()
+    def retract(self, row: Row) -> None:
+        """Give back what a row that ran ahead has taken."""
+        slot = self._slots[row.sequence_id]
+        for pool in self.pools:
+            pool.pages.truncate(slot, row.start)
+        if self.buffers is not None:
+            self.buffers.retract(slot)
+
+    def share(self, source: str, target: str, length: int) -> None:
+        slots = self._slots[source], self._open(target)
+        for pool in self.pools:
+            pool.pages.share(*slots, length)
+        if self.buffers is not None:
+            self.buffers.share(*slots)
+
+    def move(self, source: str, target: str, length: int) -> None:
+        self._slots[target] = slot = self._slots.pop(source)
+        for pool in self.pools:
+            pool.pages.truncate(slot, length)
+
+    def save(self, sequence_id: str, name: str, length: int) -> None:
+        self._share_state(self._slots[sequence_id], name, length)
+
+    def load(self, name: str, sequence_id: str, length: int) -> None:
+        self._share_state(name, self._slots[sequence_id], length)
+
+    def drop(self, sequence_id: str) -> None:
+        if (slot := self._slots.pop(sequence_id, None)) is not None:
+            self.free(slot)
+            self._free_slots.append(slot)
+
+    def free(self, owner: Owner) -> None:
+        for pool in self.pools:
+            pool.pages.drop(owner)
+        if self.buffers is not None:
+            self.buffers.drop(owner)
+
+    def _share_state(self, source: Owner, target: Owner, length: int) -> None:
+        for pages in self._windows:
+            pages.share(source, target, length)
+        if self.buffers is not None:
+            self.buffers.share(source, target)
+
+    def _open(self, sequence_id: str) -> int:
+        if not self._free_slots:
+            raise EngineError(f"The cache is full, with {len(self._slots)} sequences. Release one first.")
+        self._slots[sequence_id] = self._free_slots.pop()
+        return self._slots[sequence_id]
+
+
+@dataclass(frozen=True)
+class PagedCaches:
+    """One pass's `Caches`. `places`, `tiles` and `tile_size` are those of a `Layout`."""
+
+    cache: PagedCache
+    kernels: Kernels
+    places: Tensor
+    tiles: Tensor
+    tile_size: int
+    runs: Runs | None
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        pool = self.cache.pool_of[layer]
+        (group, pages), layout = pool.layers[layer], Layout(self.places, self.tiles, self.tile_size, pool.table)
+        self.kernels.rotate_and_store(qkv, pages, layout, group.rotary, group.spec)
+        return self.kernels.attend(qkv, pages, layout, group.spec)
+
+    def recur(self, layer: int, qkv: Tensor, rates: Tensor, rule: DeltaRule) -> Tensor:
+        assert self.runs is not None
+        history, matrices = self.cache.states[layer]
+        convolved = self.kernels.convolve(qkv, history, self.runs, rule)
+        return self.kernels.delta_rule(convolved, rates, matrices, self.runs, rule)

@@ -1,4 +1,4 @@
-"""Sampling on the device. It draws the token that the core's sampler would, and waits only for steered rows."""
+"""Sampling on the device. It draws the token that the core's sampler would, and waits only for logit processors."""
 
 import math
 from collections.abc import Sequence
@@ -8,35 +8,63 @@ import torch
 from torch import Tensor
 
 from infercore import Sampler, SamplerSettings
-from infercore.sampling import noise_key
+from infercore.sampling import NumpySampler, Steering, noise_key
 from infercore_torch.kernels import Kernels
+from infercore_torch.paged.steering import steer
 from infercore_torch.paged.transfers import upload
 
 ROWS_AT_ONCE = 64
-BYTES_PER_LOGIT = 40
+BYTES_PER_LOGIT = 44
 """Bounds the temporaries of sampling, most of which are the sort's."""
 
 
 def draw(logits: Tensor, samplers: Sequence[Sampler], kernels: Kernels) -> tuple[Tensor, Tensor]:
-    """Return each row's token, and its greatest logit, which is finite unless the model has failed."""
+    """Return each row's token, and its greatest logit, which is finite unless no token can be drawn."""
     sizes = [min(sampler.settings.vocab_size or logits.shape[1], logits.shape[1]) for sampler in samplers]
     logits = logits[:, : max(sizes)]
     if min(sizes) < max(sizes):
         is_padding = torch.arange(max(sizes), device=logits.device) >= upload(np.array(sizes), logits.device)[:, None]
         logits = logits.masked_fill(is_padding, -torch.inf)
     best, tokens = logits.max(1)
-    if steered := [index for index, sampler in enumerate(samplers) if sampler.is_steered]:
-        rows = upload(np.array(steered, np.int64), logits.device)
-        on_host = logits.index_select(0, rows).float().cpu().numpy()
-        drawn = [samplers[index].sample(own) for index, own in zip(steered, on_host, strict=True)]
-        tokens.index_copy_(0, rows, upload(np.concatenate(drawn), logits.device))
+    if steered := {index: _steering(each) for index, each in enumerate(samplers) if each.is_steered}:
+        on_device = [(index, steering) for index, steering in steered.items() if steering is not None]
+        for start in range(0, len(on_device), ROWS_AT_ONCE):
+            part = dict(on_device[start : start + ROWS_AT_ONCE])
+            rows = upload(np.array(list(part), np.int64), logits.device)
+            own = steer(logits.index_select(0, rows).float().contiguous(), list(part.values()))
+            greatest, chosen = _draw_steered(own, [samplers[index] for index in part], kernels)
+            tokens.index_copy_(0, rows, chosen)
+            best.index_copy_(0, rows, best.index_select(0, rows).masked_fill_(greatest == -torch.inf, -torch.inf))
+        if hosted := [index for index, steering in steered.items() if steering is None]:
+            rows = upload(np.array(hosted, np.int64), logits.device)
+            on_host = logits.index_select(0, rows).float().cpu().numpy()
+            drawn = [samplers[index].sample(own) for index, own in zip(hosted, on_host, strict=True)]
+            tokens.index_copy_(0, rows, upload(np.concatenate(drawn), logits.device))
     warm = [index for index, each in enumerate(samplers) if not (each.settings.is_greedy or each.is_steered)]
     for start in range(0, len(warm), ROWS_AT_ONCE):
-        indexes = warm[start : start + ROWS_AT_ONCE]
-        rows = upload(np.array(indexes, np.int64), logits.device)
-        shifted = logits.index_select(0, rows).float() - best.index_select(0, rows)[:, None]
-        tokens.index_copy_(0, rows, _draw_warm(shifted, [samplers[index] for index in indexes], kernels))
+        _redraw(tokens, logits, best, {index: samplers[index] for index in warm[start : start + ROWS_AT_ONCE]}, kernels)
     return tokens, best
+
+
+def _steering(sampler: Sampler) -> Steering | None:
+    """Return a sampler's steering, unless only the host can apply it."""
+    steering = sampler.steering if isinstance(sampler, NumpySampler) else None
+    return None if steering is None or steering.processors else steering
+
+
+def _draw_steered(logits: Tensor, samplers: list[Sampler], kernels: Kernels) -> tuple[Tensor, Tensor]:
+    """Return each row's greatest logit, and its token."""
+    best, tokens = logits.max(1)
+    if warm := [index for index, each in enumerate(samplers) if not each.settings.is_greedy]:
+        _redraw(tokens, logits, best, {index: samplers[index] for index in warm}, kernels)
+    return best, tokens
+
+
+def _redraw(tokens: Tensor, logits: Tensor, best: Tensor, samplers: dict[int, Sampler], kernels: Kernels) -> None:
+    """Replace the greedy `tokens` of the rows that have these samplers."""
+    rows = upload(np.array(list(samplers), np.int64), logits.device)
+    shifted = logits.index_select(0, rows).float() - best.index_select(0, rows)[:, None]
+    tokens.index_copy_(0, rows, _draw_warm(shifted, list(samplers.values()), kernels))
 
 
 def _draw_warm(shifted: Tensor, samplers: list[Sampler], kernels: Kernels) -> Tensor:

@@ -1,0 +1,1 @@
+"""The plain path: torch's own operators, on any device."""

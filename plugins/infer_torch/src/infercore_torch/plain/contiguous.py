@@ -1,0 +1,128 @@
+"""The plain path's KV cache, a tensor for each sequence and layer, and attention over it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from infercore import Row
+from infercore_torch.kernels.reference import rotation
+from infercore_torch.mixers import AttentionGroup
+
+GROWTH = 64
+"""A cache grows by this many positions. Copying it that often costs little beside reading it for every token."""
+
+Attend: TypeAlias = Callable[[int, Tensor], Tensor]
+
+
+class _Span(NamedTuple):
+    """`tensor` is `[2, kv_heads, capacity, head_dim]`, keys first, and begins at the position `first`."""
+
+    first: int
+    tensor: Tensor
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.tensor.shape[2]
+
+    def between(self, start: int, end: int) -> Tensor:
+        return self.tensor.narrow(2, start - self.first, end - start)
+
+
+class ContiguousCache:
+    """The KV cache of one group of layers, for sequences and snapshots alike.
+
+    Between passes, a tensor has room for at most `GROWTH` positions beside those that it must keep.
+    """
+
+    def __init__(self, group: AttentionGroup, dtype: torch.dtype, device: torch.device) -> None:
+        self.group = group
+        self._empty = torch.empty(2, group.spec.kv_heads, 0, group.spec.head_dim, dtype=dtype, device=device)
+        self._spans: dict[str, dict[int, _Span]] = {}
+
+    def attention(self, rows: Sequence[Row], positions: Tensor) -> Attend:
+        """Make room for the rows, and return their `Caches.attend`.
+
+        Every view is made here, once. Between the matmuls, each call into torch finds the CPU's caches cold.
+        """
+        spec, rotary, count = self.group.spec, self.group.rotary, len(positions)
+        flat = self._empty.new_empty(count, spec.qkv_size)
+        heads = flat.view(count, -1, spec.head_dim)
+        rotate = None if rotary is None else rotation(heads[:, : spec.heads + spec.kv_heads], rotary, positions)
+        own = [self._row(row, part) for row, part in zip(rows, heads.split([row.length for row in rows]), strict=True)]
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            flat.copy_(qkv)
+            if rotate is not None:
+                rotate()
+            results = [attend_row(layer) for attend_row in own]
+            return (torch.cat(results) if len(own) > 1 else results[0]).to(qkv.dtype)
+
+        return attend
+
+    def trim(self, rows: Sequence[Row]) -> None:
+        """Free what the rows have left behind a window."""
+        for row in rows if self.group.kept else ():
+            self._fit(self._spans[row.sequence_id], row.start + row.length, row.start + row.length)
+
+    def copy(self, source: str, target: str, length: int) -> None:
+        self.drop(target)
+        self._spans[target] = {
+            layer: self._resized(span, length, length) for layer, span in self._spans[source].items()
+        }
+
+    def move(self, source: str, target: str, length: int) -> None:
+        self._fit(self._spans[source], length, length)
+        self._spans[target] = self._spans.pop(source)
+
+    def drop(self, name: str) -> None:
+        self._spans.pop(name, None)
+
+    def _row(self, row: Row, heads: Tensor) -> Callable[[int], Tensor]:
+        """Return one row's attention at any layer, of what its `heads` `[T, count, head_dim]` then hold."""
+        spec, length, end = self.group.spec, row.length, row.start + row.length
+        if (spans := self._spans.get(row.sequence_id)) is None:
+            spans = self._spans[row.sequence_id] = dict.fromkeys(self.group.layers, _Span(0, self._empty))
+        self._fit(spans, row.start, end)
+        window = spec.window or end
+        first = max(row.start + 1 - window, 0)
+        fresh = {layer: span.between(row.start, end) for layer, span in spans.items()}
+        seen = {layer: span.between(first, end).chunk(2) for layer, span in spans.items()}
+        new = heads[:, spec.heads :].view(length, 2, spec.kv_heads, -1).permute(1, 2, 0, 3)
+        # Query heads that share a key head count as further positions, so no key is repeated.
+        queries, grouped = heads[:, : spec.heads].transpose(0, 1), (1, spec.kv_heads, -1, spec.head_dim)
+        single = queries.view(grouped) if length == 1 else None
+        mask = None if length == 1 else self._mask(length, row.start - first, window)
+
+        def attend(layer: int) -> Tensor:
+            fresh[layer].copy_(new)
+            keys, values = seen[layer]
+            if single is not None:
+                return scaled_dot_product_attention(single, keys, values, scale=spec.scale).reshape(1, -1)
+            result = scaled_dot_product_attention(queries.reshape(grouped), keys, values, mask, scale=spec.scale)
+            return result.reshape(spec.heads, length, -1).transpose(0, 1).reshape(length, -1)
+
+        return attend
+
+    def _mask(self, length: int, before: int, window: int) -> Tensor:
+        """`before` is how many cached positions the row's first can see."""
+        spec, hidden = self.group.spec, self._empty.new_full((length, before + length), -torch.inf)
+        return (hidden.triu(before + 1) + hidden.tril(before - window)).repeat(spec.heads // spec.kv_heads, 1)
+
+    def _fit(self, spans: dict[int, _Span], cached: int, needed: int) -> None:
+        first, stop = self._bounds(cached, needed)
+        for layer, span in spans.items():  # a layer at a time, so that little is held twice
+            if span.stop != stop or not span.first <= first <= span.first + GROWTH - (stop - needed):
+                spans[layer] = self._resized(span, cached, needed)
+
+    def _resized(self, span: _Span, cached: int, needed: int) -> _Span:
+        first, stop = self._bounds(cached, needed)
+        resized = _Span(first, self._empty.new_empty(2, self._empty.shape[1], stop - first, self._empty.shape[3]))
+        if (start := max(first, span.first)) < cached:  # what the window has lost, a snapshot is about to bring
+            resized.between(start, cached).copy_(span.between(start, cached))
+        return resized
+
+    def _bounds(self, cached: int, needed: int) -> tuple[int, int]:
+        return max(cached - (self.group.kept or cached), 0), needed + -needed % GROWTH

@@ -1,0 +1,122 @@
+"""The plain engine, with a cache of its own for each sequence. The host samples."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from infercore import Batch, Capabilities, EngineConfig, Shard
+from infercore.contract import Array, LayerCosts
+from infercore_torch.delta_rule import DeltaRule
+from infercore_torch.engine import TorchEngine
+from infercore_torch.kernels import reference
+from infercore_torch.matmul import Matmul, packed_matmul
+from infercore_torch.mixers import Mixers
+from infercore_torch.packing import Packed
+from infercore_torch.plain.contiguous import GROWTH, Attend, ContiguousCache
+from infercore_torch.plain.states import Recur, StateCache
+from infercore_torch.precision import Precision
+
+# Not cuDNN, which makes a new plan for each length, and so for each token.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class _Caches:
+    attention: Mapping[int, Attend]
+    recurrence: Recur
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        return self.attention[layer](layer, qkv)
+
+    def recur(self, layer: int, qkv: Tensor, rates: Tensor, rule: DeltaRule) -> Tensor:
+        return self.recurrence(layer, qkv, rates, rule)
+
+
+class PlainEngine(TorchEngine):
+    _kv: list[ContiguousCache]
+    _states: StateCache
+
+    def __init__(self, config: EngineConfig, device: torch.device, precision: Precision) -> None:
+        super().__init__(config, device, precision, reference)
+        # The attention's mask and scores grow with the chunk.
+        self.footprint = replace(self.footprint, prefill_chunk=256, block_size=GROWTH)
+        if device.type == "cpu":
+            # Its attention is several times faster in float32, and room that was never written takes no memory.
+            self.cache_dtype = torch.float32
+            self.footprint = replace(self.footprint, kv_size=4, block_size=1)
+
+    def packed_matmul(self, matrix: Packed) -> Matmul:
+        return packed_matmul(matrix)
+
+    def workspace_bytes(self) -> int:
+        heads = max((each.heads for each in self.attention_specs), default=0)
+        scores = 2 * 4 * heads * self.footprint.prefill_chunk * self.config.max_context  # if they are not fused
+        return 0 if self.device.type == "cpu" else scores
+
+    def layer_costs(self, costs: LayerCosts) -> LayerCosts:
+        return replace(costs, state_bytes=GROWTH * costs.token_bytes) if costs.window else costs
+
+    def start(self, shard: Shard, capabilities: Capabilities, mixers: Mixers) -> Capabilities:
+        self._kv = [ContiguousCache(group, self.cache_dtype, self.device) for group in mixers.attention]
+        self._states = StateCache(mixers.recurrent, self.device)
+        return capabilities
+
+    def compute(self, batch: Batch, wanted: Array) -> Tensor:
+        indexes = np.concatenate([np.arange(row.start, row.start + row.length) for row in batch.rows])
+        positions = torch.tensor(indexes, device=self.device)
+        if batch.hidden is None:
+            residual = self.decoder.embed(torch.tensor(batch.tokens.tolist(), device=self.device), positions)
+        else:
+            residual = torch.from_numpy(np.array(batch.hidden, np.float32, order="C")).to(self.device)
+        chosen = None if len(wanted) == len(residual) else torch.tensor(wanted, device=self.device)
+        with sdpa_kernel(_BACKENDS) if self.device.type == "cuda" else nullcontext():
+            result = self.decoder.run(residual, self._caches(batch, positions), chosen)
+        for cache in self._kv:
+            cache.trim(batch.rows)
+        return result
+
+    def copy_cache(self, source: str, target: str, length: int) -> None:
+        for cache in self._every_cache:
+            self.guarded(cache.copy, source, target, length)
+
+    def move_cache(self, source: str, target: str, length: int) -> None:
+        for cache in self._every_cache:
+            self.guarded(cache.move, source, target, length)
+
+    def drop_cache(self, sequence_id: str) -> None:
+        for cache in self._every_cache:
+            self.guarded(cache.drop, sequence_id)
+
+    def save_snapshot(self, sequence_id: str, name: str, length: int) -> None:
+        self._copy_state(sequence_id, name, length)
+
+    def load_snapshot(self, name: str, sequence_id: str, length: int) -> None:
+        self._copy_state(name, sequence_id, length)
+
+    def drop_snapshot(self, name: str) -> None:
+        self.drop_cache(name)
+
+    def unload(self) -> None:
+        for name in ("_kv", "_states"):
+            self.guarded(vars(self).pop, name, None)
+        super().unload()
+
+    @property
+    def _every_cache(self) -> list[ContiguousCache | StateCache]:
+        return [*self._kv, self._states]
+
+    def _copy_state(self, source: str, target: str, length: int) -> None:
+        for cache in self._every_cache:
+            if isinstance(cache, StateCache) or cache.group.kept:
+                self.guarded(cache.copy, source, target, length)
+
+    def _caches(self, batch: Batch, positions: Tensor) -> _Caches:
+        attention: dict[int, Attend] = {}
+        for cache in self._kv:
+            attention |= dict.fromkeys(cache.group.layers, cache.attention(batch.rows, positions))
+        return _Caches(attention, self._states.recurrence(batch.rows))
