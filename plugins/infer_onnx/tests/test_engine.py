@@ -3,6 +3,7 @@ import onnxruntime
 import pytest
 
 from infercore import LLM, ConfigError, EngineError, ModelError, RequestError, SamplingParams
+from infercore.testing.checkpoint import write_hybrid
 from infercore_onnx import decoder
 from infercore_onnx.decoder import Decoder
 from tests.support.checkpoints import VOCABULARY, edit_json, write_checkpoint
@@ -75,6 +76,11 @@ def test_the_generation_config_gives_end_tokens_and_defaults(tmp_path):
 def test_a_head_size_that_the_kernel_lacks_is_refused(tmp_path):
     with pytest.raises(ModelError, match="head size"):
         load(write_checkpoint(tmp_path, num_attention_heads=8))
+
+
+def test_a_hybrid_is_refused_by_name(tmp_path):
+    with pytest.raises(ModelError, match="gated_delta_net, which the onnx engine lacks"):
+        load(write_hybrid(tmp_path))
 
 
 def test_a_device_must_be_installed(tiny_llama):

@@ -10,6 +10,8 @@ __all__: list[str] = []
 
 INFERCORE_API_VERSION = 1
 
+_FEATURES = ("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms", "unlike_layers")
+
 # ONNX Runtime's own builds report usage to Microsoft unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -24,7 +26,7 @@ def infercore_engines() -> list[EngineSpec]:
             devices=_devices,
             priority=50,
             quantizations=tuple(PRECISIONS),
-            features=("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms"),
+            features=_FEATURES,
             files={".onnx": _describe},
         )
     ]

@@ -3,7 +3,7 @@
 import math
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -51,48 +51,66 @@ class KVCache:
     """Every slot has the same capacity, because one attention call covers a run of slots.
 
     The slots and their capacity both grow on demand, and the memory in use follows the tokens that are cached.
+    Idle slots within a run slow the call. So beyond `max_slots`, the sequence that has waited longest is parked: it
+    is copied out of its slot, until it is next used.
 
     Attributes:
         generation: Rises whenever the buffers move.
     """
 
-    def __init__(self, layers: int, kv_heads: int, head_dim: int, max_context: int) -> None:
+    def __init__(self, head_shapes: Sequence[tuple[int, int]], max_context: int, max_slots: int) -> None:
+        """`head_shapes` has each layer's number of KV heads, and their size."""
         self.capacity = min(_FIRST_CAPACITY, max_context)
         self.generation = 0
-        self._head_shape = kv_heads, head_dim
-        self._max_context = max_context
-        self._slots: dict[str, int] = {}
+        self._head_shapes = head_shapes
+        self._max_context, self._max_slots = max_context, max_slots
+        self._slots: dict[str, int] = {}  # the least recently used first
+        self._parked: dict[str, list[Array]] = {}  # for each layer, [2, kv_heads, length, head_dim]
         self._written: list[int | None] = [None]  # for each slot; None while it is free
-        self._buffers = [self._allocate(1, self.capacity) for _ in range(layers)]
+        self._buffers = self._allocate(1, self.capacity)
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._slots) + len(self._parked)
+
+    def reserve_all(self, lengths: Mapping[str, int]) -> tuple[int, ...]:
+        """`reserve` for the sequences of one call, none of which is parked for another."""
+        self._max_slots = max(self._max_slots, len(lengths))
+        return tuple(self.reserve(sequence_id, length) for sequence_id, length in lengths.items())
 
     def reserve(self, sequence_id: str, length: int) -> int:
         """Return the sequence's slot, with room for `length` positions."""
         slot = self._slots.get(sequence_id)
         if slot is None:
+            if len(self._slots) >= self._max_slots:
+                self._park(next(iter(self._slots)))
             slot = self._written.index(None) if None in self._written else len(self._written)
         if slot == len(self._written) or length > self.capacity:
             capacity = self.capacity
             while capacity < length:
                 capacity *= 2
             self._grow(len(self._written) * (1 + (slot == len(self._written))), min(capacity, self._max_context))
+        if parked := self._parked.pop(sequence_id, None):
+            self._fill(slot, parked, length)
+        self._slots.pop(sequence_id, None)
         self._slots[sequence_id] = slot
         self._written[slot] = max(self._written[slot] or 0, length)
         return slot
 
     def copy(self, source: str, target: str, length: int) -> None:
         slot = self.reserve(target, length)
-        for buffer in self._buffers:
-            for half in buffer.array:
-                half[slot, :, :length] = half[self._slots[source], :, :length]
+        layers = self._parked.get(source) or [buffer.array[:, self._slots[source]] for buffer in self._buffers]
+        self._fill(slot, layers, length)
 
     def move(self, source: str, target: str, length: int) -> None:
-        slot = self._slots[target] = self._slots.pop(source)
-        self._trim(slot, length)
+        if source in self._parked:
+            self.copy(source, target, length)
+            self.drop(source)
+        else:
+            slot = self._slots[target] = self._slots.pop(source)
+            self._trim(slot, length)
 
     def drop(self, sequence_id: str) -> None:
+        self._parked.pop(sequence_id, None)
         if (slot := self._slots.pop(sequence_id, None)) is not None:
             self._trim(slot, 0)
             self._written[slot] = None
@@ -116,10 +134,20 @@ class KVCache:
             for array, first in saved:
                 array[:, held, :, 0] = first
 
-    def _allocate(self, slots: int, capacity: int) -> _Buffer:
-        kv_heads, head_dim = self._head_shape
+    def _park(self, sequence_id: str) -> None:
+        slot = self._slots[sequence_id]
+        layers = [buffer.array[:, slot, :, : self._written[slot]].copy() for buffer in self._buffers]
+        self.drop(sequence_id)
+        self._parked[sequence_id] = layers
+
+    def _fill(self, slot: int, layers: Sequence[Array], length: int) -> None:
+        for buffer, layer in zip(self._buffers, layers, strict=True):
+            for half, given in zip(buffer.array, layer[:, :, :length], strict=True):
+                half[slot, :, : given.shape[1]] = given
+
+    def _allocate(self, slots: int, capacity: int) -> list[_Buffer]:
         try:
-            return _Buffer((2, slots, kv_heads, capacity, head_dim))
+            return [_Buffer((2, slots, kv_heads, capacity, head_dim)) for kv_heads, head_dim in self._head_shapes]
         except OSError as error:
             raise EngineError(
                 f"There is no room for {slots} caches of {capacity} tokens. Lower --max-sequences or --max-context."
@@ -127,7 +155,7 @@ class KVCache:
 
     def _grow(self, slots: int, capacity: int) -> None:
         # All are mapped before any is replaced, so a failure changes nothing.
-        grown = [self._allocate(slots, capacity) for _ in self._buffers]
+        grown = self._allocate(slots, capacity)
         for layer, buffer in enumerate(grown):
             old = self._buffers[layer]
             for slot, length in enumerate(self._written):

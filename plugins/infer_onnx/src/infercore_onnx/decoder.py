@@ -28,7 +28,7 @@ class Decoder:
 
     def run(self, rows: Sequence[Row], hidden: Array, wanted: Array | None) -> Array:
         """Take the rows' states `[T, H]`. Return the logits at `wanted`, or if that is None, the new states."""
-        slots = tuple(self._cache.reserve(row.sequence_id, row.start + row.length) for row in rows)
+        slots = self._cache.reserve_all({row.sequence_id: row.start + row.length for row in rows})
         if self._generation != self._cache.generation:
             self._generation = self._cache.generation
             self._calls.clear()

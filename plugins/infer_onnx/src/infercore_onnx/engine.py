@@ -1,14 +1,15 @@
 """The engine: converts a shard, opens its graph, and divides each batch into calls that the graph can take."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from infercore import Batch, Capabilities, EngineConfig, ModelError, Shard, TunedEngine
 from infercore.contract import Array, Costs
-from infercore.engine import Embeddings, Store
-from infercore.models import DecoderSpec
+from infercore.engine import Embeddings, Footprint, Store
+from infercore.models import AttentionSpec, DecoderSpec
 from infercore_onnx.cache import KVCache
 from infercore_onnx.convert import convert
 from infercore_onnx.decoder import Decoder
@@ -16,7 +17,7 @@ from infercore_onnx.layout import FORMAT_VERSION, Layout
 from infercore_onnx.precision import PRECISIONS
 from infercore_onnx.session import WINDOW_EXCESS, open_session
 
-_PREFILL_CHUNK = 256
+_SPARE_SEQUENCES = 1024
 _DRAFT_COST = 0.25
 
 
@@ -27,50 +28,38 @@ class OnnxEngine(TunedEngine):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._precision = PRECISIONS[config.quantize or "int8"]
+        self._footprint = Footprint(
+            weight_size=self._precision.layers.loaded_size,
+            table_size=self._precision.head.loaded_size,
+            kv_size=4,
+            spare_sequences=_SPARE_SEQUENCES,
+        )
         self._embeddings: Embeddings | None = None
 
     def costs(self) -> Costs:
-        config, spec = self.config, self.checkpoint.spec
-        attention = spec.attention
-        if attention.head_dim % (multiple := 16 if attention.rotary else 8):
-            raise ModelError(f"ONNX Runtime needs a head size that {multiple} divides, not {attention.head_dim}.")
-        if attention.rotary and (turned := 2 * len(attention.rotary.frequencies)) % 16:
-            raise ModelError(f"ONNX Runtime needs rotary positions on a multiple of 16 dimensions, not {turned}.")
-        layer, head = Layout(spec, Shard(config.model_id, 0, 0, 1), self._precision).graph_parts
-        return Costs(
-            layer_bytes=layer.loaded_bytes,
-            idle_bytes=self._precision.layers.loaded_bytes(spec.idle_parameters),
-            head_bytes=head.loaded_bytes,
-            stage_bytes=_workspace_bytes(spec),
-            cache_bytes=2 * attention.kv_size * 4,
-            device=config.device or "cpu",
-        )
+        spec = self.checkpoint.spec
+        for index in range(spec.n_layers):
+            _check_sizes(spec.attention_of(index))
+        costs = self._footprint.costs(spec, self.config)
+        # The embedding stays on disk.
+        return replace(costs, first_bytes=0, tied_bytes=0, device=self.config.device or "cpu")
 
     def prepare(self, shard: Shard) -> Capabilities:
-        config, spec, costs, layers = self.config, self.checkpoint.spec, self.costs(), shard.get_layer_count()
-        attention = spec.attention
+        config, spec, costs = self.config, self.checkpoint.spec, self.costs()
+        capabilities = self._footprint.capabilities(costs, shard, config)
         layout = Layout(spec, shard, self._precision)
-        kv_tokens = config.kv_capacity(
-            fixed_bytes=costs.memory(layers, first=shard.is_first_layer(), last=shard.is_last_layer()),
-            bytes_per_token=layers * costs.cache_bytes,
-        )
         store = Store.for_model(config, FORMAT_VERSION)
         convert(self.checkpoint.weights, layout, store)
         if shard.is_first_layer():
             self._embeddings = Embeddings(self.checkpoint, store)
         graph = _graph_file(spec, layout, store)
-        session = open_session(graph, costs.device, config.threads, shares_cores=layers < shard.n_layers)
-        self._cache = KVCache(layers, attention.kv_heads, attention.head_dim, config.max_context)
+        session = open_session(graph, costs.device, config.threads, shares_cores=len(shard.layers) < shard.n_layers)
+        head_shapes = [(each.kv_heads, each.head_dim) for each in map(spec.attention_of, shard.layers)]
+        self._cache = KVCache(head_shapes, config.max_context, config.max_sequences)
         self._decoder = Decoder(session, self._cache, layout.rotaries)
-        return Capabilities(
-            kv_tokens=kv_tokens,
-            prefill_chunk=_PREFILL_CHUNK,
-            fork=True,
-            rewind=True,
-            reads_checkpoint=True,
-            device=costs.device,
+        return replace(
+            capabilities,
             precision=self._precision.name,
-            weight_bytes=sum(part.loaded_bytes for part in layout.graph_parts) - layers * costs.idle_bytes,
             draft_cost=_DRAFT_COST,
             draft_rows=1,  # a row of several positions has a call of its own, which reads every weight again
         )
@@ -125,9 +114,11 @@ def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
     return store.ensure_made(f"graph-{key}", ".onnx", build)
 
 
-def _workspace_bytes(spec: DecoderSpec) -> int:
-    """An estimate of one prompt chunk's activations and logits."""
-    return 4 * _PREFILL_CHUNK * (4 * spec.activation_width + spec.vocab_size)
+def _check_sizes(attention: AttentionSpec) -> None:
+    if attention.head_dim % (multiple := 16 if attention.rotary else 8):
+        raise ModelError(f"ONNX Runtime needs a head size that {multiple} divides, not {attention.head_dim}.")
+    if attention.rotary and (rotated := 2 * len(attention.rotary.frequencies)) % 16:
+        raise ModelError(f"ONNX Runtime needs RoPE on a multiple of 16 dimensions, not {rotated}.")
 
 
 def _digest(text: str) -> str:

@@ -1,6 +1,6 @@
 """Builds the ONNX graph of any layer range from a `DecoderSpec`.
 
-The matrix products see the `T` new positions flat. Attention sees them as a grid: `B` cache slots of `S` positions.
+The matmuls see the `T` new positions flat. Attention sees them as a grid: `B` cache slots of `S` positions.
 
 Inputs:
     hidden      float32 [T, H]
@@ -8,7 +8,7 @@ Inputs:
     collect     int64 [T, 2]: the cell of each position
     last        int32 [B]: the index of each slot's last position, once the new ones are written
     longest     int32 []: the greatest of those, plus 1
-    cos{i}      float32 [capacity, rotary size / 2], as is sin{i}: for each kind of rotary positions in `rotaries`
+    cos{i}      float32 [capacity, RoPE size / 2], as is sin{i}: for each kind of RoPE in `rotaries`
     wanted      int64 [N]: the positions whose logits to compute, on the last shard
     past{i}     float32 [B, kv heads, capacity, head size]: a layer's keys for even i, its values for odd i
 
@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from infercore.models import DecoderSpec, ExpertsSpec
+from infercore.models import AttentionSpec, DecoderSpec, ExpertsSpec, MlpSpec
 from infercore_onnx.layout import Layout, Part
 from infercore_onnx.precision import FLOAT_BITS
 from infercore_onnx.session import WINDOW_EXCESS
@@ -58,12 +58,13 @@ class _Builder:
         stream, update = "hidden", None
         for index, (layer, part) in enumerate(layout.layers.items()):
             normed, stream = self.norm(part, "attention_norm", stream, update)
-            update = self.post_norm(part, "attention_post_norm", self.attention(part, index, layer, normed))
-            if self.spec.names.mlp_norm is None:
+            attended = self.attention(part, index, self.spec.attention_of(layer), normed)
+            update = self.post_norm(part, "attention_post_norm", attended)
+            if self.spec.layers[layer].names.mlp_norm is None:
                 stream = self.op("Add", stream, update)
             else:
                 normed, stream = self.norm(part, "mlp_norm", stream, update)
-            update = self.post_norm(part, "mlp_post_norm", self.mlp(part, normed))
+            update = self.post_norm(part, "mlp_post_norm", self.mlp(part, self.spec.layers[layer].ffn, normed))
         assert update is not None  # a shard has at least one layer
         if layout.head is None:
             result = self.op("Add", stream, update)
@@ -99,11 +100,11 @@ class _Builder:
     def post_norm(self, part: Part, name: str, x: str) -> str:
         return self.norm(part, name, x, None)[0] if f"{name}.weight" in part.tensors else x
 
-    def head_norms(self, part: Part, qkv: str) -> str:
-        spec = self.spec.attention
-        *turned, values = self.split(qkv, self.constant([spec.query_size, spec.kv_size, spec.kv_size]), 3, axis=1)
+    def head_norms(self, part: Part, spec: AttentionSpec, qkv: str) -> str:
+        sizes = self.constant([spec.query_size, spec.kv_size, spec.kv_size])
+        *before_rope, values = self.split(qkv, sizes, 3, axis=1)
         normed = []
-        for name, x in zip(("query_norm", "key_norm"), turned, strict=True):
+        for name, x in zip(("query_norm", "key_norm"), before_rope, strict=True):
             heads, gain = (
                 self.op("Reshape", x, self.constant([0, -1, spec.head_dim])),
                 self.weight(part, f"{name}.weight"),
@@ -112,16 +113,15 @@ class _Builder:
             normed.append(self.op("Flatten", heads))
         return self.op("Concat", *normed, values, axis=1)
 
-    def attention(self, part: Part, index: int, layer: int, x: str) -> str:
-        spec = self.spec.attention_of(layer)
+    def attention(self, part: Part, index: int, spec: AttentionSpec, x: str) -> str:
         rotary = self.rotary[spec.rotary] if spec.rotary else []
         past, present = ([f"{name}{2 * index + i}" for i in (0, 1)] for name in ("past", "present"))
         shape = ["B", spec.kv_heads, "capacity", spec.head_dim]
         self.inputs += [_declare(name, TensorProto.FLOAT, shape) for name in past]
         self.outputs += [_declare(name, TensorProto.FLOAT, shape) for name in present]
         flat = self.project(part, "qkv", x)
-        if self.spec.names.query_norm is not None:
-            flat = self.head_norms(part, flat)
+        if "query_norm.weight" in part.tensors:
+            flat = self.head_norms(part, spec, flat)
         attended = f"{part.name}.attended"
         self.nodes.append(
             helper.make_node(
@@ -138,12 +138,12 @@ class _Builder:
         )
         return self.project(part, "attention_out", self.op("GatherND", attended, "collect"))
 
-    def mlp(self, part: Part, x: str) -> str:
-        if experts := self.spec.mlp.experts:
-            return self.experts(part, x, experts)
-        return self.project(part, "mlp_out", self.activated(self.project(part, "mlp_in", x)))
+    def mlp(self, part: Part, spec: MlpSpec, x: str) -> str:
+        if spec.experts:
+            return self.moe(part, spec, spec.experts, x)
+        return self.project(part, "mlp_out", self.activated(spec, self.project(part, "mlp_in", x)))
 
-    def experts(self, part: Part, x: str, spec: ExpertsSpec) -> str:
+    def moe(self, part: Part, mlp: MlpSpec, spec: ExpertsSpec, x: str) -> str:
         """Positions are sorted by expert and dealt out. An expert that gets none does not touch its weights."""
         logits = self.op("Gemm", x, self.weight(part, "router.weight"), transB=1)
         shares, chosen = self.ops("TopK", 2, self.op("Softmax", logits), self.constant([spec.chosen]))
@@ -160,20 +160,20 @@ class _Builder:
             return self.op("Concat", *(self.project(part, f"{name}.{expert}", own) for expert, own in dealt), axis=0)
 
         rows = self.op("Gather", x, self.op("Div", order, self.constant([spec.chosen])))
-        results = through_each("mlp_out", self.activated(through_each("mlp_in", rows)))
+        results = through_each("mlp_out", self.activated(mlp, through_each("mlp_in", rows)))
         results = self.op("Gather", results, self.ops("TopK", 2, order, total, largest=0)[1])  # back in order
         results = self.op("Reshape", results, self.constant([-1, spec.chosen, self.spec.hidden_size]))
         weighted = self.op("Mul", results, self.op("Unsqueeze", shares, self.constant([2])))
         return self.op("ReduceSum", weighted, self.constant([1]), keepdims=0)
 
-    def activated(self, projected: str) -> str:
-        if not self.spec.mlp.gated:
-            return self.activation(projected)
+    def activated(self, spec: MlpSpec, projected: str) -> str:
+        if not spec.gated:
+            return self.activation(spec, projected)
         gate, up = self.ops("Split", 2, projected, axis=-1, num_outputs=2)
-        return self.op("Mul", self.activation(gate), up)
+        return self.op("Mul", self.activation(spec, gate), up)
 
-    def activation(self, x: str) -> str:
-        match self.spec.mlp.activation:
+    def activation(self, spec: MlpSpec, x: str) -> str:
+        match spec.activation:
             case "silu":
                 return self.op("QuickGelu", x, domain=_MICROSOFT, alpha=1.0)  # x * sigmoid(alpha * x)
             case "gelu":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from infercore import Shard
-from infercore.models import DecoderSpec, Stored
+from infercore.models import DecoderSpec, LayerSpec, Stored
 from infercore_onnx.precision import FLOAT_BITS, Format, Precision
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ class Tensor:
 
 
 class Part:
-    """One file: a layer, or the head. Its tensors are such as `qkv.weight` or `mlp_in.7.scales`."""
+    """One file: a layer, or the LM head. Its tensors are such as `qkv.weight` or `mlp_in.7.scales`."""
 
     def __init__(self, name: str, matrix_format: Format) -> None:
         self.name = name
@@ -36,11 +36,6 @@ class Part:
         self.tensors: dict[str, Tensor] = {}
         self.matrices: dict[str, tuple[int, int]] = {}
         self.size = 0
-
-    @property
-    def loaded_bytes(self) -> int:
-        floats = self.tensors["router.weight"].size if "router.weight" in self.tensors else 0
-        return floats + self.format.loaded_bytes(sum(rows * columns for rows, columns in self.matrices.values()))
 
     def add_floats(self, name: str, stored: Stored | None, *shape: int) -> None:
         """Add a norm or a router, which is never quantised, if the model has it."""
@@ -72,7 +67,7 @@ class Layout:
     """The files that one shard needs. No file depends on the split, so another split reuses them."""
 
     def __init__(self, spec: DecoderSpec, shard: Shard, precision: Precision) -> None:
-        self.layers = {index: _layer(spec, index, precision.layers) for index in shard.layers}
+        self.layers = {index: _layer(spec.layers[index], index, precision.layers) for index in shard.layers}
         used = (spec.attention_of(index).rotary for index in shard.layers)
         self.rotaries = list(dict.fromkeys(filter(None, used)))
         self.head = _head(spec, precision.head) if shard.is_last_layer() else None
@@ -83,21 +78,17 @@ class Layout:
         return [*self.layers.values(), *([self.head] if self.head else [])]
 
 
-def _layer(spec: DecoderSpec, index: int, matrix_format: Format) -> Part:
-    part, names, hidden = Part(f"layer{index}", matrix_format), spec.names, spec.hidden_size
-    part.add_floats("attention_norm", names.attention_norm, hidden)
-    part.add_matrix("qkv", names.qkv[0], spec.qkv_size, hidden)
-    part.add_matrix("attention_out", names.attention_out, hidden, spec.attention.query_size)
-    part.add_floats("mlp_norm", names.mlp_norm, hidden)
-    experts = spec.mlp.experts.count if spec.mlp.experts else 0
-    for suffix in [f".{expert}" for expert in range(experts)] or [""]:
-        part.add_matrix(f"mlp_in{suffix}", names.mlp_in[0], spec.mlp_in_size, hidden)
-        part.add_matrix(f"mlp_out{suffix}", names.mlp_out, hidden, spec.mlp.size)
-    part.add_floats("router", names.router, experts, hidden)
-    for name in ("query_norm", "key_norm"):
-        part.add_floats(name, getattr(names, name), spec.attention.head_dim)
-    for name in ("attention_post_norm", "mlp_post_norm"):
-        part.add_floats(name, getattr(names, name), hidden)
+def _layer(layer: LayerSpec, index: int, matrix_format: Format) -> Part:
+    part, names, shapes = Part(f"layer{index}", matrix_format), layer.names, layer.shapes
+    part.add_floats("attention_norm", names.attention_norm, *shapes["attention_norm"])
+    for name in ("qkv", "attention_out"):
+        part.add_matrix(name, names.parts(name)[0], *shapes[name])
+    part.add_floats("mlp_norm", names.mlp_norm, *shapes["mlp_norm"])
+    for suffix in [f".{expert}" for expert in range(layer.ffn.experts.count)] if layer.ffn.experts else [""]:
+        for name in ("mlp_in", "mlp_out"):
+            part.add_matrix(name + suffix, names.parts(name)[0], *shapes[name])
+    for name in ("router", "query_norm", "key_norm", "attention_post_norm", "mlp_post_norm"):
+        part.add_floats(name, getattr(names, name), *shapes[name])
     return part
 
 

@@ -16,10 +16,10 @@ class Format:
     def name(self) -> str:
         return "float32" if self.bits == FLOAT_BITS else f"int{self.bits}-block{self.block_size}"
 
-    def loaded_bytes(self, parameters: int) -> int:
-        """The memory that ONNX Runtime takes for them. It keeps two floats for each block."""
-        overhead = 0 if self.bits == FLOAT_BITS else 8 * parameters // self.block_size
-        return parameters * self.bits // 8 + overhead
+    @property
+    def loaded_size(self) -> float:
+        """The bytes that ONNX Runtime takes for one weight. It keeps two floats for each block."""
+        return self.bits / 8 + (0 if self.bits == FLOAT_BITS else 8 / self.block_size)
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,6 @@ PRECISIONS = {
     "none": Precision("float32", Format(FLOAT_BITS), Format(FLOAT_BITS)),
     "int8": Precision("int8", Format(8, 32), Format(8, 32)),
     # The 4-bit kernel is bound by its work for each block, so blocks are longer, and a zero point makes up for that.
-    # An error in the head goes straight into the logits, so it keeps 8 bits.
+    # An error in the LM head goes straight into the logits, so it keeps 8 bits.
     "int4": Precision("int4", Format(4, 64), Format(8, 64)),
 }
