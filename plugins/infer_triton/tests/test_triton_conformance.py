@@ -10,3 +10,7 @@ class TestTriton(EngineConformance):
     def options(cls, checkpoint, tmp_path_factory):
         with Triton(export(tmp_path_factory.mktemp("models"), "--model", checkpoint)) as server:
             yield {"engine": "triton", "engine_options": {"url": server.url}}
+
+    @pytest.fixture
+    def snapshotting(self):
+        pytest.skip("The server hosts the ONNX engine, whose cache needs no snapshots. test_protocol.py checks them.")

@@ -5,9 +5,10 @@ import importlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from infercore import (
     Batch,
@@ -25,13 +26,14 @@ from infercore import (
 from infercore.contract import Array
 from infercore.sampling import LogitProcessor, NumpySampler, Steering
 
-PROTOCOL = 1
-"""Both ends must have the same."""
+PROTOCOL = 2
+"""Both ends must have the same. Raise it when a field is added to anything that they send."""
 
 REQUEST, REPLY = "infercore_request", "infercore_reply"
 ERRORS = {kind.__name__: kind for kind in (ConfigError, EngineError, ModelError, UnavailableError)}
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
+_Data = TypeVar("_Data")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Message:
         if form[0] == "bfloat16":
             importlib.import_module("ml_dtypes")  # teaches numpy the name
         return cls(fields, np.frombuffer(bytearray(data), form[0]).reshape(form[1]))
+
+
+def read_dataclass(kind: type[_Data], fields: Mapping[str, Any]) -> _Data:
+    """Undo `asdict` and JSON, which lose the types of nested dataclasses and of tuples."""
+    return TypeAdapter(kind).validate_python(fields)
 
 
 def batch_fields(batch: Batch) -> dict[str, Any]:

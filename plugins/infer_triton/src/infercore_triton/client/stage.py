@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from infercore import (
@@ -20,7 +21,7 @@ from infercore import (
 )
 from infercore.contract import Array, Costs
 from infercore_triton.client.server import Server
-from infercore_triton.messages import ERRORS, REPLY, REQUEST, Message, batch_fields, read_outputs
+from infercore_triton.messages import ERRORS, REPLY, REQUEST, Message, batch_fields, read_dataclass, read_outputs
 
 _RENEWALS_A_LEASE = 5
 _FAREWELL_S = 2
@@ -36,29 +37,28 @@ class RemoteStage:
         self._job: dict[str, Any] = {
             "fingerprint": fingerprint,
             "options": options,
+            "snapshots": config.snapshots,
             "process": f"{socket.gethostname()} {os.getpid()}",
         }
         self._loss: str | None = None
         self._may_hold = False
-        self._room: tuple[float, float] | None = None
+        self._first: Capabilities | None = None
         self._renewing: asyncio.Task[None] | None = None
 
     async def estimate(self) -> Costs:
-        return Costs(**(await self._ask("estimate", **self._job)).fields)
+        return read_dataclass(Costs, (await self._ask("estimate", **self._job)).fields)
 
     async def open(self, shard: Shard) -> Capabilities:
         """Load the shard, with every cache empty."""
         self._may_hold = True
         reply = (await self._ask("open", **self._job, layers=[shard.start_layer, shard.end_layer])).fields
-        able = reply["capabilities"]
-        tokens, sequences = room = able["kv_tokens"] or math.inf, able["max_sequences"] or math.inf
-        self._room = self._room or room  # the scheduler goes on counting by the first
-        if tokens < self._room[0] * _SHRINKAGE or sequences < self._room[1]:
+        able = read_dataclass(Capabilities, reply["capabilities"])
+        self._first = self._first or able  # the scheduler goes on counting by these
+        if not _holds_as_much(able, self._first):
             raise EngineError(f"{self._server} has come back with a smaller cache. Start infercore again to use it.")
         self._loss = None
         self._renewing = self._renewing or asyncio.create_task(self._renew(reply["lease_seconds"] / _RENEWALS_A_LEASE))
-        device, processors = f"{able['device'] or 'a device'} of {self._server}", tuple(able["logit_processors"])
-        return Capabilities(**able | {"device": device, "reads_checkpoint": True, "logit_processors": processors})
+        return replace(able, device=f"{able.device or 'a device'} of {self._server}", reads_checkpoint=True)
 
     async def step(self, batch: Batch) -> StepResult:
         if self._loss is not None:
@@ -102,3 +102,16 @@ class RemoteStage:
         if "error" in reply.fields:
             raise ERRORS.get(reply.fields["error"], EngineError)(f"{self._server}: {reply.fields['message']}")
         return reply
+
+
+def _holds_as_much(now: Capabilities, first: Capabilities) -> bool:
+    """Whether a scheduler that counts by `first` stays within the cache that there is `now`."""
+
+    def sizes(able: Capabilities) -> list[float]:
+        return [able.kv_tokens or math.inf, *(pool.capacity for pool in able.cache.pools)]
+
+    return (
+        (now.max_sequences or math.inf) >= (first.max_sequences or math.inf)
+        and len(now.cache.pools) == len(first.cache.pools)
+        and all(new >= old * _SHRINKAGE for new, old in zip(sizes(now), sizes(first), strict=True))
+    )

@@ -99,7 +99,8 @@ class Host:
                 "Give it those with --split, or export it without --layers."
             )
         await self._free("The client starts again")
-        shard, engine = replace(self._whole, start_layer=first, end_layer=last), self._factory(fields).create()
+        shard, factory = replace(self._whole, start_layer=first, end_layer=last), self._factory(fields)
+        engine = factory.spec.create(replace(factory.config, snapshots=fields["snapshots"]))
         try:
             capabilities = replace(await engine.load(shard), logit_processors=tuple(self._processors))
         except BaseException:
