@@ -8,6 +8,10 @@ __all__: list[str] = []
 
 INFERCORE_API_VERSION = 1
 
+_FEATURES = (
+    *("embedding_scale", "unlike_layers", "parallel", "post_norms", "experts", "shared_expert"),
+    *("head_norms", "local_layers", "attention_gate", "gated_delta_net"),
+)
 _ON_METAL, _ELSEWHERE = 80, 10  # on a CPU, every other engine is many times faster
 
 
@@ -22,7 +26,7 @@ def infercore_engines() -> list[EngineSpec]:
             priority=_priority,
             dtypes=("float32", "float16", "bfloat16"),
             quantizations=("none", "int8", "int4"),
-            features=("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms"),
+            features=_FEATURES,
         )
     ]
 

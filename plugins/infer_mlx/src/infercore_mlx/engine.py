@@ -5,24 +5,30 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from infercore import Batch, Capabilities, EngineConfig, EngineError, Row, RowOutput, Shard, TunedEngine
-from infercore.contract import Array, Costs
+from infercore import Batch, Capabilities, EngineConfig, Row, RowOutput, Shard, TunedEngine
+from infercore.contract import Array, Costs, LayerCosts
+from infercore.engine import Footprint
+from infercore.models import GatedDeltaNetSpec, LayerSpec
 from infercore_mlx import devices, sampling
-from infercore_mlx.cache import GROWTH
+from infercore_mlx.cache import BLOCK_SIZE, RecurrentState
 from infercore_mlx.decoder import Decoder
-from infercore_mlx.weights import Precision, Weights
+from infercore_mlx.weights import Precision
 
 _PREFILL_CHUNK = 512
+_SPARE_SEQUENCES = 1024
 
 
-@dataclass(frozen=True)
-class _Queued:
-    """A step of the last shard that the device may still be working on. `drawn` has a token for each sampler."""
+@dataclass
+class _Ahead:
+    """One sequence's run-ahead: its next position has been queued, and is row `index` of `logits`.
 
-    rows: tuple[Row, ...]
-    inputs: mx.array
+    Nothing has been drawn from those. The next row brings its own sampler, so steering never stops a run-ahead.
+    """
+
+    start: int
     logits: mx.array
-    drawn: mx.array
+    index: int
+    token: int | None = None  # the input, once the host has read it
 
 
 class MlxEngine(TunedEngine):
@@ -34,7 +40,17 @@ class MlxEngine(TunedEngine):
         stored = "float32" if self._device_name == "cpu" else self.checkpoint.dtype
         self._precision = Precision(config.dtype or stored, {"int8": 8, "int4": 4}.get(config.quantize or "none"))
         self._bits = min(filter(None, (self._precision.bits, self.checkpoint.packed_bits)), default=None)
-        self._ahead: _Queued | None = None
+        packed_bits = self.checkpoint.packed_bits
+        self._footprint = Footprint(
+            weight_size=self._precision.size_of(self._bits),
+            table_size=self._precision.size_of(self._precision.table_bits or (8 if packed_bits else None)),
+            kv_size=self._precision.floats.size,
+            prefill_chunk=_PREFILL_CHUNK,
+            block_size=BLOCK_SIZE,
+            spare_sequences=_SPARE_SEQUENCES,
+            trims_windows=True,
+        )
+        self._ahead: dict[str, _Ahead] = {}
 
     def costs(self) -> Costs:
         with mx.stream(self._device):
@@ -43,112 +59,116 @@ class MlxEngine(TunedEngine):
         return replace(self._sizes(), bandwidth=bandwidth)
 
     def prepare(self, shard: Shard) -> Capabilities:
-        costs, layers, is_last = self._sizes(), shard.get_layer_count(), shard.is_last_layer()
-        fixed = costs.memory(layers, first=shard.is_first_layer(), last=is_last)
-        kv_tokens = self.config.kv_capacity(fixed, layers * costs.cache_bytes)  # Metal shares the host's memory
+        capabilities = self._footprint.capabilities(self._sizes(), shard, self.config)  # Metal shares the host's memory
         with mx.stream(self._device):
-            weights = Weights(self.checkpoint, shard, self._precision)
-            self._decoder = Decoder(self.checkpoint.spec, weights, self._precision.floats)
+            self._decoder = Decoder(self.checkpoint, shard, self._precision, self.config)
         mx.clear_cache()
-        return Capabilities(
-            kv_tokens=kv_tokens,
-            prefill_chunk=_PREFILL_CHUNK,
-            fork=True,
-            rewind=True,
-            reads_checkpoint=True,
-            device=self._device_name,
-            precision=f"int{self._bits} with {self._precision.dtype}" if self._bits else self._precision.dtype,
-            weight_bytes=layers * (self._layer_bytes - costs.idle_bytes) + is_last * costs.head_bytes,
-        )
+        dtype = self._precision.dtype
+        return replace(capabilities, precision=f"int{self._bits} with {dtype}" if self._bits else dtype)
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
-        self._ahead = None
         with mx.stream(self._device):
-            result = self._decoder.run(batch.rows, self._inputs(batch), mx.array(wanted.astype(np.int32)))
-            self._queue(batch.rows, result)
-            return devices.to_host(result)
+            self._undo_ahead()
+            return devices.to_host(self._run(batch, wanted))
 
     def answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
         with mx.stream(self._device):
-            step, self._ahead = self._ahead, None
-            if step is None or step.rows != batch.rows or step.inputs.tolist() != batch.tokens.tolist():
-                step = self._launch(batch.rows, self._inputs(batch), mx.array(wanted.astype(np.int32)))
-            # A wrong guess only writes one position past each sequence's end, which the right step writes again.
-            if following := self.next_rows(batch):
-                self._ahead = self._launch(following, step.drawn, None)
-            return self._read(step)
+            logits = self._take_ahead(batch)
+            self._undo_ahead()
+            logits = self._run(batch, wanted) if logits is None else logits
+            ends = np.cumsum([row.logit_count for row in batch.rows]).tolist()
+            asked = {end - 1: row.sampler for row, end in zip(batch.rows, ends, strict=True) if row.sampler is not None}
+            drawn = sampling.sample(_rows(logits, list(asked)), list(asked.values())) if asked else mx.zeros(0)
+            mx.async_eval(logits, drawn)
+            if batch.shard.is_first_layer() and len(asked) == len(batch.rows):  # or more of a prompt comes next
+                self._run_ahead(batch.rows, drawn)
+            return self._read(batch.rows, logits, sampling.read(drawn))
 
     def copy_cache(self, source: str, target: str, length: int) -> None:
-        self._ahead = None
         with mx.stream(self._device):
-            self._decoder.cache.copy(source, target, length)
+            self._decoder.caches.copy(source, target, length)
 
     def move_cache(self, source: str, target: str, length: int) -> None:
-        self._ahead = None
+        self._ahead.pop(source, None)
         with mx.stream(self._device):
-            self._decoder.cache.move(source, target, length)
+            self._decoder.caches.move(source, target, length)
 
     def drop_cache(self, sequence_id: str) -> None:
-        if self._ahead is not None and any(row.sequence_id == sequence_id for row in self._ahead.rows):
-            self._ahead = None
-        self._decoder.cache.drop(sequence_id)
+        self._ahead.pop(sequence_id, None)
+        self._decoder.caches.drop(sequence_id)
         mx.clear_cache()  # MLX would keep buffers of every size that a cache has ever had
 
+    def save_snapshot(self, sequence_id: str, name: str, length: int) -> None:
+        with mx.stream(self._device):
+            self._decoder.caches.save_snapshot(sequence_id, name, length)
+
+    def load_snapshot(self, name: str, sequence_id: str, length: int) -> None:
+        self._ahead.pop(sequence_id, None)
+        with mx.stream(self._device):
+            self._decoder.caches.load_snapshot(name, sequence_id, length)
+
+    def drop_snapshot(self, name: str) -> None:
+        self._decoder.caches.drop_snapshot(name)
+        mx.clear_cache()
+
     def unload(self) -> None:
-        self._ahead = None
+        self._ahead.clear()
         vars(self).pop("_decoder", None)
         mx.synchronize(mx.default_stream(self._device))
         mx.clear_cache()
 
-    def _inputs(self, batch: Batch) -> mx.array:
+    def _run(self, batch: Batch, wanted: Array) -> mx.array:
         self.check_inputs(batch)  # MLX does not check an index, so a wrong id would read any memory
-        if batch.hidden is not None:
-            return devices.from_host(batch.hidden, mx.float32)
-        return mx.array(batch.tokens.astype(np.int32))
+        hidden = batch.hidden
+        inputs = mx.array(batch.tokens.astype(np.int32)) if hidden is None else devices.from_host(hidden, mx.float32)
+        return self._decoder.run(batch.rows, inputs, mx.array(wanted.astype(np.int32)))
 
-    def _launch(self, rows: tuple[Row, ...], inputs: mx.array, wanted: mx.array | None) -> _Queued:
-        logits = self._decoder.run(rows, inputs if wanted is not None else mx.maximum(inputs, 0), wanted)
-        ends = np.cumsum([row.logit_count for row in rows]).tolist()
-        asked = {end - 1: row.sampler for row, end in zip(rows, ends, strict=True) if row.sampler is not None}
-        drawn = sampling.sample(logits[mx.array(list(asked))], list(asked.values())) if asked else mx.zeros(0, mx.int32)
-        self._queue(rows, logits, drawn)
-        return _Queued(rows, inputs, logits, drawn)
+    def _run_ahead(self, rows: tuple[Row, ...], drawn: mx.array) -> None:
+        ends = {index: row.start + row.length for index, row in enumerate(rows)}
+        following = {i: Row(rows[i].sequence_id, end, 1) for i, end in ends.items() if end < self.config.max_context}
+        if following:
+            logits = self._decoder.run(list(following.values()), mx.maximum(_rows(drawn, list(following)), 0), None)
+            self._ahead = {row.sequence_id: _Ahead(row.start, logits, i) for i, row in enumerate(following.values())}
 
-    def _queue(self, rows: tuple[Row, ...], *results: mx.array) -> None:
-        mx.async_eval(*results, *(self._decoder.cache.arrays[row.sequence_id] for row in rows))
+    def _take_ahead(self, batch: Batch) -> mx.array | None:
+        """Return the batch's logits if all its rows have run ahead. One pass for the rest would cost as much as all."""
+        for row, span in batch.spans():
+            ahead = self._ahead.get(row.sequence_id)
+            if ahead is None or (row.start, row.length, row.logit_count) != (ahead.start, 1, 1):
+                return None
+            if batch.tokens[span.start] != ahead.token:
+                return None
+        taken = [self._ahead.pop(row.sequence_id) for row in batch.rows]
+        return _rows(taken[0].logits, [ahead.index for ahead in taken])
 
-    def _read(self, step: _Queued) -> tuple[RowOutput, ...]:
-        tokens = np.array(step.drawn).tolist()
-        if sampling.BROKEN in tokens:
-            raise EngineError("The model gave a logit that is not finite. Its weights may be damaged.")
+    def _undo_ahead(self) -> None:
+        while self._ahead:
+            sequence_id, ahead = self._ahead.popitem()
+            self._decoder.caches.cut(sequence_id, ahead.start)
+
+    def _read(self, rows: tuple[Row, ...], logits: mx.array, tokens: list[int]) -> tuple[RowOutput, ...]:
         # On the host, since anything asked of the device now would wait behind the step that is queued.
-        is_scored = any(row.targets or row.logprobs is not None for row in step.rows)
-        logits = np.array(step.logits) if is_scored else np.empty((0, 0))
-        outputs = []
-        for row in step.rows:
-            own, logits = logits[: row.logit_count], logits[row.logit_count :]
-            outputs.append(RowOutput.from_logits(row, own, None if row.sampler is None else tokens.pop(0)))
+        is_scored = any(row.targets or row.logprobs is not None for row in rows)
+        left, drawn, outputs = np.array(logits) if is_scored else np.empty((0, 0)), iter(tokens), []
+        for row in rows:
+            own, left = left[: row.logit_count], left[row.logit_count :]
+            token = None if row.sampler is None else next(drawn)
+            if ahead := self._ahead.get(row.sequence_id):
+                ahead.token = token
+            outputs.append(RowOutput.from_logits(row, own, token))
         return tuple(outputs)
 
-    @property
-    def _layer_bytes(self) -> int:
-        return self._precision.bytes_of(self.checkpoint.spec.layer_parameters, self._bits)
-
     def _sizes(self) -> Costs:
-        spec, config, precision = self.checkpoint.spec, self.config, self._precision
-        table_bits = precision.table_bits or (8 if self.checkpoint.packed_bits else None)
-        table = precision.bytes_of(spec.vocab_size * spec.hidden_size, table_bits)
-        cache = 2 * spec.attention.kv_size * precision.floats.size
-        tokens = min(_PREFILL_CHUNK + config.max_sequences, config.max_context * config.max_sequences)
-        width = 2 * (spec.activation_width + spec.hidden_size)
-        return Costs(
-            layer_bytes=self._layer_bytes + GROWTH * cache * config.max_sequences,  # with each cache's unused end
-            idle_bytes=precision.bytes_of(spec.idle_parameters, self._bits),
-            head_bytes=table,
-            first_bytes=table,
-            last_bytes=4 * tokens * spec.vocab_size,
-            tied_bytes=table * (spec.names.head == spec.names.embedding),
-            stage_bytes=4 * tokens * width,  # one step's activations
-            cache_bytes=cache,
-            device=self._device_name,
-        )
+        spec = self.checkpoint.spec
+        costs = replace(self._footprint.costs(spec, self.config), device=self._device_name)
+        return costs.with_layers(map(_with_pending, costs.layers, spec.layers))
+
+
+def _with_pending(costs: LayerCosts, layer: LayerSpec) -> LayerCosts:
+    if not isinstance(layer.mixer, GatedDeltaNetSpec):
+        return costs
+    return replace(costs, state_bytes=costs.state_bytes + RecurrentState.pending_bytes(layer.mixer))
+
+
+def _rows(array: mx.array, indexes: list[int]) -> mx.array:
+    return array if indexes == list(range(len(array))) else array[mx.array(indexes)]

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from infercore import Sampler, SamplerSettings
-from infercore.sampling import noise_key
+from infercore import EngineError, Sampler, SamplerSettings
+from infercore.sampling import NumpySampler, Steering, noise_key
+from infercore_mlx.steering import steer
 
-BROKEN = -1
-"""What is drawn from logits that have a NaN or no finite maximum."""
+_NOT_FINITE, _NONE_ALLOWED = -1, -2  # drawn in place of a token
+_ERRORS = {
+    _NOT_FINITE: "The model gave a logit that is not finite. Its weights may be damaged.",
+    _NONE_ALLOWED: "The model gave no chance to any token that the request allows.",
+}
 
 
 def sample(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
-    """Take `[N, V]`, and return int32 `[N]`. A steered row is drawn on the host, which waits for its logits."""
+    """Take `[N, V]`, and return int32 `[N]` for `read`. Only a row with logit processors makes the host wait."""
     settings = [sampler.settings for sampler in samplers]
     ids = mx.arange(logits.shape[1], dtype=mx.uint32)
     scores = logits.astype(mx.float32)
@@ -22,17 +26,37 @@ def sample(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
         scores = mx.where(ids < _column(sizes), scores, -math.inf)
     top = scores.max(axis=1, keepdims=True)
     is_sound = mx.isfinite(top[:, 0]) & ~mx.isnan(scores).any(axis=1)
+    steerings = {index: found for index, sampler in enumerate(samplers) if (found := _device_steering(sampler))}
+    if steerings:
+        scores = steer(scores, steerings)
+        top = scores.max(axis=1, keepdims=True)
     if not all(each.is_greedy for each in settings):
         scaled = (scores - top) / _column([1.0 if each.is_greedy else float(each.temperature) for each in settings])
         keys = [noise_key(each.settings.seed, each.settings.choice, each.position) for each in samplers]
         noisy = scaled + _gumbel(mx.array(keys, mx.uint32)[:, None], ids)
         noisy = mx.where(scaled >= _floor(scaled, settings), noisy, -math.inf)
         scores = mx.where(_column([each.is_greedy for each in settings]), scores, noisy)
-    tokens = mx.where(is_sound, scores.argmax(axis=1).astype(mx.int32), BROKEN)
+    tokens = scores.argmax(axis=1).astype(mx.int32)
+    if steerings:
+        tokens = mx.where(top[:, 0] > -math.inf, tokens, _NONE_ALLOWED)
+    tokens = mx.where(is_sound, tokens, _NOT_FINITE)
     for index, sampler in enumerate(samplers):
-        if sampler.is_steered:
+        if sampler.is_steered and index not in steerings:
             tokens[index] = sampler.sample(np.array(logits[index].astype(mx.float32))).item()
     return tokens
+
+
+def read(drawn: mx.array) -> list[int]:
+    """Wait for what `sample` returned, and raise an EngineError unless each row has a token."""
+    tokens: list[int] = np.array(drawn).tolist()
+    if message := _ERRORS.get(min(tokens, default=0)):
+        raise EngineError(message)
+    return tokens
+
+
+def _device_steering(sampler: Sampler) -> Steering | None:
+    steering = sampler.steering if isinstance(sampler, NumpySampler) else None
+    return None if steering is None or steering.processors else steering
 
 
 def _floor(scaled: mx.array, settings: Sequence[SamplerSettings]) -> mx.array:

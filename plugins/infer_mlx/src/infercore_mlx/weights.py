@@ -1,6 +1,5 @@
 """A shard's weights on the device, as floats or in MLX's quantised format."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -9,13 +8,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from infercore import Shard
 from infercore.contract import Array
-from infercore.models import AttentionSpec, Checkpoint, PackedMatrix
+from infercore.models import Checkpoint, NormSpec, PackedMatrix
 from infercore_mlx.devices import from_host
 
 _GROUP_SIZES = (64, 32)
-_NORMS = ("attention_norm", "query_norm", "key_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm")
 
 
 @dataclass(frozen=True)
@@ -32,13 +29,12 @@ class Precision:
 
     @property
     def table_bits(self) -> int | None:
-        """Of the embedding and the head. An error there goes straight into the logits, so they keep 8."""
+        """Of the embedding and the LM head. An error there goes straight into the logits, so they keep 8."""
         return self.bits and 8
 
-    def bytes_of(self, parameters: int, bits: int | None) -> int:
-        if bits is None:
-            return parameters * self.floats.size
-        return parameters * bits // 8 + 2 * self.floats.size * parameters // _GROUP_SIZES[0]
+    def size_of(self, bits: int | None) -> float:
+        """The bytes of one weight, with its share of its group's scale and offset."""
+        return self.floats.size if bits is None else bits / 8 + 2 * self.floats.size / _GROUP_SIZES[0]
 
 
 @dataclass(frozen=True)
@@ -91,72 +87,60 @@ class Linear:
 
     def __call__(self, x: mx.array) -> mx.array:
         first, *rest = (part.times(x) for part in self.parts)
-        product = mx.concatenate([first, *rest], axis=-1) if rest else first
-        return product if self.bias is None else product + self.bias
+        result = mx.concatenate([first, *rest], axis=-1) if rest else first
+        return result if self.bias is None else result + self.bias
 
 
 @dataclass(frozen=True)
-class Gain:
-    weight: mx.array
+class Norm:
+    """Its result is float32."""
+
+    spec: NormSpec
+    gain: mx.array
     bias: mx.array | None
 
-
-@dataclass(frozen=True)
-class Layer:
-    """`gains` has the norms that the model has. With a `router`, the MLP's matrices are stacks of the experts'."""
-
-    attention: AttentionSpec
-    gains: Mapping[str, Gain]
-    qkv: Linear
-    attention_out: Linear
-    router: mx.array | None
-    mlp_in: Linear
-    mlp_out: Linear
+    def __call__(self, x: mx.array) -> mx.array:
+        if self.spec.kind == "layer":
+            return mx.fast.layer_norm(x.astype(mx.float32), self.gain, self.bias, self.spec.epsilon)
+        normed = mx.fast.rms_norm(x.astype(mx.float32), self.gain, self.spec.epsilon)
+        return normed if self.bias is None else normed + self.bias
 
 
-class Weights:
-    """Each tensor is converted as it is read, so loading takes little more than the shard's own size."""
+class Loader:
+    """Reads the weights of one `layer`, or with none, those at the model's two ends.
 
-    def __init__(self, checkpoint: Checkpoint, shard: Shard, precision: Precision) -> None:
-        self._spec, self._stored, self._precision = checkpoint.spec, checkpoint.weights, precision
+    Each tensor is converted as it is read, so loading takes little more than the shard's own size.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, precision: Precision, layer: int | None = None) -> None:
+        self._spec, self._stored, self._precision, self._layer = checkpoint.spec, checkpoint.weights, precision, layer
+        self._names = self._spec.names if layer is None else self._spec.layers[layer].names
         self._expert_bits = precision.bits or checkpoint.packed_bits
-        names, is_first, is_last = checkpoint.spec.names, shard.is_first_layer(), shard.is_last_layer()
-        self.embedding = self._linear("embedding") if is_first else None
-        self.positions = self._gain("positions").weight if is_first and names.positions else None
-        self.layers = [self._layer(index) for index in shard.layers]
-        self.head = None
-        if is_last:
-            tied = self.embedding if names.head == names.embedding else None
-            self.head = self._gain("final_norm"), tied or self._linear("head")
+        self.dtype, self.epsilon = precision.floats, self._spec.norm.epsilon
 
-    def _layer(self, index: int) -> Layer:
-        spec, mlp = self._spec, self._stack if self._spec.mlp.experts else self._linear
-        return Layer(
-            attention=spec.attention_of(index),
-            gains={name: self._gain(name, index) for name in _NORMS if spec.names.parts(name)},
-            qkv=self._linear("qkv", index),
-            attention_out=self._linear("attention_out", index),
-            router=self._gain("router", index).weight if spec.mlp.experts else None,
-            mlp_in=mlp("mlp_in", index),
-            mlp_out=mlp("mlp_out", index),
-        )
+    def has(self, name: str) -> bool:
+        return bool(self._names.parts(name))
 
-    def _stack(self, name: str, layer: int) -> Linear:
-        assert self._spec.mlp.experts is not None
-        stored = (self._stored.read(name, layer, expert).weight for expert in range(self._spec.mlp.experts.count))
+    def floats(self, name: str) -> mx.array:
+        """Return a small weight in float32, whatever the precision."""
+        return self._put(self._stored.read(name, self._layer).weight, mx.float32)
+
+    def norm(self, name: str) -> Norm:
+        stored = self._stored.read(name, self._layer)
+        bias = None if stored.bias is None else self._put(stored.bias, mx.float32)
+        return Norm(self._spec.norm, self._put(stored.weight, mx.float32), bias)
+
+    def stack(self, name: str, experts: int) -> Floats | Quantized:
+        """Return every expert's matrix, with the experts as a first dimension."""
+        stored = (self._stored.read(name, self._layer, expert).weight for expert in range(experts))
         matrices = [self._quantized(self._put(weight), self._expert_bits) for weight in stored]
         fields = [field for field, value in vars(matrices[0]).items() if isinstance(value, mx.array)]
         stacks: dict[str, Any] = {field: mx.stack([getattr(each, field) for each in matrices]) for field in fields}
         mx.eval(stacks)
-        return Linear((replace(matrices[0], **stacks),), None)
+        return replace(matrices[0], **stacks)
 
-    def _gain(self, name: str, layer: int | None = None) -> Gain:
-        stored = self._stored.read(name, layer)
-        return Gain(
-            self._put(stored.weight, mx.float32), None if stored.bias is None else self._put(stored.bias, mx.float32)
-        )
-
-    def _linear(self, name: str, layer: int | None = None) -> Linear:
+    def linear(self, name: str) -> Linear:
+        layer = self._layer
         bits = self._precision.table_bits if layer is None else self._precision.bits
         parts: list[Floats | Quantized]
         # Quantising a second time could only lose, unless it saves memory.
