@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infercore.contract import Costs
+from infercore.contract import Costs, LayerCosts
 from infercore.partitioning import Link, Machine, Problem, Share
-from infercore.partitioning.fitting import fault_in, roomiest_order, shortfall
+from infercore.partitioning.fitting import fault_in, fitting_order, shortfall
 from infercore.partitioning.strategies import latency, ring, throughput
 
 EVERY = pytest.mark.parametrize("strategy", [latency, throughput, ring])
@@ -44,6 +44,26 @@ def problems(draw, most_machines, most_layers, *, broken_links=False):
     return Problem(n_layers=layers, machines=chosen, links=links, cache_tokens=tokens, activation_bytes=1)
 
 
+@st.composite
+def unequal_problems(draw, most_machines, most_layers, *, broken_links=False):
+    """Its layers differ in every way that they can, and some may not be parted from the one before."""
+    problem = draw(problems(most_machines, most_layers, broken_links=broken_links))
+    small = st.integers(0, 3)
+    layer = st.builds(
+        LayerCosts,
+        weight_bytes=st.integers(1, 25),
+        idle_bytes=small,
+        reserved_bytes=small,
+        token_bytes=small,
+        window=st.sampled_from([None, 2]),
+        state_bytes=small,
+    )
+    layers = st.lists(layer, min_size=problem.n_layers, max_size=problem.n_layers)
+    machines = [replace(each, costs=each.costs.with_layers(draw(layers))) for each in problem.machines]
+    joined = draw(st.frozensets(st.integers(1, problem.n_layers), max_size=2)) - {problem.n_layers}
+    return replace(problem, machines=machines, joined_layers=joined)
+
+
 def alike(layers, *memories, speeds=None, latency=0.001, **costs):
     machines = [
         Machine(name=f"m{i}", memory=memory, bandwidth=speeds[i] if speeds else 1, costs=Costs(layer_bytes=1, **costs))
@@ -58,13 +78,20 @@ def works(problem, shares):
     route = [share.machine for share in shares]
     if sum(share.layers for share in shares) != problem.n_layers or len(set(route)) < len(route) or 0 in route[1:]:
         return False
+    start = 0
     for share in shares:
         machine, is_first, is_last = problem.machines[share.machine], share is shares[0], share is shares[-1]
         costs = machine.costs
         needed = costs.stage_bytes + share.layers * (costs.layer_bytes + costs.cache_bytes * problem.cache_tokens)
+        if costs.layers:
+            needed = costs.stage_bytes
+            for layer in costs.layers[start : start + share.layers]:
+                needed += layer.weight_bytes + layer.reserved_bytes + layer.state_bytes
+                needed += layer.token_bytes * min(problem.cache_tokens, layer.window or math.inf)
         needed += is_first * costs.first_bytes + is_last * costs.head_bytes - (len(shares) == 1) * costs.tied_bytes
-        if share.layers < 1 or needed > machine.memory:
+        if share.layers < 1 or needed > machine.memory or start in problem.joined_layers:
             return False
+        start += share.layers
     return all(a == b or (a, b) in problem.links for a, b in pairwise([0, *route, 0]))
 
 
@@ -77,7 +104,7 @@ def every_plan(problem):
 
 
 @thorough
-@given(problems(4, 7, broken_links=True))
+@given(problems(4, 7, broken_links=True) | unequal_problems(4, 7, broken_links=True))
 def test_small_clusters_get_the_best_plan_there_is(problem):
     verdicts = [(shares, works(problem, shares)) for shares in every_plan(problem)]
     assert all((fault_in(problem, shares) is None) == verdict for shares, verdict in verdicts)
@@ -94,12 +121,20 @@ def test_small_clusters_get_the_best_plan_there_is(problem):
 @given(problems(12, 40))
 def test_a_plan_works_and_is_found_whenever_the_memory_allows(strategy, problem):
     shares = strategy(problem)
-    assert (shares is None) == (roomiest_order(problem) is None) == (shortfall(problem) > 0)
+    assert (shares is None) == (fitting_order(problem) is None) == (shortfall(problem) > 0)
     assert shares is None or works(problem, shares)
 
 
+@EVERY
+@settings(thorough, max_examples=60)
+@given(unequal_problems(10, 20))
+def test_unequal_layers_that_are_said_to_fit_get_a_plan(strategy, problem):
+    shares = strategy(problem)
+    assert works(problem, shares) if shares else shortfall(problem) > 0
+
+
 @thorough
-@given(problems(4, 7))
+@given(problems(4, 7) | unequal_problems(4, 7))
 def test_the_shortfall_is_exactly_what_is_missing(problem):
     def fits_with(extra):
         roomiest = max(problem.machines, key=lambda machine: machine.memory)
@@ -141,3 +176,11 @@ def test_throughput_balances_the_stages_counting_the_head():
 
 def test_a_ring_follows_the_memory():
     assert ring(alike(12, 100, 300, 200)) == [Share(0, 2), Share(2, 4), Share(1, 6)]
+
+
+def test_stages_are_balanced_by_what_their_layers_read_and_not_by_their_number():
+    problem = alike(8, 99, 99)
+    costs = Costs(layer_bytes=0).with_layers(LayerCosts(weight_bytes=size) for size in [3, 3, 1, 1, 1, 1, 1, 1])
+    problem = replace(problem, machines=[replace(each, costs=costs) for each in problem.machines])
+    assert throughput(problem) == [Share(0, 2), Share(1, 6)]
+    assert [share.layers for share in throughput(replace(problem, joined_layers=frozenset({1, 2})))] == [3, 5]

@@ -72,9 +72,10 @@ async def load_cluster(
 
 async def _launch(placement: Placement, options: Options, resources: AsyncExitStack) -> list[Head]:
     layers, nodes, split, token = placement.model.n_layers, options.nodes, options.split, trust.new_token()
+    is_even = split is None and options.strategy is None and not placement.model.joined_layers
     if nodes > layers:
         raise ConfigError(f"{placement.model.id} has {layers} layers, which is too few for {nodes} nodes.")
-    if split is None and options.strategy is None:  # the last stage has the LM head too, so it gets no odd layer
+    if is_even:  # the last stage has the LM head too, so it gets no odd layer
         split = [0, *(layers // nodes + (index < layers % nodes) for index in range(nodes))]
     settings = {
         "token": token,

@@ -60,12 +60,16 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
 
 
 def _share_of(config: EngineConfig, shard: Shard) -> EngineConfig:
-    share = shard.get_layer_count() / shard.n_layers
+    """Give a stage the part of the memory that its layers have of the parameters."""
+    spec = config.checkpoint.spec if config.checkpoint else None
+    sizes = [layer.parameters for layer in spec.layers] if spec else [1] * shard.n_layers
+    own = sum(sizes[index] for index in shard.layers)
+    share = own / sum(sizes)
     return replace(
         config,
         memory=None if config.memory is None else int(config.memory * share),
         free_memory=int(config.free_memory * share),
-        device_share=shard.get_layer_count() / (shard.n_layers - shard.start_layer),
+        device_share=own / sum(sizes[shard.start_layer :]),
     )
 
 

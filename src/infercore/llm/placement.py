@@ -14,6 +14,7 @@ from infercore.llm.options import DEFAULT_MODEL, Options
 from infercore.llm.tokenizer import chosen_tokenizer
 from infercore.models import Checkpoint
 from infercore.models.model import CheckpointModel, EngineModel, Model
+from infercore.partitioning.fitting import fault_in_cuts
 from infercore.plugins import EngineSpec, Registry
 from infercore.plugins.choice import EngineRequirements, EngineSelector
 from infercore.plugins.configs import ModelConfig
@@ -79,6 +80,8 @@ def place(model_id: str | None, options: Options) -> Placement:
         )
     if options.split is not None and sum(options.split) != model.n_layers:
         raise ConfigError(f"The split has {sum(options.split)} layers, but {model_id} has {model.n_layers}.")
+    if fault := fault_in_cuts(accumulate(options.split or ()), model.joined_layers):
+        raise ConfigError(f"{fault} Change the split.")
     model_config = ModelConfig(
         model_id=model_id,
         checkpoint=model.checkpoint,

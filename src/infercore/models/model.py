@@ -21,12 +21,14 @@ class Model(ABC):
         checkpoint: None if the core has no weights to give an engine or a node.
         hidden_size: The width of what passes between stages, if that is known.
         features: What an engine must have declared to run it.
+        joined_layers: Those at which no stage may begin.
     """
 
     description: Checkpoint | ModelInfo
     checkpoint: Checkpoint | None = None
     hidden_size: int | None = None
     features: frozenset[str] = frozenset()
+    joined_layers: frozenset[int] = frozenset()
     has_logits = True
 
     def __init__(self, model_id: str, shape: DecoderSpec | ModelInfo) -> None:
@@ -71,6 +73,7 @@ class CheckpointModel(Model):
         super().__init__(model_id, checkpoint.spec)
         self.description = self.checkpoint = checkpoint
         self.hidden_size, self.features = checkpoint.spec.hidden_size, checkpoint.spec.features
+        self.joined_layers = checkpoint.spec.joined_layers
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,16 +1,40 @@
 """Whether a model fits, and if not, by how much."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from itertools import permutations
 
+import numpy as np
+
 from infercore.engine.sizes import format_size
-from infercore.partitioning.problem import HEAD, Problem, Share
+from infercore.partitioning.problem import HEAD, Problem, Share, layers_of
+
+EXACT_UP_TO = 5
+"""With no more machines than this beside the head node, every order is tried."""
 
 
-def roomiest_order(problem: Problem) -> list[int] | None:
-    """Return machines in an order in which they can hold every layer, if there is one. Links are not counted."""
+def fitting_order(problem: Problem) -> list[int] | None:
+    """Return machines in an order in which they can hold every layer, if one is found. Links are not counted.
+
+    It misses none where the layers are alike, or the machines few. Otherwise that would be bin packing.
+    """
+    counted = _order_by_capacity(problem)
+    if not problem.joined_layers and (counted or all(len(set(each.costs.layers)) < 2 for each in problem.machines)):
+        return counted
+    others = sorted(range(1, len(problem.machines)), key=lambda index: -problem.machines[index].memory)
+    likely = [[index for index in counted or () if index != HEAD], others, others[::-1], others[1:] + others[:1]]
+    fits = [problem.fits(index) for index in range(len(problem.machines))]
+    for order in permutations(others) if len(others) <= EXACT_UP_TO else likely:
+        reached = np.arange(problem.n_layers + 1) == 0
+        for index in (HEAD, *order):
+            reached |= fits[index][reached].any(0)
+        if reached[-1]:
+            return [HEAD, *order]
+    return None
+
+
+def _order_by_capacity(problem: Problem) -> list[int] | None:
     indexes = range(len(problem.machines))
     for index in indexes:
         if problem.capacity(index, first=True, last=True) == problem.n_layers:
@@ -36,11 +60,11 @@ def shortfall(problem: Problem) -> int:
     machines = list(problem.machines)
     index = max(range(len(machines)), key=lambda index: machines[index].memory)
     roomiest = machines[index]
-    low, high = 0, roomiest.costs.memory(problem.n_layers, first=True, last=True, tokens=problem.cache_tokens)
+    low, high = 0, roomiest.costs.stage_memory(range(problem.n_layers), problem.n_layers, problem.cache_tokens)
     while low < high:
         extra = (low + high) // 2
         machines[index] = replace(roomiest, memory=roomiest.memory + extra)
-        low, high = (low, extra) if roomiest_order(replace(problem, machines=machines)) else (extra + 1, high)
+        low, high = (low, extra) if fitting_order(replace(problem, machines=machines)) else (extra + 1, high)
     return low
 
 
@@ -50,7 +74,9 @@ def fault_in(problem: Problem, shares: Sequence[Share]) -> str | None:
     if sum(counts) != problem.n_layers or any(type(count) is not int or count < 1 for count in counts):
         return f"The stages have {counts} layers. Each needs at least one, and the model has {problem.n_layers}."
     if len(set(indexes) & set(range(len(problem.machines)))) != len(indexes) or HEAD in indexes[1:]:
-        return f"The stages are on the machines {indexes}. Each may have one, and the head only the first."
+        return f"The stages are on the machines {indexes}. Each may have one, and the head node only the first."
+    if fault := fault_in_cuts([layers.start for layers in layers_of(shares)], problem.joined_layers):
+        return fault
     for share, needed in zip(shares, problem.memory(shares), strict=True):
         if needed > (machine := problem.machines[share.machine]).memory:
             return (
@@ -60,4 +86,11 @@ def fault_in(problem: Problem, shares: Sequence[Share]) -> str | None:
     for sender, receiver in zip([HEAD, *indexes], [*indexes, HEAD], strict=True):
         if problem.hop_seconds(sender, receiver) == math.inf:
             return f"{problem.machines[sender].name} cannot reach {problem.machines[receiver].name}."
+    return None
+
+
+def fault_in_cuts(starts: Iterable[int], joined_layers: Set[int]) -> str | None:
+    """Say why stages cannot begin at these layers, if they cannot."""
+    if wrong := joined_layers & set(starts):
+        return f"A stage cannot begin at layer {min(wrong)}, which must be with the layer before it."
     return None

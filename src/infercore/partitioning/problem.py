@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 
-from infercore.contract import Costs
+import numpy as np
+
+from infercore.contract import Array, Costs
 
 HEAD = 0
 """The index of the machine that schedules."""
@@ -20,11 +23,13 @@ class Machine:
     bandwidth: float
     costs: Costs
 
-    def seconds(self, layers: int, *, last: bool) -> float:
-        """How long one token takes in a stage here."""
-        return (
-            layers * max(self.costs.layer_bytes - self.costs.idle_bytes, 1) + last * self.costs.head_bytes
-        ) / self.bandwidth
+    def seconds(self, layers: int | range, *, last: bool) -> float:
+        """How long one token takes in a stage here. Given only a count, each layer is as large as the largest."""
+        if isinstance(layers, range):
+            read = sum(self.costs.layer(index).read_bytes for index in layers)
+        else:
+            read = layers * max(self.costs.layer_bytes - self.costs.idle_bytes, 1)
+        return (read + last * self.costs.head_bytes) / self.bandwidth
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,11 @@ class Problem:
     """A model and the machines that could run it.
 
     Attributes:
-        machines: The head comes first. It has the first stage or none.
+        machines: The head node comes first. It has the first stage or none.
         links: By the indexes of sender and receiver. A pair that is missing cannot be used.
         cache_tokens: How many positions every stage must be able to cache.
         activation_bytes: What one token takes between two stages.
+        joined_layers: Those that must be in the same stage as the layer before them.
     """
 
     n_layers: int
@@ -59,13 +65,22 @@ class Problem:
     links: Mapping[tuple[int, int], Link]
     cache_tokens: int
     activation_bytes: int
+    joined_layers: frozenset[int] = frozenset()
 
     def capacity(self, index: int, *, first: bool, last: bool) -> int:
-        """The most layers that a machine can hold in such a stage."""
-        machine = self.machines[index]
-        room = machine.memory - machine.costs.memory(0, first=first, last=last)
-        each = machine.costs.layer_bytes + self.cache_tokens * machine.costs.cache_bytes
-        return min(max(room, 0) // max(each, 1), self.n_layers)
+        """How many layers a machine is sure to hold in such a stage. Of unequal layers, a middle one may hold more."""
+        machine, sizes = self.machines[index], self._layer_bytes[index]
+        taken = sizes if first else sizes[::-1] if last else np.sort(sizes)[::-1]
+        return int((taken.cumsum() <= machine.memory - machine.costs.memory(0, first=first, last=last)).sum())
+
+    def fits(self, index: int) -> Array:
+        """`[start, end]` tells whether a machine can have the stage of the layers from `start` up to `end`."""
+        machine, cuts = self.machines[index], np.arange(self.n_layers + 1)
+        ends = np.array([[machine.costs.memory(0, first=a, last=b) for b in (False, True)] for a in (False, True)])
+        needed = spans(self._layer_bytes[index]) + ends[np.ix_((cuts == 0) * 1, (cuts == self.n_layers) * 1)]
+        can_cut = ~np.isin(cuts, list(self.joined_layers))
+        possible: Array = (needed <= machine.memory) & (cuts > cuts[:, None]) & can_cut & can_cut[:, None]
+        return possible
 
     def hop_seconds(self, sender: int, receiver: int, *, activations: bool = True) -> float:
         """How long one token takes to cross, which is infinite where there is no link."""
@@ -77,17 +92,15 @@ class Problem:
     def memory(self, shares: Sequence[Share]) -> list[int]:
         """The bytes that each stage needs."""
         return [
-            self.machines[share.machine].costs.memory(
-                share.layers, first=place == 0, last=place == len(shares) - 1, tokens=self.cache_tokens
-            )
-            for place, share in enumerate(shares)
+            self.machines[share.machine].costs.stage_memory(layers, self.n_layers, self.cache_tokens)
+            for share, layers in zip(shares, layers_of(shares), strict=True)
         ]
 
     def stage_seconds(self, shares: Sequence[Share]) -> list[float]:
         """How long one token takes in each stage."""
         return [
-            self.machines[share.machine].seconds(share.layers, last=place == len(shares) - 1)
-            for place, share in enumerate(shares)
+            self.machines[share.machine].seconds(layers, last=layers.stop == self.n_layers)
+            for share, layers in zip(shares, layers_of(shares), strict=True)
         ]
 
     def token_seconds(self, shares: Sequence[Share]) -> float:
@@ -98,6 +111,13 @@ class Problem:
         """The time between steps when the pipeline is full, which is that of its slowest stage or hop."""
         return max(self._legs(shares))
 
+    @cached_property
+    def _layer_bytes(self) -> list[Array]:
+        """What each layer takes on each machine."""
+        listed = (machine.costs.layers or [machine.costs.layer(0)] for machine in self.machines)
+        sizes = ([float(layer.memory(self.cache_tokens)) for layer in layers] for layers in listed)
+        return [np.broadcast_to(each, self.n_layers) for each in sizes]
+
     def _legs(self, shares: Sequence[Share]) -> list[float]:
         route = [share.machine for share in shares]
         return [
@@ -106,6 +126,18 @@ class Problem:
             *(self.hop_seconds(sender, receiver) for sender, receiver in pairwise(route)),
             self.hop_seconds(route[-1], HEAD, activations=False),
         ]
+
+
+def layers_of(shares: Sequence[Share]) -> list[range]:
+    """Return the layers that each stage runs."""
+    return [range(start, end) for start, end in pairwise(accumulate((each.layers for each in shares), initial=0))]
+
+
+def spans(values: Array) -> Array:
+    """`[start, end]` is the sum of the values from `start` up to `end`."""
+    totals = np.concatenate([[0], values.cumsum()])
+    sums: Array = totals - totals[:, None]
+    return sums
 
 
 @dataclass(frozen=True)

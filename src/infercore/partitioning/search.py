@@ -7,11 +7,8 @@ from itertools import permutations
 import numpy as np
 
 from infercore.contract import Array
-from infercore.partitioning.fitting import roomiest_order
-from infercore.partitioning.problem import HEAD, Problem, Share
-
-EXACT_UP_TO = 5
-"""With no more machines than this beside the head, every order is tried."""
+from infercore.partitioning.fitting import EXACT_UP_TO, fitting_order
+from infercore.partitioning.problem import HEAD, Problem, Share, spans
 
 _TRIED_AS_LAST = 4
 _PREFER_EVEN = 1e-9  # decides between splits that would otherwise tie
@@ -40,14 +37,11 @@ def cheapest(problem: Problem, combine: np.ufunc = np.add, ceiling: float = math
 def _stage_table(problem: Problem, index: int) -> Array:
     """`[start, end]` is the time for the layers from `start` up to `end`, or infinity if they do not fit."""
     machine, total = problem.machines[index], problem.n_layers
-    layers = np.arange(total + 1) - np.arange(total + 1)[:, None]
-    room = np.full(layers.shape, problem.capacity(index, first=False, last=False))
-    room[0] = problem.capacity(index, first=True, last=False)
-    room[:, total] = problem.capacity(index, first=False, last=True)
-    room[0, total] = problem.capacity(index, first=True, last=True)
-    seconds = layers * machine.seconds(1, last=False) * (1 + _PREFER_EVEN * layers / total)
+    read = [float(layer.read_bytes) for layer in machine.costs.layers or [machine.costs.layer(0)]]
+    evenness = 1 + _PREFER_EVEN * spans(np.ones(total)) / total
+    seconds = spans(np.broadcast_to(read, total)) / machine.bandwidth * evenness
     seconds[:, total] += machine.seconds(0, last=True)
-    return np.where((layers > 0) & (layers <= room), seconds, math.inf)
+    return np.where(problem.fits(index), seconds, math.inf)
 
 
 def _along(
@@ -82,12 +76,12 @@ def _orders(problem: Problem, hops: Array) -> Iterator[Sequence[int]]:
     by_speed = sorted(others, key=lambda index: problem.machines[index].seconds(1, last=False))
     yield by_speed
     yield by_speed[::-1]
-    for last in by_speed[:_TRIED_AS_LAST]:  # the last stage also runs the model's head
+    for last in by_speed[:_TRIED_AS_LAST]:  # the last stage also runs the LM head
         yield [*(index for index in by_speed if index != last), last]
     chain, left = [HEAD], set(others)
     while left:  # each the nearest to the one before, which keeps machines on one switch together
         chain.append(min(left, key=lambda index: (hops[chain[-1], index], index)))
         left.remove(chain[-1])
     yield chain[1:]
-    if roomiest := roomiest_order(problem):  # so that a model which can fit always does
-        yield [index for index in roomiest if index != HEAD]
+    if fitting := fitting_order(problem):  # so that a model which is said to fit always does
+        yield [index for index in fitting if index != HEAD]

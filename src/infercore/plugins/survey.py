@@ -1,10 +1,10 @@
 """Works out what this machine can offer for a model, without loading it."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infercore.contract import Costs, EngineError
-from infercore.engine import EngineConfig
+from infercore.engine import EngineConfig, Footprint
 from infercore.plugins import EngineSpec
 from infercore.plugins.configs import DeviceConfig, ModelConfig
 from infercore.plugins.registry import blamed_on
@@ -30,6 +30,8 @@ async def survey(spec: EngineSpec, model_config: ModelConfig, device_config: Dev
             await engine.close()
     if not isinstance(costs, Costs) or costs.layer_bytes < 1:
         raise EngineError(f"The {spec.name} engine's estimate must be Costs with a layer's size, not {costs!r}.")
+    if config.checkpoint is not None and len(costs.layers) not in (0, n_layers := config.checkpoint.spec.n_layers):
+        raise EngineError(f"The {spec.name} engine's estimate has {len(costs.layers)} layers, not {n_layers}.")
     free = config.free_memory if costs.device_memory is None else costs.device_memory
     return Offer(
         engine=spec.name,
@@ -43,15 +45,8 @@ def _guess(config: EngineConfig) -> Costs:
     """For an engine that does not say. Nothing is known of a built-in model, so it is taken to fit anywhere."""
     if config.checkpoint is None:
         return Costs(layer_bytes=1, bandwidth=1e6)
-    spec = config.checkpoint.spec
     floats = 2 if config.dtype in ("float16", "bfloat16") else 4
     each = {"int8": 1.25, "int4": 0.75}.get(config.quantize or "none", floats)  # with room for the scales
-    table = int(spec.vocab_size * spec.hidden_size * each)
-    return Costs(
-        layer_bytes=int(spec.layer_parameters * each),
-        idle_bytes=int(spec.idle_parameters * each),
-        head_bytes=table,
-        first_bytes=table,
-        cache_bytes=2 * spec.attention.kv_size * floats,
-        device=config.device or "cpu",
-    )
+    costs = Footprint(weight_size=each, table_size=each, kv_size=floats).costs(config.checkpoint.spec, config)
+    # What it holds for a step, and whether it keeps a tied table once, are its own affair.
+    return replace(costs, last_bytes=0, stage_bytes=0, tied_bytes=0, device=config.device or "cpu")

@@ -108,6 +108,7 @@ async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: boo
         least_tokens=model_config.max_context if setup.context_is_set else min(model_config.max_context, LEAST_TOKENS),
         strategy=setup.strategy,
         split=setup.split,
+        joined_layers=model.joined_layers,
     )
 
     def open_head(addresses: list[Address], *, may_compute: bool) -> Head:

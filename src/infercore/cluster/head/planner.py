@@ -32,6 +32,7 @@ class Brief:
     least_tokens: int
     strategy: Strategy
     split: Sequence[int] | None
+    joined_layers: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Layout:
 
 
 class Planner:
-    """`local` returns the head's own member, if it can take a stage."""
+    """`local` returns the head node's own member, if it can take a stage."""
 
     def __init__(self, brief: Brief, roster: Roster, local: Callable[[], Member | None]) -> None:
         self.links = Links()
@@ -132,7 +133,8 @@ class Planner:
             roomier = _ROOMY_CONTEXTS * brief.max_context, brief.max_context
             if solution := await asyncio.to_thread(solve, problem, brief.strategy, roomier):
                 return self._layout(members, solution, is_split=False)
-        raise UnavailableError(f"{why_unsolved(problem)} {waiting_for(self._roster.absent)}".strip())
+        reason = await asyncio.to_thread(why_unsolved, problem)
+        raise UnavailableError(f"{reason} {waiting_for(self._roster.absent)}".strip())
 
     def _problem(self, nodes: list[Remote], tokens: int, local: Member | None) -> Problem:
         nothing = Machine(name=LOCAL, memory=0, bandwidth=1, costs=Costs(layer_bytes=1))
@@ -142,6 +144,7 @@ class Planner:
             links=self.links.table(nodes),
             cache_tokens=tokens,
             activation_bytes=self._brief.activation_bytes,
+            joined_layers=self._brief.joined_layers,
         )
 
     def _layout(self, members: Sequence[Member | None], solution: Solution, *, is_split: bool) -> Layout:

@@ -60,7 +60,7 @@ class Remote(Member):
 
             async def follow() -> None:
                 first = await tasks.first_of(_next(reports), _too_slow())
-                self.offer = facts.decode_offer(first.offer)
+                self.offer = facts.decode_offer(first.offer, self._bounds.n_layers)
                 joined()
                 supply = [] if weight_server is None else [self._supply(weight_server, dialer)]
                 await tasks.first_of(self._listen(reports), *supply)
@@ -108,7 +108,8 @@ class Remote(Member):
         await self._call(self._stub.Fetch, _layers(shard))
 
     async def _survey(self) -> Offer:
-        return facts.decode_offer(await self._call(self._stub.Describe, self._job, CALL_PATIENCE_S))
+        offer = await self._call(self._stub.Describe, self._job, CALL_PATIENCE_S)
+        return facts.decode_offer(offer, self._bounds.n_layers)
 
     async def _call(self, method: Callable[..., Awaitable[Any]], request: object, patience: float | None = None) -> Any:
         with explained():

@@ -39,9 +39,11 @@ def encode_offer(offer: Offer) -> pb.Offer:
     return pb.Offer(engine=offer.engine, memory=offer.memory, bandwidth=offer.bandwidth, costs=costs)
 
 
-def decode_offer(offer: pb.Offer) -> Offer:
+def decode_offer(offer: pb.Offer, n_layers: int) -> Offer:
     if not (1 <= offer.bandwidth < math.inf and offer.costs.layer_bytes > 0):
         raise NodeError("It made an offer with no speed or no size.")
+    if len(offer.costs.layers) not in (0, n_layers):
+        raise NodeError(f"It made an offer for {len(offer.costs.layers)} layers, not {n_layers}.")
     layers = tuple(LayerCosts(**{"weight_bytes": 0} | _fields(layer)) for layer in offer.costs.layers)
     tied_bytes = min(offer.costs.tied_bytes, offer.costs.first_bytes)
     costs = replace(Costs(**_fields(offer.costs)), tied_bytes=tied_bytes, layers=layers)

@@ -30,5 +30,6 @@ def bounds_of(job: pb.Job, model: Model, processors: Mapping[str, LogitProcessor
         hidden_size=model.hidden_size,
         max_context=job.max_context,
         max_sequences=job.max_sequences,
+        n_layers=model.n_layers,
         processors=processors,
     )

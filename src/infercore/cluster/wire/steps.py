@@ -29,6 +29,7 @@ class Bounds:
     hidden_size: int | None
     max_context: int
     max_sequences: int
+    n_layers: int = 1
     processors: Mapping[str, LogitProcessor] = field(default_factory=dict)
 
 
