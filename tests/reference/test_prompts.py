@@ -95,7 +95,7 @@ async def test_a_tokenizer_like_llama_2s_puts_spaces_where_transformers_does(tmp
     await assert_same_prompts(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
 
 
-@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer"])
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"])
 async def test_a_vocabulary_with_merges_needs_no_tokenizer_json(tmp_path, kind):
     model = json.loads((tokenizer_folder(GPT2) / "tokenizer.json").read_bytes())["model"]
     (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))

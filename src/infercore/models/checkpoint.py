@@ -58,7 +58,7 @@ class Checkpoint:
     @property
     def dtype(self) -> str:
         """The type that the config names for the weights: `bfloat16`, `float16`, or else `float32`."""
-        named = self._config.get("dtype", self._config.get("torch_dtype"))
+        named = self._stated("dtype") or self._stated("torch_dtype")
         return str(named) if named in ("bfloat16", "float16") else "float32"
 
     @cached_property
@@ -68,7 +68,7 @@ class Checkpoint:
     @property
     def end_ids(self) -> list[int]:
         """Those that the configs list. The tokenizer may add its own."""
-        listed = Config(self.generation_config).get("eos_token_id", self._config.get("eos_token_id", []))
+        listed = Config(self.generation_config).get("eos_token_id", self._stated("eos_token_id", []))
         ids = listed if isinstance(listed, list) else [listed]
         if not all(type(token) is int for token in ids):
             raise ModelError(f"eos_token_id in {self.folder} must be an id or a list of ids, not {listed!r}.")
@@ -79,6 +79,10 @@ class Checkpoint:
         if self._is_random and not (self.folder / TOKENIZER).is_file():
             return NumberTokenizer(self.spec.vocab_size)
         return read_tokenizer(self.folder, self.end_ids, self.spec.vocab_size)
+
+    def _stated(self, name: str, default: Any = None) -> Any:
+        """A multimodal model may state it only for its text."""
+        return self._config.get(name, (self._config.section("text_config") or self._config).get(name, default))
 
 
 def source_of(checkpoint: Checkpoint) -> Source:

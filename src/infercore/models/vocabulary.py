@@ -14,10 +14,12 @@ from infercore.tokenization.huggingface import HuggingFaceTokenizer
 _MAX_TEMPLATE_BYTES = 2**20
 _END_OF_TEXT = "<|endoftext|>"
 _LIKE_GPT2 = ("GPT2", "CodeGen")
-# How Qwen2 cuts text into words. It is part of that tokenizer's definition.
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# How Qwen cuts text into words, which is part of its tokenizers' definition. They differ in what counts as a letter.
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTER]+|\p{N}"
+    r"| ?[^\sLETTER\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN_LETTERS = {"Qwen2": r"\p{L}", "Qwen3_5": r"\p{L}\p{M}"}
 
 
 def read_tokenizer(
@@ -80,11 +82,12 @@ def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
 
 def _from_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     """These two files do not say how text is cut into words, so that comes from the tokenizer's class."""
-    family = {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2"}.get(
-        read_json(folder / "config.json").get("model_type", "")
-    )
-    kind = str(config.get("tokenizer_class", family or "GPT2")).removesuffix("Fast").removesuffix("Tokenizer")
-    if kind not in (*_LIKE_GPT2, "Qwen2") or config.get("add_bos_token"):
+    family = str(read_json(folder / "config.json").get("model_type"))
+    usual = "Qwen2" if family.startswith("qwen") else "GPT2"
+    kind = str(config.get("tokenizer_class", usual)).removesuffix("Fast").removesuffix("Tokenizer")
+    if kind == "Qwen2" and family.startswith("qwen3_5"):  # it is published under the older class's name
+        kind = "Qwen3_5"
+    if kind not in (*_LIKE_GPT2, *_QWEN_LETTERS) or config.get("add_bos_token"):
         what = "add_bos_token" if config.get("add_bos_token") else f"tokenizer_class {config.get('tokenizer_class')!r}"
         raise ModelError(f"{folder} has {what}, for which infercore needs a {TOKENIZER}.")
     try:
@@ -104,8 +107,8 @@ def _from_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     tokenizer.add_special_tokens([text for text in texts if isinstance(text, str) and text in vocabulary])
     bytes_of = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=kind in _LIKE_GPT2)
     tokenizer.pre_tokenizer, tokenizer.decoder = bytes_of, decoders.ByteLevel()
-    if kind == "Qwen2":
+    if kind in _QWEN_LETTERS:
         tokenizer.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
+        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS.replace("LETTER", _QWEN_LETTERS[kind])), "isolated")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, bytes_of])
     return tokenizer
