@@ -17,7 +17,8 @@ FORGETFUL = """
 {%- set last = namespace(user=0) -%}
 {%- for m in messages if messages %}{% if m.role == 'user' %}{% set last.user = loop.index %}{% endif %}{% endfor -%}
 {%- for m in messages -%}
-[{{ m.role }}]{% if m.role == 'assistant' and loop.index > last.user %}<think>{{ m.reasoning_content }}</think>{% endif -%}
+[{{ m.role }}]
+{%- if m.role == 'assistant' and loop.index > last.user %}<think>{{ m.reasoning_content }}</think>{% endif -%}
 {{ m.content }}</s>
 {%- endfor -%}
 [assistant]<think>"""

@@ -59,7 +59,7 @@ class _Prompts:
 class _Subject(AsyncLLM):
     @property
     def stage(self) -> Stage:
-        (stage,) = self._loaded.fleet.drivers[0].pipeline.stages
+        (stage,) = self._loaded.fleet.drivers[0].stages
         assert isinstance(stage, Stage)
         return stage
 

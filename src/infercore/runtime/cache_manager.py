@@ -77,7 +77,8 @@ class KVCacheManager:
         if not self.usage.can_hold(size + headroom - shared, states):
             is_alone = len(self._allocations) == len(self._idle)  # with only room for itself, it must start cold
             return self.admit(sequence, Hit(), headroom) if is_alone and hit.snapshot else None
-        self._allocations[sequence] = self.usage.allocate(size, donor and self._allocations[donor], hit.length)
+        source = None if donor is None else self._allocations[donor]
+        self._allocations[sequence] = self.usage.allocate(size, source, hit.length)
         sequence.restore = hit.snapshot
         if self._limits.fork:
             self._index.insert(sequence, size)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
@@ -78,8 +77,9 @@ class EngineConformance:
     ) -> Iterator[Rig]:
         """The engine as the scheduler loads it, on a model whose cache need not be cut anywhere."""
         if "model" not in options:
-            write = write_hybrid if request.param == "state" else partial(write_checkpoint, **WINDOWED)
-            llm_options = llm_options | {"model": write(tmp_path / "model")}
+            folder = tmp_path / "model"
+            model = write_hybrid(folder) if request.param == "state" else write_checkpoint(folder, **WINDOWED)
+            llm_options = llm_options | {"model": model}
         try:
             factory = EngineFactory(**llm_options)
         except ModelError as error:

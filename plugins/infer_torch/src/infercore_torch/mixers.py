@@ -35,7 +35,8 @@ class Mixers:
         mixers = {index: spec.layers[index].mixer for index in shard.layers}
 
         def group(own: AttentionSpec) -> AttentionGroup:
-            rotary = own.rotary and torch.from_numpy(np.stack(own.rotary.tables(config.max_context), 1)).to(device)
+            tables = None if own.rotary is None else np.stack(own.rotary.tables(config.max_context), 1)
+            rotary = None if tables is None else torch.from_numpy(tables).to(device)
             layers = tuple(index for index, mixer in mixers.items() if mixer == own)
             return AttentionGroup(own, layers, rotary, config.kept_window(own))
 

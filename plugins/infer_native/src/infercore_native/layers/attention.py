@@ -35,7 +35,9 @@ class Attention(Mixer):
         self.scratch = spec.qkv_size
         page = PAGE * spec.kv_heads * (spec.head_dim + rounded_up(spec.head_dim, VALUE_MULTIPLE)) * settings.kv_size
         window = settings.config.kept_window(spec)
-        self.cache = CacheNeed(CacheKind.WINDOW if window else CacheKind.FULL, rounded_up(page, SYSTEM_PAGE), window or 0)
+        self.cache = CacheNeed(
+            CacheKind.WINDOW if window else CacheKind.FULL, rounded_up(page, SYSTEM_PAGE), window or 0
+        )
 
     def described(self, weights: Mapping[str, Any], cache_offset: int, rope: RopeTables) -> Structure:
         spec = self._spec

@@ -77,7 +77,7 @@ class Kernels(Protocol):
         """Advance each run's `matrices` likewise, and return float32 `[T, value_heads, value_dim]`."""
 
     def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
-        """Return the RMS norm of each head of float32 `x` `[T, heads, D]`, times the SiLU of `gate` `[T, heads * D]`."""
+        """Return each head's RMS norm of float32 `x` `[T, heads, D]`, times the SiLU of `gate` `[T, heads * D]`."""
 
     def multiply(self, matrix: Packed, x: Tensor) -> Tensor:
         """Return `x @ matrix.T`, both with their padding."""

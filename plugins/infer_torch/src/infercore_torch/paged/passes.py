@@ -41,7 +41,7 @@ class Passes:
         self._graphs = {size: record(partial(self._decode, size)) for size in sorted(sizes, reverse=True)}
 
     def run(self, rows: Sequence[Row], tokens: Array | Tensor, hidden: Array | None, wanted: Array) -> Tensor:
-        """Return what `Decoder.run` does, valid until the next pass. Rows that run ahead have `tokens` on the device."""
+        """Return what `Decoder.run` does, valid until the next pass. `tokens` that run ahead are on the device."""
         is_ahead = isinstance(tokens, Tensor)
         places = self._cache.place(rows, 0 if isinstance(tokens, Tensor) else tokens)
         buffers = self._cache.place_states(rows, is_ahead=is_ahead)
