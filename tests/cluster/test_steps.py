@@ -19,7 +19,7 @@ SCORE = TokenLogprob(7, -0.1, ((7, -0.1), (8, -np.inf)))
 STEP = Step(
     epoch=1,
     number=2,
-    rows=(Row("a", 5, 2, NumpySampler(SETTINGS, 7), (9,), 0, 2), Row("b", 49, 1)),
+    rows=(Row("a", 5, 2, NumpySampler(SETTINGS, 7), (9,), 0, 2), Row("b", 49, 1, restore="s", save="t")),
     tokens=np.array([1, 2, 99]),
     hidden=np.arange(12, dtype=np.float32).reshape(3, 4) / 7,
     forks=(Fork("c", "a", 5),),

@@ -30,7 +30,7 @@ ROOT = Path(__file__).parents[2]
 TEXT = list(range(10, 110))  # past every window and every original context
 EXACT = {"dtype": "float32", "device": "cpu", "threads": 1, "max_context": 128, "max_sequences": 2}
 PARAMS = SamplingParams(max_tokens=8, temperature=0, logprobs=0, prompt_logprobs=0, ignore_eos=True)
-UNUSUAL = ["gemma3_text scaled", "codegen partial", "qwen3_moe renormalised"]  # together, every feature
+UNUSUAL = ["gemma3_text scaled", "codegen partial", "qwen3_moe renormalised", "qwen3_5_moe fused"]  # every feature
 
 
 def engines(case):
@@ -71,8 +71,8 @@ def test_a_batch_of_unlike_lengths_gives_the_answers_of_transformers(tmp_path, c
 @pytest.mark.parametrize("case", UNUSUAL)
 def test_lower_precisions_stay_near_float32(tmp_path, case):
     save_random(tmp_path, CASES[case])
-    exact = logits_of(tmp_path, {"engine": "onnx"}, [4])
-    for engine in ENGINES:
+    exact = logits_of(tmp_path, {"engine": "native"}, [4])
+    for engine in FAMILIES[CASES[case]["model_type"]].engines:
         for precision in [{"quantize": "int8"}] + [{"dtype": "float16"}] * (engine in ("torch", "mlx")):
             errors = np.abs(logits_of(tmp_path, {"engine": engine, **precision}, [4]) - exact).mean(1)
             assert 0 < np.median(errors) < 0.1 * exact.std(), (engine, precision)  # a near-tie of experts may flip

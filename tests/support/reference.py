@@ -3,14 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from tests.support.families import auto_class
 
 TOLERANCE = 1e-3
 
 
 def greedy(model, prompts, count):
     """For each prompt of token ids: `count` greedy tokens in float32, their log-probabilities, and the prompt's own."""
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    network = (
+        auto_class(AutoConfig.from_pretrained(model).model_type).from_pretrained(model, dtype=torch.float32).eval()
+    )
     network.generation_config = GenerationConfig(
         do_sample=False, max_new_tokens=count, pad_token_id=0, output_logits=True, return_dict_in_generate=True
     )

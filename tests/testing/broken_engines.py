@@ -6,9 +6,11 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from infercore import Capabilities, EngineSpec, InferenceEngine, RowOutput
+import infercore_dummy
+from infercore import Capabilities, EngineError, EngineSpec, InferenceEngine, RowOutput
 from infercore.plugins import Registry
 from infercore.testing import EngineConformance
+from infercore_dummy.recurrent import RecurrentEngine
 from infercore_numpy.engine import NumpyEngine
 from tests.support.engines import registry_of
 
@@ -128,12 +130,34 @@ class NoAlternatives(ChangesRows):
         return replace(row, logprobs=0)
 
 
+class NeverGoesBack(RecurrentEngine):
+    def load_snapshot(self, name, sequence_id, length):
+        pass
+
+
+class UsesUpASnapshot(RecurrentEngine):
+    def load_snapshot(self, name, sequence_id, length):
+        self.states[sequence_id] = self.states.pop(name, self.states[sequence_id])
+
+
+class StartsAfreshWithoutAState(RecurrentEngine):
+    async def step(self, batch):
+        try:
+            return await super().step(batch)
+        except EngineError:
+            rows = tuple(replace(row, start=0, restore=None) for row in batch.rows)
+            return await super().step(replace(batch, rows=rows))
+
+
 def suite(plugin):
     """`plugin` is an engine's class, or a module's name."""
 
     class Suite(EngineConformance):
         @pytest.fixture
         def options(self):
+            if plugin in RecurrentEngine.__subclasses__():
+                spec = replace(*infercore_dummy.infercore_engines(), create=plugin)
+                return {"engine": "dummy", "model": "dummy-recurrent", "registry": registry_of(spec)}
             if not isinstance(plugin, str):
                 return {"engine": "numpy", "registry": registry_of(EngineSpec("numpy", plugin))}
             (registry := Registry()).register(import_module(plugin))
@@ -148,5 +172,6 @@ for engine in [
     *FourMethods.__subclasses__(),
     *NumpyEngine.__subclasses__(),
     *ChangesRows.__subclasses__(),
+    *RecurrentEngine.__subclasses__(),
 ]:
     globals()[f"Test{engine.__name__}"] = suite(engine)

@@ -1,4 +1,4 @@
-"""The suite passes sound engines, and catches broken ones. Each of those is the example engine with one fault."""
+"""The suite passes sound engines, and catches broken ones. Each of those is a sound one with one fault."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import pytest
 
 HERE = Path(__file__).parent
 DRAFTS = "drafts_are_accepted_as_far_as_they_are_what_single_steps_draw"
+GOING_BACK, GONE = "going_back_to_a_snapshot_equals_a_cold_run", "a_state_that_is_gone_is_not_made_up"
 CAUGHT_BY = {
     "WrongNorm": "it_matches_the_reference",
     "NormsBetweenStages": "split_equals_whole",
@@ -18,6 +19,9 @@ CAUGHT_BY = {
     "SortsRows": "interleaved_requests_stay_apart",
     "ForkSharesItsSource": "a_fork_equals_a_cold_run",
     "NeverRewinds": "a_rewind_equals_a_cold_run",
+    "NeverGoesBack": f"{GOING_BACK}[state]",
+    "UsesUpASnapshot": f"{GOING_BACK}[state]",
+    "StartsAfreshWithoutAState": f"{GONE}[state]",
     "IgnoresRelease": "a_released_sequence_is_forgotten",
     "Leaks": "release_frees_memory",
     "OwnDice": "seeds_repeat_and_draw_what_every_engine_draws",
@@ -44,14 +48,14 @@ def verdicts():
         check=False,
     )
     print(done.stdout, done.stderr)
-    return {(name, check): word for name, check, word in re.findall(r"::Test(\w+)::test_(\w+) ([A-Z]+)", done.stdout)}
+    return {(name, check): word for name, check, word in re.findall(r"::Test(\w+)::test_(\S+) ([A-Z]+)", done.stdout)}
 
 
 def test_each_fault_is_caught_by_its_check_and_sound_engines_pass(verdicts):
     assert {name: verdicts.pop((name, check)) for name, check in CAUGHT_BY.items()} == dict.fromkeys(
         CAUGHT_BY, "FAILED"
     )
-    assert len(verdicts) == 2 * 15
+    assert len(verdicts) == 2 * 19
     assert {case: word for case, word in verdicts.items() if word != "PASSED"} == {
         ("FourMethods", check): "SKIPPED"
         for check in (
@@ -60,4 +64,9 @@ def test_each_fault_is_caught_by_its_check_and_sound_engines_pass(verdicts):
             "importing_the_plugin_imports_no_framework",
             DRAFTS,
         )
-    } | {("Sound", DRAFTS): "SKIPPED"}
+    } | {("Sound", DRAFTS): "SKIPPED"} | {
+        (name, f"{check}[{kind}]"): "SKIPPED"
+        for name in ("Sound", "FourMethods")
+        for check in (GOING_BACK, GONE)
+        for kind in ("window", "state")
+    }

@@ -13,10 +13,11 @@ from infercore.models import Checkpoint
 from infercore.sampling import NumpySampler
 from infercore.testing.rig import Piece, rigged
 from infercore_mlx import sampling
-from infercore_mlx.cache import GROWTH
+from infercore_mlx.cache import BLOCK_SIZE
 from infercore_mlx.decoder import Decoder
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.cluster import Cluster, complete
+from tests.support.steering import steered_samplers
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "attention_bias": True}
 GREEDY = SamplingParams(max_tokens=8, ignore_eos=True)
@@ -48,10 +49,12 @@ def passes(monkeypatch):
     return seen
 
 
-def test_rows_share_a_pass_and_each_step_is_queued_before_it_is_asked_for(tiny_llama, passes):
+@pytest.mark.parametrize("penalty", [1, 1.5])
+def test_rows_share_a_pass_and_each_step_is_queued_before_it_is_asked_for(tiny_llama, passes, penalty):
+    params = [SamplingParams(max_tokens=3, seed=1, ignore_eos=True, repetition_penalty=each) for each in (1, penalty)]
     with LLM(tiny_llama, engine="mlx") as llm:
-        llm.generate([[1] * 5, [2] * 9], SamplingParams(max_tokens=3, seed=1, ignore_eos=True))
-    assert passes == [[0, 0], [5, 9], [6, 10], [7, 11]]  # the last is the one guess that was not needed
+        llm.generate([[1] * 5, [2] * 9], params)
+    assert passes == [[0, 0], [5, 9], [6, 10], [7, 11]]  # the last is the one run-ahead that was not needed
 
 
 def test_a_queued_step_is_dropped_when_another_token_comes(whole, passes):
@@ -64,17 +67,17 @@ def test_a_queued_step_is_dropped_when_another_token_comes(whole, passes):
 
 def test_the_cache_grows_in_steps_and_gives_back_what_a_fork_leaves(whole):
     def capacity(name):
-        return whole.stage.engine._decoder.cache.arrays[name][0].shape[2]
+        return whole.stage.engine._decoder.caches.of(name)[0].arrays[0].shape[2]
 
     for length, start, expected in (
-        (10, 0, GROWTH),
-        (GROWTH - 1, 10, GROWTH),
-        (2 * GROWTH + 5, GROWTH - 1, 3 * GROWTH),
+        (10, 0, BLOCK_SIZE),
+        (BLOCK_SIZE - 1, 10, BLOCK_SIZE),
+        (2 * BLOCK_SIZE + 5, BLOCK_SIZE - 1, 3 * BLOCK_SIZE),
     ):
         whole.step(Piece("a", [1] * length, start))
         assert capacity("a") == expected
     whole.step(Piece("b", [1] * 9, 8), forks=[Fork("a", "b", 8)], releases=["a"])
-    assert capacity("b") == GROWTH
+    assert capacity("b") == BLOCK_SIZE
 
 
 def test_the_device_draws_what_the_host_draws_for_a_mixed_batch():
@@ -89,8 +92,9 @@ def test_the_device_draws_what_the_host_draws_for_a_mixed_batch():
         )
         for i, control in enumerate(controls * 4 + controls[::-1] * 12)
     ]
+    samplers += steered_samplers(5000)
     logits = chance.normal(0, 3, (len(samplers), 5000)).astype(np.float32)
-    logits[:, 4500] = 99  # padding
+    logits[:96, 4500] = 99  # padding
     expected = [sampler.sample(row).item() for sampler, row in zip(samplers, logits, strict=True)]
     assert sampling.sample(mx.array(logits), samplers).tolist() == expected
 

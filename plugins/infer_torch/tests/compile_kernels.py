@@ -11,8 +11,9 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from infercore.models import AttentionSpec, MlpSpec, NormSpec
-from infercore_torch.kernels import PAGE_SIZE, Layout, attention, fused
+from infercore.models import AttentionSpec, GatedDeltaNetSpec, MlpSpec, NormSpec
+from infercore_torch.delta_rule import DeltaRule
+from infercore_torch.kernels import PAGE_SIZE, Layout, Runs, attention, fused
 from infercore_torch.packing import Packed
 from infercore_torch.weights import Norm
 
@@ -68,6 +69,12 @@ def launch_all(dtype, hidden, heads, kv_heads, head_dim, is_llama):
         packed = Packed(empty(hidden, hidden // 2, dtype=torch.uint8), empty(hidden // 64, hidden, 2))
         fused.multiply(packed, empty(rows, hidden))
     fused.perturb(empty(2, 128_256, dtype=floats), empty(2, dtype=floats), empty(2, dtype=torch.int64))
+    net = GatedDeltaNetSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_size=4)  # Qwen3.5's
+    rule = DeltaRule(net, empty(4, net.qkv_size, dtype=floats), empty(32, dtype=floats), empty(32, dtype=floats))
+    runs = Runs(empty(2, 4, dtype=words), empty(2, 4, dtype=words), empty(4, 2, dtype=words))
+    convolved = fused.convolve(empty(99, net.qkv_size), empty(9, 3, net.qkv_size, dtype=floats), runs, rule)
+    mixed = fused.delta_rule(convolved, empty(99, 64, dtype=floats), empty(9, 32, 128, 128, dtype=floats), runs, rule)
+    fused.gated_norm(mixed, empty(99, 32 * 128), Norm(NormSpec("rms", 1e-6), empty(128, dtype=floats), None, dtype))
 
 
 if __name__ == "__main__":

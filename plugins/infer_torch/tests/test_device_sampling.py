@@ -11,6 +11,7 @@ from infercore.sampling import NumpySampler
 from infercore_torch.kernels import reference
 from infercore_torch.paged.answers import Answers
 from infercore_torch.paged.sampling import draw
+from tests.support.steering import steered_samplers
 
 CONTROLS = list(itertools.product([0, 1e-5, 0.7, 2], [0, 1, 7, 5000], [1, 0.9, 0.3, 1e-9], [0, 0.05, 1]))
 
@@ -46,6 +47,14 @@ def test_every_mix_of_controls_draws_the_hosts_token(fused, dtype, together):
             int(draw(row[None], [own], reference)[0]) for row, own in zip(logits, samplers, strict=True)
         ] == expected
     assert (np.array(expected) != logits.argmax(1).cpu().numpy()).sum() > 20
+
+
+def test_steered_rows_draw_the_hosts_token(fused):
+    samplers = steered_samplers(1001)
+    logits = 2 * torch.randn(len(samplers), 1001)
+    rows = [Row(str(index), 0, 1, sampler) for index, sampler in enumerate(samplers)]
+    expected = on_the_host(logits, samplers)
+    assert [output.tokens[0] for output in Answers(rows, logits, fused).read()] == expected
 
 
 def test_scores_and_log_probabilities_are_the_hosts(fused):

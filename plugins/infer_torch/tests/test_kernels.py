@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from infercore.models import AttentionSpec, MlpSpec, NormSpec
+from infercore.models import AttentionSpec, GatedDeltaNetSpec, MlpSpec, NormSpec
 from infercore.sampling import noise_key
 from infercore.sampling.noise import gumbel_noise
 from infercore_torch.arena import Arena
-from infercore_torch.kernels import PAGE_SIZE, Layout, reference
+from infercore_torch.delta_rule import DeltaRule
+from infercore_torch.kernels import CHUNK_SIZE, PAGE_SIZE, Layout, Runs, reference
 from infercore_torch.packing import pack
 from infercore_torch.weights import Norm
 
@@ -104,6 +105,38 @@ def test_rope_with_the_cache_write_and_then_attention(fused, dtype, batch, heads
     assert_close(fused.attend(qkv, cache, layout, spec), expected)
 
 
+def runs_of(lengths):
+    """Odd rows write their state where they read it, and even ones to a buffer of their own."""
+    firsts = np.cumsum([0, *lengths]).tolist()
+    runs = [(firsts[i], length, i, i if i % 2 else len(lengths) + i) for i, length in enumerate(lengths)]
+    steps, prompts = [run for run in runs if run[1] == 1], [run for run in runs if run[1] > 1]
+    chunks = [(i, offset) for i, run in enumerate(prompts) for offset in range(0, run[1], CHUNK_SIZE)]
+    return Runs(*(torch.tensor(each).int().view(-1, n) for each, n in ((steps, 4), (prompts, 4), (chunks, 2))))
+
+
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [2, 1, CHUNK_SIZE, 2 * CHUNK_SIZE + 5]], ids=["decoding", "ragged"])
+@pytest.mark.parametrize(("key_heads", "key_dim", "value_dim", "conv_size"), [(1, 24, 40, 4), (2, 8, 16, 2)])
+def test_convolution_and_then_the_delta_rule(fused, dtype, lengths, key_heads, key_dim, value_dim, conv_size):
+    sizes = {"key_heads": key_heads, "key_dim": key_dim, "value_dim": value_dim, "conv_size": conv_size}
+    spec, runs, buffers = GatedDeltaNetSpec(value_heads=2, **sizes), runs_of(lengths), 2 * len(lengths)
+    rule = DeltaRule(spec, torch.randn(conv_size, spec.qkv_size) / 2, torch.tensor([-0.01, -3]), torch.randn(2))
+    qkv, rates = torch.randn(sum(lengths), spec.qkv_size).to(dtype), torch.randn(sum(lengths), 4)
+    history, matrices = torch.randn(buffers, conv_size - 1, spec.qkv_size), torch.randn(buffers, 2, key_dim, value_dim)
+    expected_history, expected_matrices = history.clone(), matrices.clone()
+    convolved = reference.convolve(qkv, expected_history, runs, rule)
+    assert_close(fused.convolve(qkv, history, runs, rule), convolved)
+    assert_close(history, expected_history)
+    expected = reference.delta_rule(convolved, rates, expected_matrices, runs, rule)
+    assert_close(fused.delta_rule(convolved, rates, matrices, runs, rule).to(dtype), expected.to(dtype))
+    assert_close(matrices.to(dtype), expected_matrices.to(dtype))
+
+
+def test_gated_norm(fused, dtype):
+    norm = Norm(NormSpec("rms", 0.1), torch.randn(24), None, dtype)
+    x, gate = torch.randn(3, 5, 24), (3 * torch.randn(3, 5 * 24)).to(dtype)
+    assert_close(fused.gated_norm(x, gate, norm), reference.gated_norm(x, gate, norm))
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 512), (5, 32, 192), (70, 96, 256), (260, 160, 128)])
 def test_packed_matmul(fused, kernel_device, dtype, bits, rows, outputs, inputs):
@@ -133,9 +166,11 @@ def test_every_kernel_compiles_for_a_gpu_and_fits_it(tmp_path, capability, kind,
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=env).splitlines()]
     names = {"_add_norm", "_activate", "_rotate_and_store", "_attend", "_merge", "_multiply", "_perturb"}
+    names |= {"_convolve", "_step", "_solve", "_scan", "_gated_norm"}
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["code"] > 0
         assert kernel["shared"] <= shared_memory * 1024
         assert not kernel["approximate_log"]  # it would draw other tokens than the host does
-        assert kernel["tensor_cores"] == (kernel["name"] in ("_attend", "_multiply") and kind != "float32")
+        has_matmuls = kernel["name"] in ("_attend", "_multiply", "_solve", "_scan")
+        assert kernel["tensor_cores"] == (has_matmuls and kind != "float32")

@@ -17,6 +17,7 @@ from tests.support.paged import create_paged, paged_registry
 
 GREEDY = SamplingParams(max_tokens=20, ignore_eos=True)
 SEEDED = SamplingParams(max_tokens=20, seed=3, top_p=0.9, top_k=40, logprobs=2, ignore_eos=True)
+PENALISED = SamplingParams(max_tokens=20, seed=3, repetition_penalty=1.5, frequency_penalty=1, ignore_eos=True)
 PROMPTS = [f"{index % 3} words " * (1 + index * 2) for index in range(7)]
 SMALL = {"engine": "torch", "dtype": "float32", "threads": 1, "max_context": 160, "max_sequences": 6}
 
@@ -44,7 +45,7 @@ def events(monkeypatch):
     return events
 
 
-@pytest.mark.parametrize("params", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("params", [GREEDY, SEEDED, PENALISED], ids=["greedy", "seeded", "penalised"])
 @pytest.mark.parametrize("options", [{}, {"split": [1, 2, 1]}, {"max_sequences": 3}], ids=str)
 def test_placement_does_not_change_the_answer(tiny_llama, paged, options, params):
     expected = plainly(tiny_llama, PROMPTS, params)
@@ -82,9 +83,11 @@ async def test_arrivals_cancellations_and_a_small_cache_change_no_answer(tiny_ll
         await asyncio.gather(*(client(requests[first::4]) for first in range(4)))
 
 
-def test_the_next_step_is_launched_before_this_one_is_read_and_none_runs_twice(tiny_llama, paged, events):
+@pytest.mark.parametrize("penalty", [1, 1.5])
+def test_the_next_step_is_launched_before_this_one_is_read_and_none_runs_twice(tiny_llama, paged, events, penalty):
+    params = [SamplingParams(max_tokens=4, ignore_eos=True, repetition_penalty=each) for each in (1, penalty)]
     with LLM(tiny_llama, **paged) as llm:
-        llm.generate([[1, 2, 3]], SamplingParams(max_tokens=4, ignore_eos=True))
+        llm.generate([[1, 2, 3], [4, 5, 6]], params)
     assert events == [0, "read 0", 3, 4, "read 3", 5, "read 4", 6, "read 5"]
 
 
