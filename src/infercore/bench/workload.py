@@ -103,7 +103,7 @@ async def _measure_level(
     prefills, decodes, firsts = [], [], []
     for index in range(workload.runs):
         logger.info("Concurrency %d, run %d of %d.", concurrency, index + 1, workload.runs)
-        await _run(llm, prompts(1, min(2, workload.prompt_tokens)), 1)  # waits out any step that was launched ahead
+        await _run(llm, prompts(1, min(2, workload.prompt_tokens)), 1)  # waits out any step that ran ahead
         own = prompts(concurrency, workload.prompt_tokens)
         arrivals, computed = await _run(llm, own, 1)
         prefills.append(computed / arrivals[-1][1])

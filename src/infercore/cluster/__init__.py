@@ -1,4 +1,4 @@
-"""One model across several machines: the head that plans and recovers, the nodes, and what lies between them."""
+"""One model across several machines: the head node that plans and recovers, the nodes, and what lies between them."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Runs one machine's stage of a cluster, on a node or on the head."""
+"""Runs one machine's stage of a cluster, on a node or on the head node."""
 
 import asyncio
 import gc
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
 MAX_STAGES = 256
-"""A head has one step in flight for each stage, so no more than this many can be waiting anywhere."""
+"""A head node has one step in flight for each stage, so no more than this many can be waiting anywhere."""
 
 
 class Worker:
@@ -87,7 +87,7 @@ class Worker:
         while (job := await self._queue.get()) is not None:
             try:
                 await job()
-            except Exception:  # the head will find the step overdue, and the worker must outlive that
+            except Exception:  # the head node will find the step overdue, and the worker must outlive that
                 logger.exception("A step was lost.")
         await self._unload()
 

@@ -11,7 +11,7 @@ from infercore.contract.errors import ConfigError
 class Shard:
     """Layers `start_layer` to `end_layer`, both included, of a model with `n_layers`.
 
-    The first shard also owns the embedding. The last also owns the final norm and the head.
+    The first shard also owns the embedding. The last also owns the final norm and the LM head.
     """
 
     model_id: str

@@ -48,7 +48,7 @@ def quantize(matrix: Array, bits: int, block_size: int, column_scales: Array | N
 
 
 def level_outliers(norm: Affine) -> tuple[Affine, Array]:
-    """Return the norm with its largest gains lowered, and the factors for the head's columns that undo that.
+    """Return the norm with its largest gains lowered, and the factors for the LM head's columns that undo that.
 
     Where a kernel rounds its inputs to 8 bits too, one huge channel drowns the rest of its block. GPT-2 has
     such channels, and without this its head would make three times the error of all its layers.

@@ -18,7 +18,7 @@ _ORIGINAL = "original_max_position_embeddings"
 class Rotary:
     """Turns dimension i of a head with dimension i + len(frequencies), by position times frequency i.
 
-    The turned dimensions are also multiplied by `magnitude`. Any others are left as they are.
+    The rotated dimensions are also multiplied by `magnitude`. Any others are left as they are.
     """
 
     frequencies: tuple[float, ...]
@@ -66,7 +66,7 @@ def _factor(settings: Config) -> float:
 
 
 def _llama3(frequencies: Array, settings: Config) -> tuple[Array, float]:
-    """Slow the dimensions that turned little in the original context, and keep those that turned often."""
+    """Slow the dimensions that rotated little in the original context, and keep those that rotated often."""
     turns = frequencies * settings.count(_ORIGINAL) / (2 * math.pi)
     kept = np.interp(turns, [settings.number("low_freq_factor"), settings.number("high_freq_factor")], [0, 1])
     return frequencies * (kept + (1 - kept) / settings.number("factor")), 1

@@ -31,7 +31,7 @@ LOCAL = "local"
 
 @dataclass(frozen=True, kw_only=True)
 class StageInfo:
-    """What the head knows of a stage, wherever it runs."""
+    """What the head node knows of a stage, wherever it runs."""
 
     engine_name: str
     shard: Shard

@@ -206,8 +206,8 @@ class EngineConformance:
         loaded.prefill(Piece("a", text[:59], settings=None))
         for start, right, wrong in ((59, 0, 2), (60, 2, 1), (63, 3, 0)):
             end = start + 1 + right
-            guessed = text[:end] + [(text[end] + 1) % loaded.vocab_size] * wrong
-            (output,) = loaded.step(Piece("a", guessed, start, settings, drafts=right + wrong)).outputs
+            drafted = text[:end] + [(text[end] + 1) % loaded.vocab_size] * wrong
+            (output,) = loaded.step(Piece("a", drafted, start, settings, drafts=right + wrong)).outputs
             assert list(output.tokens) == text[start + 1 : end + 1]
             assert len(output.logprobs) == len(output.tokens) * loaded.has_logits
 
@@ -275,7 +275,7 @@ class EngineConformance:
             settings = SamplerSettings(temperature=end % 2, seed=end, vocab_size=size)
             allowed = np.packbits(np.arange(size) % 11 == end - 1, bitorder="little")
             steering = Steering(repeated=np.arange(0, size, 2), repetition_penalty=3, allowed=allowed)
-            steerings = {"a": steering if end % 3 else None, "b": None}  # a guess at the next row would be wrong
+            steerings = {"a": steering if end % 3 else None, "b": None}  # running ahead with this row would be wrong
             pieces = [Piece(n, text[:end], start, settings, steering=steerings[n]) for n in _names(loaded)[:2]]
             for piece, answer in zip(pieces, loaded.answers(*pieces), strict=True):
                 token = NumpySampler(settings, end, piece.steering).sample(logits[end - 1]).item()

@@ -32,7 +32,7 @@ def reference_logits(folder: Path, tokens: Sequence[int]) -> Array:
         split = x.reshape(count, -1, size).swapaxes(0, 1)
         return split.repeat(heads // len(split), axis=0)
 
-    def turned(x: Array) -> Array:  # each pair of dimensions is one complex number
+    def rotated(x: Array) -> Array:  # each pair of dimensions is one complex number
         pairs: Array = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * turns
         return pairs
 
@@ -40,7 +40,7 @@ def reference_logits(folder: Path, tokens: Sequence[int]) -> Array:
     for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
         normed = norm(f"{layer}.input_layernorm", x)
         queries, keys, values = (by_head(linear(f"{layer}.self_attn.{part}_proj", normed)) for part in "qkv")
-        weights = np.tril(np.exp((turned(queries) @ turned(keys).conj().swapaxes(1, 2)).real / size**0.5))
+        weights = np.tril(np.exp((rotated(queries) @ rotated(keys).conj().swapaxes(1, 2)).real / size**0.5))
         attended = weights / weights.sum(-1, keepdims=True) @ values
         x = x + linear(f"{layer}.self_attn.o_proj", attended.swapaxes(0, 1).reshape(count, -1))
         normed = norm(f"{layer}.post_attention_layernorm", x)

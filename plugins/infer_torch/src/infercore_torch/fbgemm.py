@@ -1,7 +1,7 @@
-"""8-bit products with float32 inputs on an x86 CPU, through FBGEMM's embedding-bag kernel.
+"""8-bit matmuls with float32 inputs on an x86 CPU, through FBGEMM's embedding-bag kernel.
 
-That kernel sums rows of bytes, each times a float, which is a product with the transposed matrix. It reads memory in
-order, where torch's own 8-bit product reads four rows in step and defeats the prefetcher. It also needs no bfloat16.
+That kernel sums rows of bytes, each times a float, which is a matmul with the transposed matrix. It reads memory in
+order, where torch's own 8-bit matmul reads four rows in step and defeats the prefetcher. It also needs no bfloat16.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What the head knows of the links between nodes. Only those that a plan wants are measured."""
+"""What the head node knows of the links between nodes. Only those that a plan wants are measured."""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The head's own stage, which steps reach with no socket."""
+"""The head node's own stage, which steps reach with no socket."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from infercore.runtime.stage import LOCAL
 
 @dataclass(frozen=True)
 class Means:
-    """What outlasts each member that the head is."""
+    """The head node's own state, kept across pipeline restarts."""
 
     worker: Worker
     survey: Callable[[], Awaitable[Offer]]

@@ -1,4 +1,4 @@
-"""A machine that can take a stage, as the head sees it."""
+"""A machine that can take a stage, as the head node sees it."""
 
 import asyncio
 import time

@@ -151,7 +151,7 @@ class Planner:
         stages, start = [], 0
         for share in solution.shares:
             member = members[share.machine]
-            assert member is not None  # a head that cannot take a stage lends no memory
+            assert member is not None  # a head node that cannot take a stage lends no memory
             stages.append((member, Shard(self._brief.model_id, start, start + share.layers - 1, self._brief.n_layers)))
             start += share.layers
         return Layout(tuple(stages), solution, is_split)

@@ -1,4 +1,4 @@
-"""A node, from the head's end of the link."""
+"""A node, from the head node's end of the link."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ _REPORT_PATIENCE_S = 10
 
 
 class Remote(Member):
-    """`link` is the one between it and the head."""
+    """`link` is the one between it and the head node."""
 
     def __init__(
         self,

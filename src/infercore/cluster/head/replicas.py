@@ -1,4 +1,4 @@
-"""Starts a head's replicas, each of which then fails and recovers by itself."""
+"""Starts a head node's replicas, each of which then fails and recovers by itself."""
 
 import asyncio
 import logging

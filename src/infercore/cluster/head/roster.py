@@ -1,4 +1,4 @@
-"""Keeps in touch with every node that the head knows of, and says which can take a stage now."""
+"""Keeps in touch with every node that the head node knows of, and says which can take a stage now."""
 
 import asyncio
 import logging

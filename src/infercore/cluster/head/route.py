@@ -1,4 +1,4 @@
-"""The pipeline of one layout: from the head, through each stage in turn, and back."""
+"""The pipeline of one layout: from the head node, through each stage in turn, and back."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ class _Flight:
 
 
 class Route:
-    """It is never mended. Once it is broken, its steps in flight never return, and the head makes another.
+    """It is never mended. Once it is broken, its steps in flight never return, and the head node makes another.
 
     Attributes:
         tallies: Each stage's, as of the last step that came back.

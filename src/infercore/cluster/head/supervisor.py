@@ -28,7 +28,7 @@ RESURVEY_S = 10
 
 _PEER_PATIENCE_S = 10
 _EVENTS_KEPT = 20
-_GRACE_S = 2  # for nodes to come back, as when it was the head that slept
+_GRACE_S = 2  # for nodes to come back, as when it was the head node that slept
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.05, 2
 
 

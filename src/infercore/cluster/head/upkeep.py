@@ -1,4 +1,4 @@
-"""What the head does while all is well: it readies the spares, and looks for a better layout."""
+"""What the head node does while all is well: it readies the spares, and looks for a better layout."""
 
 import asyncio
 import logging

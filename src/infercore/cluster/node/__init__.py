@@ -1,1 +1,1 @@
-"""A machine that lends itself to a head."""
+"""A machine that lends itself to a head node."""

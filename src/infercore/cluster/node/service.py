@@ -67,14 +67,14 @@ class Service:
         self._last_refusal = ""
 
     async def leave(self) -> None:
-        """Tell the head, so that it moves on at once, and wait until it has hung up."""
+        """Tell the head node, so that it moves on at once, and wait until it has hung up."""
         await self._admitting.acquire()  # for good
         if (lease := self._lease) is not None:
             lease.session.outbox.put_nowait(pb.ToHead(leaving=pb.Nothing()))
             await lease.ended.wait()
 
     async def closed(self) -> None:
-        """Wait until the last head's engine has been freed."""
+        """Wait until the last head node's engine has been freed."""
         if self._closing is not None:
             await asyncio.shield(self._closing)
 
@@ -184,7 +184,7 @@ class Service:
             accepted = await asyncio.to_thread(self._acceptor.consider, job)
             return accepted, await self._offer(accepted)
         except InfercoreError as error:
-            if str(error) != self._last_refusal:  # the head will keep asking
+            if str(error) != self._last_refusal:  # the head node will keep asking
                 self._last_refusal = str(error)
                 logger.warning("Refused a job from %s. %s", plain(job.head.name), plain(str(error)))
             raise

@@ -23,7 +23,7 @@ class Session:
     """Closing it frees the engine, and with it every cache.
 
     Attributes:
-        outbox: What is to be sent to the head.
+        outbox: What is to be sent to the head node.
     """
 
     def __init__(self, accepted: AcceptedJob, dialer: Dialer) -> None:
@@ -55,7 +55,7 @@ class Session:
         await self.worker.unload()
 
     async def connect(self, wiring: pb.Wiring) -> None:
-        """If the next stage cannot be reached, the head hears of it as it would of a link that broke later."""
+        """If the next stage cannot be reached, the head node hears of it as it would of a link that broke later."""
 
         def on_loss() -> None:
             self.outbox.put_nowait(pb.ToHead(link_lost=wiring.epoch))

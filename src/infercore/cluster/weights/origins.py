@@ -1,4 +1,4 @@
-"""Where a node gets parts of a checkpoint's files: the Hub, or the head."""
+"""Where a node gets parts of a checkpoint's files: the Hub, or the head node."""
 
 import asyncio
 import hashlib
@@ -19,7 +19,7 @@ from infercore.cluster.wire import node_pb2 as pb
 logger = logging.getLogger(__name__)
 
 PIECE_BYTES = 2 * 2**20
-"""The most that a node asks of the head at once."""
+"""The most that a node asks of the head node at once."""
 
 _HUB_PATIENCE_S = 10
 _TRIES = 3
@@ -34,7 +34,7 @@ class Origin(Protocol):
 
 
 class HeadOrigin:
-    """Each piece comes with the SHA-256 of what the head read, and is asked for again if it does not match."""
+    """Each piece comes with the SHA-256 of what the head node read, and is asked for again if it does not match."""
 
     name = "the head"
 
@@ -48,7 +48,7 @@ class HeadOrigin:
         )
 
     async def serve(self, stream: Any) -> None:
-        """Put the questions to the head for as long as its stream is open."""
+        """Put the questions to the head node for as long as its stream is open."""
         pieces = messages(stream)
         while True:
             wanted, answer = await self._wanted.get()

@@ -1,4 +1,4 @@
-"""Opens the head's checkpoint on a node, and fetches the tensors of each shard that the node is given."""
+"""Opens the head node's checkpoint on a node, and fetches the tensors of each shard that the node is given."""
 
 import asyncio
 import os
@@ -29,7 +29,7 @@ _TELL_EVERY_S = 2
 
 @dataclass(frozen=True)
 class _Copy:
-    """A folder that stands for the head's revision of a checkpoint."""
+    """A folder that stands for the head node's revision of a checkpoint."""
 
     folder: Path
     revision: str
@@ -40,7 +40,7 @@ class _Copy:
 
 
 class ShardFetcher:
-    """Nothing that the head sends is taken as a path: the node reads only within its own two caches.
+    """Nothing that the head node sends is taken as a path: the node reads only within its own two caches.
 
     Attributes:
         model_id: What an engine may safely be told: the Hub's id, or the folder of the node's own copy.

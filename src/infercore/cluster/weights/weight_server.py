@@ -1,4 +1,4 @@
-"""The head's checkpoint, as nodes may see it."""
+"""The head node's checkpoint, as nodes may see it."""
 
 import hashlib
 
@@ -36,7 +36,7 @@ class WeightServer:
         )
 
     def fetch(self, shard: Shard) -> None:
-        """Download the files of a shard that the head itself may have to run."""
+        """Download the files of a shard that the head node itself may have to run."""
         index = self._index or {}
         for file in {index.get(name, WEIGHTS) for name in self._spec.tensors(shard, index)}:
             self._source.fetch(file)

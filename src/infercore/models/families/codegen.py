@@ -19,13 +19,13 @@ def read(config: Config) -> DecoderSpec:
     config.require(
         "auto_map", None
     )  # CodeGen2 has this model_type, but code of its own that reads the weights otherwise
-    hidden_size, heads, turned = config.count("n_embd"), config.count("n_head"), config.count("rotary_dim", 64)
-    if hidden_size % heads or heads % _GROUPS or turned % 2 or turned > (head_dim := hidden_size // heads):
+    hidden_size, heads, rotated = config.count("n_embd"), config.count("n_head"), config.count("rotary_dim", 64)
+    if hidden_size % heads or heads % _GROUPS or rotated % 2 or rotated > (head_dim := hidden_size // heads):
         raise ModelError(
-            f"config.json's n_embd {hidden_size}, n_head {heads} and rotary_dim {turned} do not fit together."
+            f"config.json's n_embd {hidden_size}, n_head {heads} and rotary_dim {rotated} do not fit together."
         )
     layer = "transformer.h.{layer}"
-    rotary = read_rotary(rope_settings(Config({})), turned)
+    rotary = read_rotary(rope_settings(Config({})), rotated)
     return DecoderSpec(
         n_layers=config.count("n_layer"),
         hidden_size=hidden_size,
@@ -41,7 +41,7 @@ def read(config: Config) -> DecoderSpec:
         names=WeightNames(
             embedding=Stored("transformer.wte"),
             attention_norm=Stored(f"{layer}.ln_1", bias=True),
-            qkv=(Stored(f"{layer}.attn.qkv_proj", order=_qkv_order(heads, head_dim, turned)),),
+            qkv=(Stored(f"{layer}.attn.qkv_proj", order=_qkv_order(heads, head_dim, rotated)),),
             attention_out=Stored(f"{layer}.attn.out_proj"),
             mlp_norm=None,
             mlp_in=(Stored(f"{layer}.mlp.fc_in", bias=True),),
@@ -52,11 +52,11 @@ def read(config: Config) -> DecoderSpec:
     )
 
 
-def _qkv_order(heads: int, head_dim: int, turned: int) -> tuple[int, ...]:
+def _qkv_order(heads: int, head_dim: int, rotated: int) -> tuple[int, ...]:
     """Each group stores its queries, values and keys, and turns neighbouring dimensions together.
 
     A score is the same for any order of a head's dimensions, so the pairs are moved apart in queries and keys alike.
     """
     queries, values, keys = np.arange(3 * heads * head_dim).reshape(_GROUPS, 3, -1).swapaxes(0, 1).reshape(3, heads, -1)
-    apart = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, head_dim)]
+    apart = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, head_dim)]
     return tuple(np.concatenate([queries[:, apart], keys[:, apart], values], axis=None).tolist())
