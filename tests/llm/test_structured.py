@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from infercore import LLM, RequestError, SamplingParams
-from infercore.frontend.constraints import matching
+from infercore.frontend.constraints import matcher
 from tests.support.engines import Stateful, until
 
 PAIR = {
@@ -100,7 +100,7 @@ def test_a_bad_schema_is_refused(llm, schema, message):
 
 async def test_other_answers_go_on_while_a_schema_compiles(monkeypatch):
     began, may_end = threading.Event(), threading.Event()
-    monkeypatch.setattr(matching, "_try_out", lambda _: began.set() or may_end.wait(60))
+    monkeypatch.setattr(matcher, "_try_out", lambda _: began.set() or may_end.wait(60))
     async with Stateful() as llm:
         slow = asyncio.create_task(llm.generate("Go", SamplingParams(**shaped({"type": "null"}))))
         await until(began.is_set)

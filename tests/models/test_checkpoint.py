@@ -7,6 +7,7 @@ import pytest
 from infercore import ModelError
 from infercore.models import Checkpoint
 from tests.support.checkpoints import EOS, edit_json, write_checkpoint
+from tests.support.families import CASES
 
 
 def opened(folder, **options):
@@ -117,3 +118,10 @@ def test_a_path_that_is_no_model_says_so(tmp_path):
         Checkpoint(str(tmp_path))
     with pytest.raises(ModelError, match="is not a folder"):
         Checkpoint(str(tmp_path / "missing"))
+
+
+def test_a_multimodal_model_may_state_its_dtype_and_end_token_only_for_its_text(tmp_path):
+    text = CASES["qwen3_5 text"]["text_config"] | {"dtype": "bfloat16", "eos_token_id": 9}
+    edit_json(tmp_path / "config.json", model_type="qwen3_5", text_config=text)
+    checkpoint = Checkpoint(str(tmp_path), random_weights=True)
+    assert (checkpoint.dtype, checkpoint.end_ids) == ("bfloat16", [9])

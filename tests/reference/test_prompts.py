@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, models, normalizers
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from infercore.models import Checkpoint
 from infercore.models.hub import tokenizer_folder
@@ -95,7 +95,7 @@ async def test_a_tokenizer_like_llama_2s_puts_spaces_where_transformers_does(tmp
     await assert_same_prompts(tmp_path, AutoTokenizer.from_pretrained(tmp_path))
 
 
-@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"])
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer"])
 async def test_a_vocabulary_with_merges_needs_no_tokenizer_json(tmp_path, kind):
     model = json.loads((tokenizer_folder(GPT2) / "tokenizer.json").read_bytes())["model"]
     (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
@@ -109,3 +109,15 @@ async def test_a_vocabulary_with_merges_needs_no_tokenizer_json(tmp_path, kind):
         ids = reference.encode(text)
         assert await ours.encode(text) == ids
         assert await ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)
+
+
+async def test_qwen3_5_counts_combining_marks_as_letters_though_it_names_qwen2s_class(tmp_path):
+    pieces = [*pre_tokenizers.ByteLevel.alphabet(), "aà", "<|endoftext|>"]  # à is the first byte of the mark
+    vocabulary, text = {piece: index for index, piece in enumerate(pieces)}, f"a\u093f {TEXTS[0]}"
+    edit_json(tmp_path / "vocab.json", **vocabulary)
+    (tmp_path / "merges.txt").write_text("a à\n", "utf-8")
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    edit_json(tmp_path / "config.json", model_type="qwen3_5")
+    expected = Qwen3_5Tokenizer(vocab=vocabulary, merges=[("a", "à")]).encode(text)
+    assert await read_tokenizer(tmp_path, [], 10**6).encode(text) == expected
+    assert expected[0] == vocabulary["aà"]

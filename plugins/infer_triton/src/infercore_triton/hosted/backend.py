@@ -8,7 +8,6 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 import numpy as np
-import triton_python_backend_utils as backend
 
 from infercore import InfercoreError
 from infercore.contract import Array
@@ -46,6 +45,8 @@ class _Model:
         raise NotImplementedError
 
     def _respond(self, request: Any) -> Any:
+        import triton_python_backend_utils as backend  # which exists only inside the server
+
         inputs = {tensor.name(): np.array(tensor.as_numpy()) for tensor in request.inputs()}
         try:
             outputs = self._wait(self._answer(inputs, request))
