@@ -68,7 +68,7 @@ def test_a_batch_of_unlike_lengths_gives_the_answers_of_transformers(tmp_path, c
                 assert_scores_match(result, own)
 
 
-@pytest.mark.parametrize("case", UNUSUAL)
+@pytest.mark.parametrize("case", [*UNUSUAL[:-1], "qwen3_5 text"])
 def test_lower_precisions_stay_near_float32(tmp_path, case):
     save_random(tmp_path, CASES[case])
     exact = logits_of(tmp_path, {"engine": "native"}, [4])
@@ -76,6 +76,27 @@ def test_lower_precisions_stay_near_float32(tmp_path, case):
         for precision in [{"quantize": "int8"}] + [{"dtype": "float16"}] * (engine in ("torch", "mlx")):
             errors = np.abs(logits_of(tmp_path, {"engine": engine, **precision}, [4]) - exact).mean(1)
             assert 0 < np.median(errors) < 0.1 * exact.std(), (engine, precision)  # a near-tie of experts may flip
+
+
+def test_a_hybrid_moe_at_lower_precisions_errs_as_transformers_does_with_the_same_rounding(tmp_path, monkeypatch):
+    """No fixed bound suits this one, since a flipped expert stays in the recurrent state of every later position."""
+    network = save_random(tmp_path, CASES["qwen3_5_moe fused"])
+    network.set_experts_implementation("eager")
+    linear = torch.nn.functional.linear
+
+    def rounded(values):
+        scales = values.abs().amax(-1, keepdim=True) / 127  # a row here is about one group
+        return (values / scales).round() * scales
+
+    with torch.inference_mode(), monkeypatch.context() as patch:
+        exact = network(torch.tensor([TEXT])).logits[0].numpy()
+        patch.setattr(torch.nn.functional, "linear", lambda x, weight, bias=None: linear(rounded(x), rounded(weight)))
+        theirs = np.median(np.abs(network(torch.tensor([TEXT])).logits[0].numpy() - exact).mean(1))
+    for engine in FAMILIES["qwen3_5_moe"].engines:
+        bounds = [({"quantize": "int8"}, 1.1 * theirs), ({"dtype": "float16"}, 0.1 * exact.std())]
+        for precision, bound in bounds[: 1 if engine == "native" else 2]:
+            errors = np.abs(logits_of(tmp_path, {"engine": engine, **precision}, [4]) - exact).mean(1)
+            assert 0 < np.median(errors) < bound, (engine, precision)
 
 
 def test_the_triton_kernels_run_every_feature(tmp_path):

@@ -11,7 +11,7 @@ from tests.support.processes import serving
 from tests.support.reference import assert_matches, assert_scores_match, greedy, scores
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-SPLITS = {SMOL: {1: [30], 2: [15, 15], 3: [7, 22, 1]}, GPT2: {1: [6], 2: [3, 3], 3: [1, 3, 2]}}
+SPLITS = {SMOL: {2: [15, 15], 3: [7, 22, 1]}, GPT2: {2: [3, 3], 3: [1, 3, 2]}}
 PARAMS = SamplingParams(max_tokens=24, temperature=0, logprobs=0, ignore_eos=True)
 STORY = "The lighthouse keeper climbed the stairs each night, trimmed the wick, and wrote the weather in her log. "
 PROMPTS = [
@@ -39,8 +39,17 @@ def engine(request):
     return request.param
 
 
-def test_one_prompt_at_a_time_matches_transformers(model, engine):
+def assert_a_batch_matches_cold_and_after_a_prefix_hit(llm, model):
+    cold, warm = llm.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, PARAMS)
+    for result, expected in zip(cold + warm, model.expected * 2, strict=True):
+        assert_matches(result, expected)
+    assert 16 < cold[5].usage.cached_tokens < len(model.prompts[5]) - 1
+    assert warm[-1].usage.cached_tokens == len(model.prompts[-1]) - 1
+
+
+def test_the_whole_model_matches_transformers_in_a_batch_and_one_prompt_at_a_time(model, engine):
     with LLM(model.id, engine=engine, threads=1, device="cpu", dtype="float32") as llm:
+        assert_a_batch_matches_cold_and_after_a_prefix_hit(llm, model)
         for text, prompt, expected in zip(PROMPTS, model.prompts, model.expected, strict=True):
             (result,) = llm.generate(text, replace(PARAMS, prompt_logprobs=0))
             assert (list(result.prompt_tokens), result.usage.cached_tokens) == (prompt, 0)
@@ -48,14 +57,10 @@ def test_one_prompt_at_a_time_matches_transformers(model, engine):
             assert_scores_match(result, expected)
 
 
-@pytest.mark.parametrize("stages", [1, 2, 3])
-def test_a_batch_matches_transformers_cold_and_after_a_prefix_hit(model, engine, stages):
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_split_model_matches_transformers_in_a_batch(model, engine, stages):
     with LLM(model.id, engine=engine, threads=1, device="cpu", dtype="float32", split=SPLITS[model.id][stages]) as llm:
-        cold, warm = llm.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, PARAMS)
-    for result, expected in zip(cold + warm, model.expected * 2, strict=True):
-        assert_matches(result, expected)
-    assert 16 < cold[5].usage.cached_tokens < len(model.prompts[5]) - 1
-    assert warm[-1].usage.cached_tokens == len(model.prompts[-1]) - 1
+        assert_a_batch_matches_cold_and_after_a_prefix_hit(llm, model)
 
 
 @pytest.mark.parametrize("engines", [["onnx", "torch"], ["torch", "onnx"]], ids=" then ".join)
