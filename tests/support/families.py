@@ -107,7 +107,7 @@ FAMILIES = {
         "SmolLM3",
         _LIKE_LLAMA,
         {"plain": {}, "window": _WINDOW | {"use_sliding_window": True, "no_rope_layers": [0, 1, 1, 0]}},
-        "SmolLM3-3B",
+        "SmolLM3-3B, on all but mlx",
     ),
     "qwen3_5": Family(
         "The text of Qwen3.5 and 3.6",
