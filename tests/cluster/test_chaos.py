@@ -10,6 +10,8 @@ import pytest
 from tests.support.cluster import DUMMY, await_state, interrupted, layout, requests
 from tests.support.processes import STATEFUL, wait_until
 
+pytestmark = pytest.mark.slow
+
 SLOW = ["--engine-option", "delay=0.001", "--engine-option", "prefill_chunk=32"]
 SPLIT = [("local", 0, 1), ("a", 2, 3), ("b", 4, 5), ("c", 6, 7)]
 FAULTS = {"kill": 6, "kill two": 3, "kill all": 1, "stop": 3, "stutter and kill": 2, "freeze": 1, "cut": 1, "part": 1}

@@ -1,9 +1,13 @@
 """Each process has a network namespace to itself, and every link is TLS."""
 
+import pytest
+
 from infercore.cluster.net.trust import VARIABLE
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cluster import DUMMY, await_state, complete_all, interrupted, layout, node_status, requests
 from tests.support.processes import STATEFUL, infercore, wait_until
+
+pytestmark = pytest.mark.slow
 
 SLOW = ["--engine-option", "delay=0.001"]
 FINDABLE = [*DUMMY, *SLOW, "--discover"]

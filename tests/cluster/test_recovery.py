@@ -14,6 +14,8 @@ from tests.support.cluster import (
 )
 from tests.support.processes import STATEFUL, wait_until
 
+pytestmark = pytest.mark.slow
+
 SPLIT = [("local", 0, 1), ("a", 2, 4), ("b", 5, 7)]
 SLOW = ["--engine-option", "delay=0.001"]
 BODIES = requests(8, 200)

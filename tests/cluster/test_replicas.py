@@ -11,6 +11,8 @@ from infercore.plugins import Launcher, Registry
 from tests.support.cluster import DUMMY, complete_all, layout, requests, streamed_through
 from tests.support.processes import STATEFUL, running, wait_until
 
+pytestmark = pytest.mark.slow
+
 SLOW = ["--engine-option", "delay=0.002"]
 STATEFULLY = {"model": "dummy-stateful", "engine": "dummy"}
 

@@ -3,6 +3,8 @@ import pytest
 from tests.support.cluster import DUMMY, Stream, await_state, complete, complete_all, layout, requests
 from tests.support.processes import STATEFUL, infercore, wait_until
 
+pytestmark = pytest.mark.slow
+
 BODIES = [*requests(14, 40), *requests(2, 10, prompt="{} goes in chunks: " + "x" * 3000)]
 
 

@@ -19,6 +19,8 @@ from tests.support.cluster import complete, layout
 from tests.support.hub import small_hub
 from tests.support.processes import infercore, wait_until
 
+pytestmark = pytest.mark.slow
+
 ONNX = ["--engine", "onnx", "--threads", 1]
 EXACT = [*ONNX, "--dtype", "float32"]
 BODY = {"prompt": "Hello", "max_tokens": 24, "ignore_eos": True}

@@ -10,6 +10,8 @@ from tests.support.browser import adjust, ask, chromium, finished_answer, last_a
 from tests.support.cluster import DUMMY, Cluster
 from tests.support.processes import STATEFUL, serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = [
     "<script>window.ran = 1</script>",
     "<img src=x onerror='window.ran = 1'>",

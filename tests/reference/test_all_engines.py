@@ -1,5 +1,6 @@
 """SmolLM2-135M in float32 on MLX, whose CPU backend is slow, and then on four engines in one pipeline."""
 
+import pytest
 from transformers import AutoTokenizer
 
 from infercore import LLM, SamplingParams
@@ -7,6 +8,8 @@ from tests.support.cluster import Cluster, complete_all, requests
 from tests.support.processes import serving
 from tests.support.reference import assert_matches, greedy
 from tests.support.triton import Triton, export
+
+pytestmark = pytest.mark.slow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

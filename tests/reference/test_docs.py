@@ -12,6 +12,8 @@ from infercore import LLM
 from tests.support.network import Network
 from tests.support.processes import running
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

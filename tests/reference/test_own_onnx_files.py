@@ -12,6 +12,8 @@ from infercore import LLM, ConfigError, EngineError, ModelError, SamplingParams
 from tests.support.processes import error_of, infercore
 from tests.support.reference import assert_matches, assert_scores_match, greedy
 
+pytestmark = pytest.mark.slow
+
 GPT2 = "distilbert/distilgpt2"
 PARAMS = SamplingParams(max_tokens=12, temperature=0, logprobs=0, prompt_logprobs=0, ignore_eos=True)
 

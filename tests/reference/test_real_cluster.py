@@ -5,6 +5,8 @@ import pytest
 from tests.support.cluster import Cluster, complete_all, interrupted, layout, requests
 from tests.support.processes import serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 MODEL = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dtype", "float32"]
 BODIES = requests(8, 32, prompt="Chapter {}. The lighthouse keeper")
 

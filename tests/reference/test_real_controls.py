@@ -14,6 +14,8 @@ from tests.support.processes import serving
 from tests.support.reference import TOLERANCE, scores
 from tests.support.tools import CITY, QUESTION, WEATHER
 
+pytestmark = pytest.mark.slow
+
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 
 

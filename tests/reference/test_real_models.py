@@ -10,6 +10,8 @@ from infercore import LLM, SamplingParams
 from tests.support.processes import serving
 from tests.support.reference import assert_matches, assert_scores_match, greedy, scores
 
+pytestmark = pytest.mark.slow
+
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 SPLITS = {SMOL: {2: [15, 15], 3: [7, 22, 1]}, GPT2: {2: [3, 3], 3: [1, 3, 2]}}
 PARAMS = SamplingParams(max_tokens=24, temperature=0, logprobs=0, ignore_eos=True)

@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import adjust, ask, chromium, finished_answer, last_answer, visiting
 from tests.support.cluster import Cluster
+
+pytestmark = pytest.mark.slow
 
 ENGINE = ["--engine", "native", "--threads", 1]
 MODEL = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dtype", "float32"]

@@ -8,6 +8,8 @@ import pytest
 from infercore import SamplingParams
 from tests.support.processes import STATEFUL, serving
 
+pytestmark = pytest.mark.slow
+
 # Most requests would be refused for their model's name, and so test nothing else.
 HOOKS = """
 import schemathesis

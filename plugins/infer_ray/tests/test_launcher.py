@@ -9,7 +9,10 @@ from tests.support.cluster import complete_all, layout, requests, streamed_throu
 from tests.support.processes import STATEFUL, error_of, infercore, serving, wait_until
 from tests.support.raylets import LAUNCH, Ray
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has network namespaces.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has network namespaces."),
+]
 
 SLOW = [*STATEFUL, "--engine-option", "delay=0.002"]
 BODIES = requests(4, 150)

@@ -8,6 +8,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import error_of, infercore
 from tests.support.triton import export
 
+pytestmark = pytest.mark.slow
+
 
 def parameters(folder):
     config = text_format.Parse((folder / "config.pbtxt").read_text(), model_config_pb2.ModelConfig())

@@ -12,6 +12,8 @@ from infercore import LLM, SamplingParams, TokenLogprob
 from infercore.testing.reference import reference_logits
 from tests.support.triton import Triton, export
 
+pytestmark = pytest.mark.slow
+
 PROMPT, NEVER = [10, 20, 30, 40], 50256
 SCALARS = {
     "request_output_len": 12,

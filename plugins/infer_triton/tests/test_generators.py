@@ -14,6 +14,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import serving, wait_until
 from tests.support.triton import Triton
 
+pytestmark = pytest.mark.slow
+
 FAILS, WAITS, STRAYS = 0, 1, 2
 BASIC = "input_ids input_lengths request_output_len"
 FLOATS = {"FP32": "temperature? runtime_top_p? repetition_penalty?"}

@@ -14,6 +14,8 @@ from tests.support.cluster import Cluster, Stream, complete_all, interrupted, la
 from tests.support.processes import error_of, infercore, serving, wait_until
 from tests.support.triton import Triton, export
 
+pytestmark = pytest.mark.slow
+
 PARAMS = SamplingParams(max_tokens=16, seed=5, top_p=0.9, logprobs=3, prompt_logprobs=1, ignore_eos=True)
 BODIES = requests(4, 24)
 

@@ -3,6 +3,8 @@ import pytest
 from infercore.testing import EngineConformance
 from tests.support.triton import Triton, export
 
+pytestmark = pytest.mark.slow
+
 
 class TestTriton(EngineConformance):
     @pytest.fixture(scope="class")
