@@ -20,6 +20,9 @@ from benchmarks.figures import spread
 from benchmarks.servers import INFERCORE, Client, node, server
 from infercore import LLM
 from infercore.models import Checkpoint
+from infercore.plugins import Registry
+from infercore.plugins.configs import DeviceConfig, ModelConfig
+from infercore.plugins.survey import survey
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
 PEER_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
@@ -43,7 +46,8 @@ class Match:
     work: Workloads
 
     def single(self) -> None:
-        with self._ours("--no-speculate", sequences=1) as ours, self._theirs(sequences=1) as theirs:
+        lean = "--no-speculate", "--memory", self._memory_for_one_context()
+        with self._ours(*lean, sequences=1) as ours, self._theirs(sequences=1) as theirs:
             self._compare(self.work.decode, [ours, theirs], runs=2 * self.options.runs + 1)
             self._compare(self.work.prefill, [ours, theirs])
             self._compare(self.work.long, [ours, theirs], runs=self.options.long_runs)
@@ -81,6 +85,20 @@ class Match:
         ours = perplexity.ours(model, engine, self.precision, threads)
         self._row("Perplexity", [ours], [perplexity.theirs(self.programs, self.gguf, threads)], 3)
         self._row("Perplexity, against our float32", [ours], [_exact_perplexity(model, engine, "none", threads)], 3)
+
+    def _memory_for_one_context(self) -> int:
+        """With more, we would keep old prompts, which llama.cpp is told not to."""
+        checkpoint, engine = Checkpoint(self.model), Registry.installed().engine(self.options.engine)
+        config = ModelConfig(
+            model_id=self.model,
+            checkpoint=checkpoint,
+            dtype=None,
+            quantize=self.precision,
+            max_context=_CONTEXT,
+            max_sequences=1,
+        )
+        costs = asyncio.run(survey(engine, config, DeviceConfig(threads=self.options.threads))).costs
+        return costs.stage_memory(range(checkpoint.spec.n_layers), checkpoint.spec.n_layers, _CONTEXT)
 
     def _ours(self, *further: object, sequences: int = 1) -> AbstractContextManager[Client]:
         model = "--model", self.model, "--engine", self.options.engine, "--quantize", self.precision
