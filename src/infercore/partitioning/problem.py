@@ -76,10 +76,18 @@ class Problem:
     def fits(self, index: int) -> Array:
         """`[start, end]` tells whether a machine can have the stage of the layers from `start` up to `end`."""
         machine, cuts = self.machines[index], np.arange(self.n_layers + 1)
-        ends = np.array([[machine.costs.memory(0, first=a, last=b) for b in (False, True)] for a in (False, True)])
-        needed = spans(self._layer_bytes[index]) + ends[np.ix_((cuts == 0) * 1, (cuts == self.n_layers) * 1)]
-        can_cut = ~np.isin(cuts, list(self.joined_layers))
-        possible: Array = (needed <= machine.memory) & (cuts > cuts[:, None]) & can_cut & can_cut[:, None]
+        totals = np.concatenate([[0], self._layer_bytes[index].cumsum()])
+
+        def reach(*, last: bool) -> Array:
+            """For each start, the highest of `totals` that the stage can end at."""
+            first, later = (machine.costs.memory(0, first=each, last=last) for each in (True, False))
+            most: Array = totals + machine.memory - np.where(cuts == 0, first, later)
+            return most
+
+        possible: Array = totals <= reach(last=False)[:, None]
+        possible[:, -1] = totals[-1] <= reach(last=True)
+        possible[np.tri(len(cuts), dtype=bool)] = False
+        possible[list(self.joined_layers)] = possible[:, list(self.joined_layers)] = False
         return possible
 
     def hop_seconds(self, sender: int, receiver: int, *, activations: bool = True) -> float:
@@ -131,13 +139,6 @@ class Problem:
 def layers_of(shares: Sequence[Share]) -> list[range]:
     """Return the layers that each stage runs."""
     return [range(start, end) for start, end in pairwise(accumulate((each.layers for each in shares), initial=0))]
-
-
-def spans(values: Array) -> Array:
-    """`[start, end]` is the sum of the values from `start` up to `end`."""
-    totals = np.concatenate([[0], values.cumsum()])
-    sums: Array = totals - totals[:, None]
-    return sums
 
 
 @dataclass(frozen=True)

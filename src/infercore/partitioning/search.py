@@ -8,7 +8,7 @@ import numpy as np
 
 from infercore.contract import Array
 from infercore.partitioning.fitting import EXACT_UP_TO, fitting_order
-from infercore.partitioning.problem import HEAD, Problem, Share, spans
+from infercore.partitioning.problem import HEAD, Problem, Share
 
 _TRIED_AS_LAST = 4
 _PREFER_EVEN = 1e-9  # decides between splits that would otherwise tie
@@ -17,7 +17,8 @@ _PREFER_EVEN = 1e-9  # decides between splits that would otherwise tie
 def cheapest(problem: Problem, combine: np.ufunc = np.add, ceiling: float = math.inf) -> list[Share] | None:
     """Minimise the times of stages and hops, joined by `combine`, where none may exceed `ceiling`."""
     count = len(problem.machines)
-    stages = [_stage_table(problem, index) for index in range(count)]
+    evenness = 1 + _PREFER_EVEN * _spans(np.ones(problem.n_layers)) / problem.n_layers
+    stages = [_stage_table(problem, index, evenness) for index in range(count)]
     hops = np.array([[problem.hop_seconds(sender, receiver) for receiver in range(count)] for sender in range(count)])
     entries = np.array([problem.hop_seconds(HEAD, index, activations=False) for index in range(count)])
     exits = np.array([problem.hop_seconds(index, HEAD, activations=False) for index in range(count)])
@@ -34,14 +35,23 @@ def cheapest(problem: Problem, combine: np.ufunc = np.add, ceiling: float = math
     return best
 
 
-def _stage_table(problem: Problem, index: int) -> Array:
+def _stage_table(problem: Problem, index: int, evenness: Array) -> Array:
     """`[start, end]` is the time for the layers from `start` up to `end`, or infinity if they do not fit."""
     machine, total = problem.machines[index], problem.n_layers
     read = [float(layer.read_bytes) for layer in machine.costs.layers or [machine.costs.layer(0)]]
-    evenness = 1 + _PREFER_EVEN * spans(np.ones(total)) / total
-    seconds = spans(np.broadcast_to(read, total)) / machine.bandwidth * evenness
+    seconds = _spans(np.broadcast_to(read, total))
+    seconds /= machine.bandwidth
+    seconds *= evenness
     seconds[:, total] += machine.seconds(0, last=True)
-    return np.where(problem.fits(index), seconds, math.inf)
+    seconds[~problem.fits(index)] = math.inf
+    return seconds
+
+
+def _spans(values: Array) -> Array:
+    """`[start, end]` is the sum of the values from `start` up to `end`."""
+    totals = np.concatenate([[0], values.cumsum()])
+    sums: Array = totals - totals[:, None]
+    return sums
 
 
 def _along(
