@@ -82,12 +82,14 @@ class Scheduler:
         decoding = [each for each in ready if len(each.tokens) - each.cached == 1]
         prompts = [(each, each.cached) for each in ready if each.uncached > 1] if len(decoding) < len(ready) else []
         del decoding[-(-len(self.running) // limits.depth) :]
-        streams = sum([len(each.tokens) > each.prompt_length for each in self.running])
-        budget = prefill.prompt_budget(limits, streams)
-        admitted = self._admit(-(-budget // 2)) if self.waiting and self.preemptions == preemptions else []
-        chunks = _chunks([*prompts, *admitted], len(admitted), budget)
-        if not (decoding or chunks):
-            chunks = self._chunk_ahead(budget)
+        chunks = []
+        if prompts or self.waiting or not decoding:
+            streams = sum([len(each.tokens) > each.prompt_length for each in self.running])
+            budget = prefill.prompt_budget(limits, streams)
+            admitted = self._admit(-(-budget // 2)) if self.waiting and self.preemptions == preemptions else []
+            chunks = _chunks([*prompts, *admitted], len(admitted), budget)
+            if not (decoding or chunks):
+                chunks = self._chunk_ahead(budget)
         drafts = self._drafts(decoding, chunks)
         rows, tokens = [], []
         for sequence in decoding:
