@@ -19,6 +19,11 @@ def pytest_configure(config):
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
+def pytest_itemcollected(item):
+    if item.name == "test_release_frees_memory":  # the conformance suite runs in projects that have no such marker
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def device(request):
     return request.config.getoption("device")

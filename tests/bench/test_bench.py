@@ -15,6 +15,8 @@ from tests.support.checkpoints import LLAMA, edit_json
 from tests.support.engines import registry_of
 from tests.support.processes import STATEFUL, error_of, infercore
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["--prompt-tokens", 12, "--new-tokens", 8, "--runs", 1]
 # Two answers, the second begun two steps late. A step takes 1 s while the prompts run, and 0.25 s after.
 ARRIVALS = [(0, 1), (0, 2), (0, 3), (1, 3), (0, 3.25), (1, 3.25), (0, 3.5), (1, 3.5), (0, 3.75), (1, 3.75), (1, 9)]

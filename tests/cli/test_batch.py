@@ -6,6 +6,8 @@ import pytest
 from infercore import LLM, SamplingParams
 from tests.support.processes import STATEFUL, error_of, infercore, running, wait_until
 
+pytestmark = pytest.mark.slow
+
 LINES = [{"id": f"é{i}", "prompt": f"Story {i}", "max_tokens": 30 - 2 * (i % 12)} for i in range(60)]
 TEXT = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)
 

@@ -10,6 +10,8 @@ from infercore.cluster.net.trust import VARIABLE, new_token
 from tests.support.cluster import DUMMY, Cluster
 from tests.support.processes import STATEFUL, error_of, infercore, serving
 
+pytestmark = pytest.mark.slow
+
 TOKEN = new_token()
 
 

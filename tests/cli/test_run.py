@@ -19,12 +19,14 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr():
     assert "tokens/s" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_engine_and_precision_are_chosen_and_named(tiny_llama):
     done = infercore("run", "hi", "--max-tokens", 2, "--device", "cpu", env={"INFERCORE_MODEL": str(tiny_llama)})
     assert done.returncode == 0
     assert re.search(r"(native|onnx) engine \(layers 0 to 3\): cpu[^,]*, int8", done.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_pipe_is_a_prompt(encoding):
     assert (
@@ -45,6 +47,7 @@ def test_raw_skips_the_template():
     assert infercore(*SHORT, "--raw", rendered).stdout == infercore(*SHORT, "--system", "Be brief.", "hi").stdout != ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

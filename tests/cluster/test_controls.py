@@ -1,5 +1,9 @@
+import pytest
+
 from tests.support.cluster import DUMMY, complete, interrupted
 from tests.support.processes import STATEFUL
+
+pytestmark = pytest.mark.slow
 
 PLUGIN = """
 import infercore

@@ -111,6 +111,7 @@ async def test_an_engine_that_fails_every_step_is_replaced(lent, expected):
         assert [node["name"] for node in llm.status()["nodes"] if node["state"] == "absent"] == ["a"]
 
 
+@pytest.mark.slow
 async def test_a_load_that_hangs_is_given_up_and_does_not_hold_up_the_next_head(lent, expected, monkeypatch):
     monkeypatch.setattr(member, "LOAD_STALL_S", -6)  # and a second for each of 8 layers
     released = threading.Event()
@@ -129,6 +130,7 @@ async def test_a_load_that_hangs_is_given_up_and_does_not_hold_up_the_next_head(
         released.set()
 
 
+@pytest.mark.slow
 async def test_nodes_that_fail_slowly_are_not_chosen_in_turn_for_ever(lent):
     class Doomed(StatefulEngine):
         def prepare(self, shard):

@@ -123,6 +123,7 @@ def test_a_password_or_a_damaged_token_is_refused(token):
         Trust(token)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

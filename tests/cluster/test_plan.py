@@ -1,8 +1,12 @@
 import re
 
+import pytest
+
 from infercore.cluster.net.trust import VARIABLE, new_token
 from tests.support.cluster import DUMMY, layout, peers
 from tests.support.processes import STATEFUL, error_of, infercore
+
+pytestmark = pytest.mark.slow
 
 
 def rows(done):

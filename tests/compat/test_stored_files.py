@@ -17,6 +17,8 @@ from tests.support.cluster import Cluster
 from tests.support.processes import STATEFUL, infercore, serving
 from tests.support.triton import Triton
 
+pytestmark = pytest.mark.slow
+
 # Quantised matmuls round their inputs in a way that depends on the CPU. Misread weights err by about 1.
 TOLERANCES = {"float32": 1e-4, "int8": 0.05, "int4": 0.05}
 

@@ -43,6 +43,7 @@ def today():
     return loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True))
 
 
+@pytest.mark.slow
 def test_the_released_surface_holds(release, today):
     found = breaks(loads((release / "surface.txt").read_text("utf-8")), today)
     assert not found, "\n".join(found)

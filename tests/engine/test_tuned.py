@@ -42,6 +42,7 @@ def same(expected):
     return pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 async def test_the_four_methods_agree_with_step_whole_split_and_token_by_token(make):
     (whole, shard), (first, front), (second, back) = make(), make(0, 0.5), make(0.5, 1)
     logits = await whole.infer_tensor("a", shard, TOKENS[None])

@@ -7,6 +7,7 @@ from tests.support.checkpoints import edit_json, write_checkpoint
 MESSAGES, NOTHING = [{"role": "user", "content": "é"}], SamplingParams(max_tokens=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_base_model_says_that_it_has_no_template_and_takes_one(tmp_path, encoding):
     edit_json(write_checkpoint(tmp_path) / "tokenizer_config.json", chat_template=None)

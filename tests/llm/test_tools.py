@@ -31,6 +31,7 @@ def family(request, tmp_path_factory):
         yield request.param, llm
 
 
+@pytest.mark.slow
 def test_a_random_model_is_made_to_call_in_its_own_format(family):
     name, llm = family
     params = SamplingParams(tools=TOOLS, tool_choice="required", n=24, seed=0, temperature=100, max_tokens=1200)

@@ -6,6 +6,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.hub import small_hub
 from tests.support.processes import error_of, infercore
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub(tmp_path):

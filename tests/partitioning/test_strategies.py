@@ -103,6 +103,7 @@ def every_plan(problem):
                 yield list(map(Share, route, sizes))
 
 
+@pytest.mark.slow
 @thorough
 @given(problems(4, 7, broken_links=True) | unequal_problems(4, 7, broken_links=True))
 def test_small_clusters_get_the_best_plan_there_is(problem):
@@ -116,6 +117,7 @@ def test_small_clusters_get_the_best_plan_there_is(problem):
             assert cost(shares) == pytest.approx(min(map(cost, possible)), rel=1e-5)
 
 
+@pytest.mark.slow
 @EVERY
 @thorough
 @given(problems(12, 40))
@@ -125,6 +127,7 @@ def test_a_plan_works_and_is_found_whenever_the_memory_allows(strategy, problem)
     assert shares is None or works(problem, shares)
 
 
+@pytest.mark.slow
 @EVERY
 @settings(thorough, max_examples=60)
 @given(unequal_problems(10, 20))
@@ -146,6 +149,7 @@ def test_the_shortfall_is_exactly_what_is_missing(problem):
     assert missing == 0 or not fits_with(missing - 1)
 
 
+@pytest.mark.slow
 @thorough
 @given(problems(6, 12, broken_links=True))
 def test_another_machine_never_makes_a_token_slower(problem):

@@ -24,6 +24,7 @@ def no_driver():
     raise ImportError("libcuda is missing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
@@ -43,6 +44,7 @@ def test_a_broken_plugin_is_named_and_the_others_work(tmp_path, source, reason):
     assert reason in error_of(infercore("run", "hi", "--engine", "broken", env=env))
 
 
+@pytest.mark.slow
 def test_a_plugin_adds_a_command_but_cannot_replace_one(tmp_path):
     source = """
 from infercore import ConfigError, hookimpl

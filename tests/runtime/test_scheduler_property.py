@@ -18,6 +18,8 @@ from infercore.sampling import NumpySampler
 from infercore_dummy import StatefulEngine
 from infercore_dummy.recurrent import RecurrentEngine
 
+pytestmark = pytest.mark.slow
+
 SEEDS = 120
 WHOLE = Shard("m", 0, 7, 8)
 END_IDS = frozenset(b"z")

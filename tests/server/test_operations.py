@@ -49,6 +49,7 @@ def test_the_counts_match_the_requests_that_were_made():
         assert scrape(server)["cache_used_tokens running"] == 0
 
 
+@pytest.mark.slow
 def test_a_recovery_shows_in_the_metrics_and_in_the_terminal():
     with Cluster() as cluster:
         head, (node,) = cluster.dummies("4,4", delay=0.002)

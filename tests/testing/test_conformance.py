@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 DRAFTS = "drafts_are_accepted_as_far_as_they_are_what_single_steps_draw"
 GOING_BACK, GONE = "going_back_to_a_snapshot_equals_a_cold_run", "a_state_that_is_gone_is_not_made_up"

@@ -166,6 +166,7 @@ def test_a_checkpoint_in_mlxs_format_runs_as_it_is_stored(tmp_path, choose, monk
     assert scores(packed, split=[1, 3]) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_node_is_sent_the_scales_of_a_packed_checkpoint_too(tmp_path):
     packed, twin = quantised(tmp_path, mixed)
     with LLM(twin, engine="mlx", dtype="float32") as llm:

@@ -37,6 +37,7 @@ def logits_of(folder, cuts, **options):
         return np.concatenate([rig.infer("a", piece) for piece in np.split(np.array(TEXT), cuts)])
 
 
+@pytest.mark.slow
 def test_each_precision_errs_about_as_much_as_plainly_rounded_weights_do(ragged, options, tmp_path):
     """Rounding the inputs too doubles the variance at 8 bits, and is lost in that of 4 bits."""
     exact = reference_logits(ragged, TEXT)
@@ -115,6 +116,7 @@ def test_closing_ends_its_threads(ragged):
     assert psutil.Process().num_threads() < before + 10
 
 
+@pytest.mark.slow
 def test_files_that_were_cut_short_are_made_again(ragged, tmp_path, monkeypatch):
     monkeypatch.setenv("INFERCORE_CACHE_DIR", str(tmp_path))
     expected = logits_of(ragged, [], engine="native")
@@ -125,6 +127,7 @@ def test_files_that_were_cut_short_are_made_again(ragged, tmp_path, monkeypatch)
     np.testing.assert_array_equal(logits_of(ragged, [], engine="native"), expected)
 
 
+@pytest.mark.slow
 def test_damaged_kernels_are_compiled_again(tiny_llama, tmp_path):
     run, env = ("run", "Hi", "--model", tiny_llama, "--max-tokens", 1), {"INFERCORE_CACHE_DIR": str(tmp_path)}
     (folder := tmp_path / "native/kernels").mkdir(parents=True)
@@ -133,6 +136,7 @@ def test_damaged_kernels_are_compiled_again(tiny_llama, tmp_path):
     assert "on the native engine" in infercore(*run, env=env).stderr
 
 
+@pytest.mark.slow
 def test_it_is_the_default_unless_there_is_no_compiler(tiny_llama):
     run, without = ("run", "Hi", "--model", tiny_llama, "--max-tokens", 1), {"CC": "no-such-compiler"}
     assert "on the native engine" in infercore(*run).stderr

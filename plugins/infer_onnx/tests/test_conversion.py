@@ -42,6 +42,7 @@ def test_another_split_reads_no_weights(tiny_llama, cache, monkeypatch):
     assert answer(tiny_llama, split=[1, 3]) == expected
 
 
+@pytest.mark.slow
 def test_a_cached_start_does_not_import_the_converter(tiny_llama):
     write = ["run", "--engine", "onnx", "hi", "--model", tiny_llama, "--max-tokens", 1]
     first, second = (infercore(*write, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr for _ in range(2))

@@ -20,6 +20,7 @@ def tokens(llm, prompts, params=GREEDY):
     return [result.tokens for result in llm.generate(prompts, params)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("params", [GREEDY, SamplingParams(max_tokens=24, seed=3, top_p=0.9, ignore_eos=True)])
 @pytest.mark.parametrize("options", [{}, {"split": [1, 2, 1]}, {"max_sequences": 5}, {"memory": "3MB"}])
 def test_placement_does_not_change_the_answer(tiny_llama, options, params):

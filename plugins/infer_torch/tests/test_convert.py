@@ -31,6 +31,7 @@ def answer(model):
         return llm.generate("Hello", SamplingParams(max_tokens=8, logprobs=0, ignore_eos=True))
 
 
+@pytest.mark.slow
 def test_the_error_for_a_pickle_names_the_command_that_converts_it(tmp_path, tiny_llama):
     old = pickled(tmp_path / "old model")
     assert f"infercore torch convert '{old}' NEW_FOLDER" in error_of(infercore("run", "hi", "--model", old))

@@ -20,6 +20,7 @@ def on_the_host(logits, samplers):
     return [int(sampler.sample(row)[0]) for sampler, row in zip(samplers, logits.float().cpu().numpy(), strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)  # the second has many ties
 @pytest.mark.parametrize("together", [True, False])
 def test_every_mix_of_controls_draws_the_hosts_token(fused, dtype, together):

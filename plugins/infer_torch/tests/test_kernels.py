@@ -83,6 +83,7 @@ BATCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "rotated", "window"),
     [(6, 2, 32, 32, None), (2, 2, 24, 0, None), (4, 1, 128, 64, None), (2, 1, 16, 8, 11), (1, 1, 16, 0, 70)],
@@ -114,6 +115,7 @@ def runs_of(lengths):
     return Runs(*(torch.tensor(each).int().view(-1, n) for each, n in ((steps, 4), (prompts, 4), (chunks, 2))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [2, 1, CHUNK_SIZE, 2 * CHUNK_SIZE + 5]], ids=["decoding", "ragged"])
 @pytest.mark.parametrize(("key_heads", "key_dim", "value_dim", "conv_size"), [(1, 24, 40, 4), (2, 8, 16, 2)])
 def test_convolution_and_then_the_delta_rule(fused, dtype, lengths, key_heads, key_dim, value_dim, conv_size):
@@ -137,6 +139,7 @@ def test_gated_norm(fused, dtype):
     assert_close(fused.gated_norm(x, gate, norm), reference.gated_norm(x, gate, norm))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 512), (5, 32, 192), (70, 96, 256), (260, 160, 128)])
 def test_packed_matmul(fused, kernel_device, dtype, bits, rows, outputs, inputs):
@@ -155,6 +158,7 @@ def test_noise_is_the_core_samplers(fused):
     assert_close(fused.perturb(logits, floors, keys), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "kind", "shape", "shared_memory"),
     [(90, "bfloat16", "llama-8b", 227), (86, "float16", "gpt2", 99), (89, "float32", "smollm2", 99)],

@@ -45,6 +45,7 @@ def events(monkeypatch):
     return events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("params", [GREEDY, SEEDED, PENALISED], ids=["greedy", "seeded", "penalised"])
 @pytest.mark.parametrize("options", [{}, {"split": [1, 2, 1]}, {"max_sequences": 3}], ids=str)
 def test_placement_does_not_change_the_answer(tiny_llama, paged, options, params):
@@ -54,6 +55,7 @@ def test_placement_does_not_change_the_answer(tiny_llama, paged, options, params
         assert tokens(llm, PROMPTS[::-1], params) == expected[::-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
 def test_the_triton_kernels_give_the_reference_answer(tiny_llama, kernel_device, quantize):
     prompts, params = [list(range(18)), [5]], SamplingParams(max_tokens=3, seed=1, ignore_eos=True)
@@ -63,6 +65,7 @@ def test_the_triton_kernels_give_the_reference_answer(tiny_llama, kernel_device,
         assert tokens(llm, prompts, params) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 async def test_arrivals_cancellations_and_a_small_cache_change_no_answer(tiny_llama, paged, monkeypatch, seed):
     chance = random.Random(seed)

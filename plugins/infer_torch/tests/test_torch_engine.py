@@ -46,6 +46,7 @@ def scores(llm):
     return np.array([score.logprob for score in result.prompt_logprobs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("params", [GREEDY, SamplingParams(max_tokens=24, seed=3, top_p=0.9, ignore_eos=True)])
 @pytest.mark.parametrize("options", [{}, {"split": [1, 2, 1]}, {"max_sequences": 3}], ids=str)
 def test_neither_the_device_nor_the_placement_changes_the_answer(load, tiny_llama, options, params):
@@ -97,6 +98,7 @@ def test_padding_ids_are_never_sampled(load, tmp_path):
             assert max(sampled) < VOCABULARY
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="The bound is for Linux's allocator.")
 @pytest.mark.parametrize(("quantize", "size"), [("none", 4), ("int8", 104 / 96), ("int4", 0.5625)])
 def test_loading_and_running_take_little_more_than_the_shards_own_size(tmp_path, tiny_llama, quantize, size):
@@ -159,6 +161,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(load, tiny_llama, options,
         load(tiny_llama, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernel_device")
 def test_the_triton_kernels_need_a_gpu_or_their_interpreter(tiny_llama):
     options = ["--model", tiny_llama, "--engine", "torch", "--device", "cpu", "--engine-option", "kernels=triton"]

@@ -17,6 +17,8 @@ from infercore_triton.client.stage import _holds_as_much
 from infercore_triton.hosted.stage import Host
 from infercore_triton.messages import PROTOCOL, REPLY, REQUEST, Message
 
+pytestmark = pytest.mark.slow
+
 MACHINE = {"engine": "mlx", "memory": "200MB"}
 JOB = {"dtype": "float32", "max_context": 320}
 
