@@ -16,6 +16,8 @@ from tests.support.families import CASES, FAMILIES, save_random
 from tests.support.paged import paged_registry
 from tests.support.reference import TOLERANCE
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["qwen3_5 text", "qwen3_5_moe fused", "gemma3_text scaled", "smollm3 window"]
 EXACT = {"dtype": "float32", "device": "cpu", "threads": 1, "max_context": 512, "max_sequences": 4}
 SAMPLED = SamplingParams(max_tokens=12, temperature=1, seed=1, logprobs=0, ignore_eos=True)

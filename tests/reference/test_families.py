@@ -26,6 +26,8 @@ from tests.support.families import CASES, ENGINES, FAMILIES, save_random, table
 from tests.support.paged import paged_registry
 from tests.support.reference import TOLERANCE, assert_matches, assert_scores_match, greedy
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TEXT = list(range(10, 110))  # past every window and every original context
 EXACT = {"dtype": "float32", "device": "cpu", "threads": 1, "max_context": 128, "max_sequences": 2}

@@ -11,6 +11,8 @@ from infercore.models.hub import tokenizer_folder
 from infercore.models.vocabulary import read_tokenizer
 from tests.support.checkpoints import edit_json
 
+pytestmark = pytest.mark.slow
+
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 TEXTS = [
     "Hello, world! It'S 12345 o'clock.\r\n\n  def f():\n\t\treturn 'e\u0301 中文 😀'",
