@@ -1,10 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infercore.frontend.chat.formats import FORMATS, HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, SMOLLM2
+from infercore.frontend.chat.formats import FORMATS, HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, SMOLLM2, read_objects
 from infercore.frontend.chat.parser import OutputParser
 
 F, G = '{"name": "f", "arguments": {"x": "é"}}', '{"name": "g", "arguments": {}}'
@@ -61,6 +62,24 @@ def test_what_a_format_writes_it_reads_even_with_its_markers_in_a_string(tool_fo
 )
 def test_markup_that_does_not_parse_comes_back_as_content(tool_format, text):
     assert read(tool_format, text) == ("", text, [])
+
+
+@pytest.mark.parametrize("tool_format", [HERMES, MISTRAL])
+def test_an_answer_that_loops_on_a_broken_call_is_not_read_over_and_over(tool_format):
+    def counting(markup):
+        lengths.append(len(markup))
+        assert len(lengths) < 2000
+        return read_objects(markup)
+
+    pieces = [tool_format.write([("unknown", {})])] * 4000
+    for cut in (pieces, ["".join(pieces)]):
+        lengths = []
+        assert read(replace(tool_format, read=counting), cut) == ("", "".join(pieces), [])
+
+
+def test_a_long_argument_may_hold_hundreds_of_closers():
+    calls = [("f", {"x": f"{'a' * 100}</tool_call>" * 300})]
+    assert read(HERMES, [HERMES.write(calls)]) == ("", "", calls)
 
 
 def test_reasoning_is_only_at_the_start():

@@ -12,6 +12,9 @@ from infercore.frontend.stops import certain_length
 from infercore.plugins import ToolFormat
 
 _ID_LENGTH = 9  # the only one that every built-in format accepts
+# Markup is read again at each closer, and from each opener, until it parses. In an answer that loops on a broken call
+# that takes cubic time, so once failed readings have covered this many characters, the rest is content.
+_MAX_MISREAD = 2**24
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class OutputParser:
         self._held = ""
         self._trims = is_thinking  # whether white space that comes next is dropped
         self._opener, self._searched = "", 0
+        self._misread = 0
 
     @property
     def is_transparent(self) -> bool:
@@ -61,9 +65,11 @@ class OutputParser:
         return self._state == self._content and not (self._names or self._trims or self._held)
 
     def push(self, text: str, *, is_last: bool = False) -> Reading:
-        reading = Reading()
-        self._held += text
-        while not self.is_done and self._state(reading, is_last):
+        reading, held, self._held = Reading(), self._held, ""
+        is_idle = text.isspace() and held[-1:].isspace() and not is_last  # a long run is not stripped at every push
+        held += text  # with no other reference to it, it grows in place
+        self._held = held
+        while not (self.is_done or is_idle) and self._state(reading, is_last):
             pass
         return reading
 
@@ -104,13 +110,14 @@ class OutputParser:
 
     def _markup(self, reading: Reading, is_last: bool) -> bool:
         begin, closer = self._held.index(self._opener) + len(self._opener), self._format.closer
-        while closer and (end := self._held.find(closer, max(begin, self._searched))) >= 0:  # one may be in a string
-            self._searched = end + len(closer)
+        while self._names and closer and (end := self._held.find(closer, max(begin, self._searched))) >= 0:
+            self._searched = end + len(closer)  # this one may be in a string
             if self._take_calls(reading, self._held[begin:end], self._searched):
                 return True
-        if not is_last:
+        if self._names and not is_last:
+            self._searched = max(self._searched, len(self._held) - len(closer))
             return False
-        if not self._take_calls(reading, self._held[begin:], len(self._held)):
+        if not (self._names and self._take_calls(reading, self._held[begin:], len(self._held))):
             reading.content += self._held[:begin].lstrip() if self._trims else self._held[:begin]
             self._held, self._state, self._trims = self._held[begin:], self._content, self._trims and not begin
         return True
@@ -119,9 +126,13 @@ class OutputParser:
         try:
             found, rest = (self._format.read or read_objects)(markup)
             calls = [(name, _dumped(arguments)) for name, arguments in found]
+            is_sound = not (self._format.closer and rest.strip()) and all(name in self._names for name, _ in calls)
         except (ValueError, RecursionError):
-            return False
-        if (self._format.closer and rest.strip()) or not all(name in self._names for name, _ in calls):
+            is_sound = False
+        if not is_sound:
+            self._misread += len(markup)
+            if self._misread > _MAX_MISREAD:
+                self._names = ()
             return False
         for name, arguments in calls if self._parallel else calls[:1]:
             call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
