@@ -7,7 +7,9 @@ from contextlib import ExitStack
 import pytest
 
 from infercore.cluster.net.trust import VARIABLE, new_token
+from infercore.engine import Store
 from tests.support.cluster import DUMMY, Cluster
+from tests.support.damage import damage
 from tests.support.processes import STATEFUL, error_of, infercore, serving
 
 pytestmark = pytest.mark.slow
@@ -63,6 +65,19 @@ def test_the_doctor_finds_a_damaged_token_and_a_cache_that_cannot_be_written(tmp
     found = findings(infercore("doctor", env={VARIABLE: TOKEN[:-1], "INFERCORE_CACHE_DIR": f"{tmp_path}/file/cache"}))
     assert found["token"].startswith("problem: INFERCORE_CLUSTER_TOKEN is not a whole token")
     assert found["converted weights"].startswith("problem: Nothing can be written")
+
+
+def test_the_doctor_names_a_damaged_file_and_counts_those_with_no_checksum(tmp_path):
+    store = Store(tmp_path / "onnx/v1/model-0")
+    _, damaged, _ = (store.ensure(name, lambda file: file.write(b"weights"), 7) for name in "abc")
+    env = {"INFERCORE_CACHE_DIR": str(tmp_path), "CC": "none"}  # or it would store the native kernels there
+    assert findings(infercore("doctor", env=env))["stored files"] == "ok: 3 match their checksums"
+    damage(damaged)
+    (store.folder / "checksums/c.v1").unlink()
+    found = findings(done := infercore("doctor", env=env))
+    assert found["damaged file"].startswith(f"problem: {damaged} does not match its checksum. The next start")
+    assert found["stored files"].startswith("warning: 1 match their checksums, and 1 from an earlier version have none")
+    assert (found["stored files"].endswith(f"delete {store.folder}"), done.returncode) == (True, 1)
 
 
 def test_status_says_why_it_has_nothing_to_show(closed):

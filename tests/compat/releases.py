@@ -40,8 +40,8 @@ def folder_key(folder):
 
 
 def weights_in(cache):
-    """Return the files of weights in a cache. Kernels and graphs are made from the code, and change with it."""
-    return [path for path in cache.glob("*/v*/**/*") if path.is_file() and path.suffix not in ("", ".onnx")]
+    """Return the weights in a cache, with their checksums. Kernels and graphs change with the code."""
+    return [path for path in cache.glob("*/v*/**/*") if path.is_file() and path.suffix and ".onnx" not in path.suffixes]
 
 
 def answer_through_a_node(cluster, archive):

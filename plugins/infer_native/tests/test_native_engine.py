@@ -14,6 +14,7 @@ from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Piece, rigged
 from infercore_native.toolchain import find_toolchain, load_kernels
 from tests.support.checkpoints import write_checkpoint
+from tests.support.damage import damage
 from tests.support.processes import error_of, infercore
 
 TEXT = random.Random(0).choices(range(256), k=1100)  # three spans of keys
@@ -117,7 +118,7 @@ def test_closing_ends_its_threads(ragged):
 
 
 @pytest.mark.slow
-def test_files_that_were_cut_short_are_made_again(ragged, tmp_path, monkeypatch):
+def test_files_that_were_cut_short_or_damaged_are_made_again(ragged, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("INFERCORE_CACHE_DIR", str(tmp_path))
     expected = logits_of(ragged, [], engine="native")
     files = list(tmp_path.glob("native/v1/*/*.bin"))
@@ -125,6 +126,11 @@ def test_files_that_were_cut_short_are_made_again(ragged, tmp_path, monkeypatch)
     for path in files:
         path.write_bytes(path.read_bytes()[:-1])
     np.testing.assert_array_equal(logits_of(ragged, [], engine="native"), expected)
+    caplog.clear()
+    for path in files:
+        damage(path)
+    np.testing.assert_array_equal(logits_of(ragged, [], engine="native"), expected)
+    assert [caplog.text.count(f"{path} is damaged") for path in files] == [1] * 4
 
 
 @pytest.mark.slow

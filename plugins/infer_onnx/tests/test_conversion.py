@@ -9,6 +9,7 @@ import pytest
 from infercore import LLM, ConfigError, SamplingParams
 from infercore.models import DecoderWeights
 from tests.support.checkpoints import write_checkpoint
+from tests.support.damage import damage
 from tests.support.processes import infercore
 
 KILLED_IN_A_WRITE = """
@@ -76,8 +77,16 @@ def test_a_killed_conversion_carries_on(tiny_llama, cache, monkeypatch):
 @pytest.mark.parametrize("pattern", ["layer1.*", "embedding.*", "graph-*"])
 def test_a_truncated_file_is_made_again(tiny_llama, cache, pattern):
     expected = answer(tiny_llama)
-    os.truncate(next(cache.rglob(pattern)), 1000)
+    os.truncate(next(cache.glob(f"onnx/v1/*/{pattern}")), 1000)
     assert answer(tiny_llama) == expected
+
+
+@pytest.mark.parametrize("pattern", ["layer1.*", "head.*", "embedding.*", "graph-*"])
+def test_a_damaged_file_of_the_same_size_and_time_is_made_again(tiny_llama, cache, pattern, caplog):
+    expected, sound = answer(tiny_llama), contents(cache)
+    damage(path := next(cache.glob(f"onnx/v1/*/{pattern}")))
+    assert (answer(tiny_llama), contents(cache)) == (expected, sound)
+    assert caplog.text.count(f"{path} is damaged") == 1
 
 
 def test_several_starts_at_once_agree(tiny_llama):

@@ -10,14 +10,19 @@ from pathlib import Path
 from typing import BinaryIO
 
 from infercore.contract import ConfigError
+from infercore.engine.checksums import Checker, publish
 from infercore.engine.config import EngineConfig
 
 
 class Store:
-    """A file is either whole or absent, even if a writer is killed or several processes start at once."""
+    """A file is either whole or absent, even if a writer is killed or several processes start at once.
+
+    Each is written with a checksum, and one that no longer matches it counts as absent.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._checker = Checker("made again")
 
     @classmethod
     def for_model(cls, config: EngineConfig, version: int) -> "Store":
@@ -30,13 +35,11 @@ class Store:
         return cls(config.cache_dir / f"v{version}" / f"{name}-{key}")
 
     def has(self, name: str, size: int) -> bool:
-        try:
-            return (self.folder / name).stat().st_size == size
-        except OSError:
-            return False
+        """Whether the file is there, `size` bytes long and undamaged. The first call for a file reads all of it."""
+        return self._checker.has(self.folder / name, size)
 
     def ensure(self, name: str, write: Callable[[BinaryIO], object], size: int) -> Path:
-        """Return the file's path, having called `write` if it was missing or not `size` bytes long."""
+        """Return the file's path, having called `write` if it was missing, damaged or not `size` bytes long."""
         if not self.has(name, size):
             try:
                 self._write(name, write, size)
@@ -55,7 +58,7 @@ class Store:
 
         for path in self.folder.glob(f"{stem}-*{suffix}"):
             with suppress(OSError):
-                if path.name == name_of(path.read_bytes()):
+                if self._checker.has(path) and path.name == name_of(path.read_bytes()):
                     return path
                 path.unlink()
         data = make()
@@ -75,6 +78,6 @@ class Store:
                     write(file)
                     file.flush()
                     os.fsync(file.fileno())
-                partial.replace(self.folder / name)
+                publish(partial, self.folder / name)
             finally:
                 partial.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 import infercore
 from infercore.cli.doctor.findings import Finding
+from infercore.cli.doctor.stored import check_stored
 from infercore.contract import EngineError
 from infercore.engine import machine
 from infercore.engine.sizes import format_size
@@ -31,6 +32,7 @@ def check_machine(*, has_nodes: bool) -> Iterator[Finding]:
         yield Finding("ok", "machine", text)
     yield from _engines(Registry.installed(), has_nodes)
     yield _cache("converted weights", machine.cache_dir(), "INFERCORE_CACHE_DIR")
+    yield from check_stored(machine.cache_dir().absolute())
     yield _cache("downloads", Path(HF_HUB_CACHE), "HF_HOME")
 
 

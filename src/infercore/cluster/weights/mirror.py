@@ -16,6 +16,7 @@ from typing import BinaryIO
 from infercore.cluster.errors import NodeError
 from infercore.cluster.weights.origins import Origin
 from infercore.contract import ConfigError, ModelError
+from infercore.engine.checksums import Checker, publish
 from infercore.engine.sizes import format_size
 from infercore.models.headers import PREFIX_BYTES, Entry, header_length, parse_header
 from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX
@@ -32,6 +33,7 @@ _ABANDONED_AFTER_S = 3600
 class Mirror:
     """A file is whole or absent, even if the node is killed or several nodes share the folder.
 
+    Each is written with a checksum, and one that no longer matches it is fetched again.
     The original's index and headers are kept in `original/`, so that a later start asks for nothing.
     """
 
@@ -40,6 +42,7 @@ class Mirror:
         self.folder = cache_dir / "weights" / f"v{FORMAT_VERSION}" / f"{name}-{revision}"
         self._original = self.folder / "original"
         self._headers: dict[str, dict[str, Entry]] = {}
+        self._checker = Checker("fetched again")
         self._keep(self.folder / CONFIG, config)
         for path in self.folder.glob("**/*.partial"):
             with suppress(OSError):
@@ -50,7 +53,7 @@ class Mirror:
         """Get all but the tensors, and return the original's file for each tensor."""
         for name in SMALL_FILES:
             path = (self._original if name == WEIGHTS_INDEX else self.folder) / name
-            if name in small_files and not _has(path, small_files[name]):
+            if name in small_files and not self._checker.has(path, small_files[name]):
                 if small_files[name] > _MAX_SMALL_FILE_BYTES:
                     raise NodeError(f"{name} is larger than the limit of {format_size(_MAX_SMALL_FILE_BYTES)}.")
                 self._keep(path, await head.read(name, 0, small_files[name]))
@@ -65,27 +68,29 @@ class Mirror:
         for tensor, file in files.items():
             if (entry := (await self._header(file, origin)).get(tensor)) is None:
                 raise ModelError(f"{file} has no tensor {tensor}, though the checkpoint's index says so.")
-            if not _has(self._path(tensor), len(entry.header_alone(tensor)) + entry.size):
+            size = len(entry.header_alone(tensor)) + entry.size
+            if not await asyncio.to_thread(self._checker.has, self._path(tensor), size):
                 missing[tensor] = entry
         done, total = 0, sum(entry.size for entry in missing.values())
         if total > (free := shutil.disk_usage(self.folder).free):
             raise self._no_room(f"they need {format_size(total)}, and the disk has {format_size(free)}")
         for tensor, entry in missing.items():
-            with self._writing(self._path(tensor)) as target:
+            with self._writing(path := self._path(tensor)) as target:
                 target.write(entry.header_alone(tensor))
                 for offset in range(0, entry.size, _AT_ONCE_BYTES):
                     size = min(_AT_ONCE_BYTES, entry.size - offset)
                     await asyncio.to_thread(target.write, await origin.read(files[tensor], entry.start + offset, size))
                     tell(done := done + size, total)
-                await asyncio.to_thread(_sync, target)  # here, so that a slow disk does not hold up a running stage
+                await asyncio.to_thread(_finish, target, path)  # so that a slow disk does not hold up a running stage
 
     async def _header(self, file: str, origin: Origin) -> dict[str, Entry]:
+        path = self._original / f"{_digest(file)}.json"
+        if file not in self._headers and self._checker.has(path):
+            with suppress(ModelError):  # one with no checksum may be damaged too
+                self._headers[file] = parse_header(file, path.read_bytes())
         if file not in self._headers:
-            if (path := self._original / f"{_digest(file)}.json").is_file():
-                header = path.read_bytes()
-            else:
-                length = header_length(file, await origin.read(file, 0, PREFIX_BYTES))
-                header = await origin.read(file, PREFIX_BYTES, length)
+            length = header_length(file, await origin.read(file, 0, PREFIX_BYTES))
+            header = await origin.read(file, PREFIX_BYTES, length)
             self._headers[file] = parse_header(file, header)
             self._keep(path, header)
         return self._headers[file]
@@ -94,10 +99,10 @@ class Mirror:
         return self.folder / f"{_digest(tensor)}.safetensors"  # nothing that the head chose is part of a file's name
 
     def _keep(self, path: Path, content: bytes) -> None:
-        if not (_has(path, len(content)) and path.read_bytes() == content):
+        if not (self._checker.has(path) and path.read_bytes() == content):
             with self._writing(path) as target:
                 target.write(content)
-                _sync(target)
+                _finish(target, path)
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[BinaryIO]:
@@ -106,7 +111,6 @@ class Mirror:
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 yield file
-            partial.replace(path)
         except OSError as error:
             raise self._no_room(error.strerror or str(error)) from error
         finally:
@@ -117,13 +121,11 @@ class Mirror:
         return ConfigError(f"Cannot keep weights in {self.folder}: {why}. Make room, or set INFERCORE_CACHE_DIR.")
 
 
-def _has(path: Path, size: int) -> bool:
-    return path.is_file() and path.stat().st_size == size
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+def _finish(file: BinaryIO, path: Path) -> None:
+    with file:
+        file.flush()
+        os.fsync(file.fileno())
+    publish(Path(file.name), path)
 
 
 def _digest(name: str) -> str:
