@@ -1,7 +1,6 @@
 """What this machine can give a model. A container's limits count, where there are any."""
 
 import ctypes
-import math
 import os
 import platform
 import sys
@@ -12,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+from infercore.engine import cgroups
+
 _PROBE_BYTES = 256 * 2**20  # more than most caches, and less than most models
 _PROBE_ROUNDS = 7
 
@@ -22,16 +22,12 @@ def default_threads() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))
-    if len(quota := _cgroup_numbers("cpu.max")) == 2:
-        limits.append(math.ceil(quota[0] / quota[1]))
-    return min(limits)
+    return min([*limits, *cgroups.cpu_limits()])
 
 
 def free_memory() -> int:
     """Bytes that this process can still take without swapping."""
-    taken = psutil.Process().memory_info().rss
-    limits = [max(limit - taken, 0) for limit in _cgroup_numbers("memory.max")]
-    return min([psutil.virtual_memory().available, *limits])
+    return min([psutil.virtual_memory().available, *cgroups.memory_left()])
 
 
 def read_bandwidth(threads: int) -> float:
@@ -56,10 +52,3 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("INFERCORE_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "infercore")
-
-
-def _cgroup_numbers(name: str) -> list[int]:
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):  # no cgroups here, or the limit is "max"
-        return []
