@@ -36,6 +36,41 @@ def test_a_pipe_is_a_prompt(encoding):
     )
 
 
+@pytest.mark.slow
+class TestAPipeBesideAPrompt:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def answers():
+        alone, both = (infercore(*SHORT, prompt).stdout for prompt in ("Sum up.", "text\n\nSum up."))
+        assert alone != both
+        return {"alone": alone, "both": both}
+
+    def start(self, *options, stdin=subprocess.PIPE):
+        streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen([*COMMAND, *SHORT, "Sum up.", *options], text=True, **streams)
+
+    def test_both_are_used(self, answers):
+        assert infercore(*SHORT, "Sum up.", stdin=b"text\n").stdout == answers["both"]
+        assert infercore(*SHORT, "Sum up.", "--no-stdin", stdin=b"text\n").stdout == answers["alone"]
+
+    def test_an_idle_one_is_left_out_with_a_warning(self, answers):
+        with self.start() as process:
+            assert process.stdout.read() == answers["alone"]
+            assert "--stdin" in process.stderr.read()
+
+    def test_a_slow_one_is_awaited_on_request(self, answers):
+        with self.start("--stdin") as patient, self.start() as impatient:
+            impatient.wait()
+            assert patient.communicate("text")[0] == answers["both"]
+
+    @pytest.mark.parametrize(("position", "expected"), [(0, "both"), (2, "alone")])
+    def test_a_file_is_used_unless_a_loop_is_reading_it(self, answers, tmp_path, position, expected):
+        (tmp_path / "input").write_text("text")
+        with (tmp_path / "input").open("rb", buffering=0) as file:
+            file.seek(position)
+            assert self.start(stdin=file).communicate()[0] == answers[expected]
+
+
 @pytest.mark.parametrize("stop", ["not here", '["nowhere", "not here"]'])
 def test_a_variable_holds_one_value_or_a_list(stop):
     env = {"INFERCORE_STOP": stop, "INFERCORE_ENGINE_OPTION": "reply=not now, not here"}

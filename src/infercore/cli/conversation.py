@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
+from infercore.cli import piped
 from infercore.cli.files import read_text
 from infercore.cli.interrupts import interruptible
 from infercore.cli.terminal import printable
@@ -21,13 +22,21 @@ logger = logging.getLogger(__name__)
 
 
 def converse(
-    settings: dict[str, Any], params: SamplingParams, prompt: str | None, system: str | None, *, raw: bool, scores: bool
+    settings: dict[str, Any],
+    params: SamplingParams,
+    prompt: str | None,
+    system: str | None,
+    *,
+    raw: bool,
+    scores: bool,
+    stdin: bool | None,
 ) -> None:
-    if prompt is None and sys.stdin is None:
+    """`stdin` says whether to read standard input. With None, a prompt waits for it only briefly."""
+    has_stdin, deadline = sys.stdin is not None and stdin is not False, time.monotonic() + piped.PATIENCE_S
+    if prompt is None and not has_stdin:
         raise RequestError("There is no prompt, and no input to read one from.")
-    if prompt is None and not sys.stdin.isatty():
-        prompt = read_text(sys.stdin.buffer, "The input")
-        prompt = prompt if raw else re.sub("\r\n?", "\n", prompt).strip()
+    if has_stdin and (stdin or (prompt is None and not sys.stdin.isatty())):
+        prompt, has_stdin = _after_input(prompt or "", raw), False
     if (prompt == "" and not (params.add_bos or params.suffix)) or (prompt is None and scores):
         raise RequestError("The prompt is empty.")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -36,6 +45,8 @@ def converse(
     with interruptible():
         llm = LLM(**settings)
     with llm:
+        if prompt is not None and has_stdin and piped.has_input(deadline - time.monotonic()):
+            prompt = _after_input(prompt, raw)
         if scores:
             (score,) = llm.score([prompt or ""], params)
             print(json.dumps(asdict(score) | {"total": score.total}))
@@ -43,6 +54,11 @@ def converse(
             _take_turn(llm, params, history, prompt)
         else:
             _chat(llm, params, history)
+
+
+def _after_input(prompt: str, raw: bool) -> str:
+    text = read_text(sys.stdin.buffer, "The input")
+    return text + prompt if raw else "\n\n".join(filter(None, (re.sub("\r\n?", "\n", text).strip(), prompt)))
 
 
 def _chat(llm: LLM, params: SamplingParams, history: list[Message] | None) -> None:

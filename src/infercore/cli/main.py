@@ -12,6 +12,7 @@ from infercore.cli.bench import bench
 from infercore.cli.doctor.command import doctor
 from infercore.cli.engines import engines
 from infercore.cli.node import node
+from infercore.cli.options import drop_service_variables
 from infercore.cli.plan import plan
 from infercore.cli.run import run
 from infercore.cli.serve import serve
@@ -55,6 +56,7 @@ def _run_plugin_command(name: str = "-", *arguments: str) -> bool:
 
 def main() -> None:
     logs.write_as(logs.Text())
+    drop_service_variables()
     try:
         if not _run_plugin_command(*sys.argv[1:]):
             app(prog_name="infercore")

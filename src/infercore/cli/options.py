@@ -61,6 +61,14 @@ def _variable(name: str) -> str:
     return f"INFERCORE_{name.upper().replace('-', '_')}"
 
 
+def drop_service_variables() -> None:
+    """Unset what Kubernetes sets for a Service named infercore, and Docker for such a link, where it is an option's."""
+    if os.environ.get(_variable("port"), "").startswith(("tcp://", "udp://", "sctp://")):
+        del os.environ[_variable("port")]
+        if os.environ.get(_variable("name"), "").startswith("/"):
+            del os.environ[_variable("name")]
+
+
 def machine_settings(
     engine: Annotated[str | None, option("engine", "By default, the best that is installed.", "NAME")] = None,
     device: Annotated[str | None, option("device", "One of those that 'infercore engines' lists.", "NAME")] = None,

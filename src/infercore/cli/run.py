@@ -9,6 +9,7 @@ import infercore
 from infercore.cli.controls import control_settings
 from infercore.cli.options import (
     cluster_settings,
+    either,
     machine_settings,
     model_settings,
     option,
@@ -26,6 +27,9 @@ def run(
     score: Annotated[bool, option("score", "Print the plain prompt's log-probabilities as JSON.")] = False,
     source: Annotated[Path | None, option("input", "Run each request in this JSON Lines file.", "PATH")] = None,
     output: Annotated[Path | None, option("output", "Where their results go. A run resumes from it.", "PATH")] = None,
+    stdin: Annotated[
+        bool | None, either("stdin", "Wait for piped text to put before the prompt, or read none.")
+    ] = None,
 ) -> None:
     """Stream one answer, chat in the terminal, or run a file of requests."""
     controls = settings.pop("controls")
@@ -40,4 +44,4 @@ def run(
 
     if (raw or score) and system is not None:
         raise infercore.ConfigError("--system needs the chat template, which --raw and --score turn off.")
-    converse(settings, params, prompt, system, raw=raw or score, scores=score)
+    converse(settings, params, prompt, system, raw=raw or score, scores=score, stdin=stdin)
