@@ -12,7 +12,7 @@ from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
 from infercore.sampling import NumpySampler
 from infercore.testing.rig import Piece, rigged
-from infercore_mlx import sampling
+from infercore_mlx import devices, sampling
 from infercore_mlx.cache import BLOCK_SIZE
 from infercore_mlx.decoder import Decoder
 from tests.support.checkpoints import edit_json, write_checkpoint
@@ -80,6 +80,26 @@ def test_the_cache_grows_in_steps_and_gives_back_what_a_fork_leaves(whole):
     assert capacity("b") == BLOCK_SIZE
 
 
+def test_freed_buffers_do_not_pile_up(whole, monkeypatch):
+    monkeypatch.setattr(devices, "_SPARE_BYTES", limit := 2**22)
+    for end in range(100, 500, 100):
+        whole.step(Piece("a", [1] * end, end - 100))
+        mx.eval(mx.ones(limit + end * 2**12))
+        assert mx.get_cache_memory() > 4 * limit
+        whole.step(Piece("b", [1]))
+        assert mx.get_cache_memory() <= limit
+
+
+@pytest.mark.parametrize(("name", "expected"), [("metal", [2**33]), ("cpu", [])])
+def test_memory_is_wired_on_metal(tiny_llama, monkeypatch, name, expected):
+    limits = []
+    monkeypatch.setattr(devices, "available", lambda: {name: mx.Device(mx.cpu)})
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**33})
+    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
+    with LLM(tiny_llama, engine="mlx"):
+        assert limits == expected
+
+
 def test_the_device_draws_what_the_host_draws_for_a_mixed_batch():
     chance = np.random.default_rng(0)
     controls = [{}, {"top_k": 1}, {"top_k": 40, "top_p": 0.5}, {"top_p": 0}, {"top_p": 0.95}, {"min_p": 0.05}]
@@ -96,7 +116,7 @@ def test_the_device_draws_what_the_host_draws_for_a_mixed_batch():
     logits = chance.normal(0, 3, (len(samplers), 5000)).astype(np.float32)
     logits[:96, 4500] = 99  # padding
     expected = [sampler.sample(row).item() for sampler, row in zip(samplers, logits, strict=True)]
-    assert sampling.sample(mx.array(logits), samplers).tolist() == expected
+    assert sampling.sample(mx.array(logits), samplers).read() == expected
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -9,6 +9,7 @@ from infercore import ConfigError
 from infercore.contract import Array
 
 _PROBE_BYTES, _PROBE_ROUNDS = 2**28, 5
+_SPARE_BYTES = 2**28
 
 
 def available() -> dict[str, mx.Device]:
@@ -21,6 +22,17 @@ def resolve(name: str | None) -> tuple[str, mx.Device]:
     if (name := name or next(iter(devices))) not in devices:
         raise ConfigError(f"The mlx engine has no device {name!r} here. It has: {', '.join(devices)}.")
     return name, devices[name]
+
+
+def wire_memory() -> None:
+    """Keep as much resident as Metal recommends. macOS would otherwise page a large model's weights in at each step."""
+    mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+
+
+def trim_freed_buffers() -> None:
+    """MLX keeps a freed buffer for another of its size, which a growing KV cache never asks for again."""
+    if mx.get_cache_memory() > _SPARE_BYTES:
+        mx.clear_cache()
 
 
 def from_host(array: Array, dtype: mx.Dtype) -> mx.array:

@@ -61,6 +61,8 @@ class MlxEngine(TunedEngine):
     def prepare(self, shard: Shard) -> Capabilities:
         capabilities = self._footprint.capabilities(self._sizes(), shard, self.config)  # Metal shares the host's memory
         with mx.stream(self._device):
+            if self._device_name == "metal":
+                devices.wire_memory()
             self._decoder = Decoder(self.checkpoint, shard, self._precision, self.config)
         mx.clear_cache()
         dtype = self._precision.dtype
@@ -69,7 +71,9 @@ class MlxEngine(TunedEngine):
     def forward(self, batch: Batch, wanted: Array) -> Array:
         with mx.stream(self._device):
             self._undo_ahead()
-            return devices.to_host(self._run(batch, wanted))
+            result = devices.to_host(self._run(batch, wanted))
+        devices.trim_freed_buffers()
+        return result
 
     def answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
         with mx.stream(self._device):
@@ -78,11 +82,13 @@ class MlxEngine(TunedEngine):
             logits = self._run(batch, wanted) if logits is None else logits
             ends = np.cumsum([row.logit_count for row in batch.rows]).tolist()
             asked = {end - 1: row.sampler for row, end in zip(batch.rows, ends, strict=True) if row.sampler is not None}
-            drawn = sampling.sample(_rows(logits, list(asked)), list(asked.values())) if asked else mx.zeros(0)
-            mx.async_eval(logits, drawn)
-            if batch.shard.is_first_layer() and len(asked) == len(batch.rows):  # or more of a prompt comes next
-                self._run_ahead(batch.rows, drawn)
-            return self._read(batch.rows, logits, sampling.read(drawn))
+            drawn = sampling.sample(_rows(logits, list(asked)), list(asked.values())) if asked else None
+            mx.async_eval(logits, [drawn.tokens] if drawn else [])
+            if drawn and batch.shard.is_first_layer() and len(asked) == len(batch.rows):  # or a prompt goes on
+                self._run_ahead(batch.rows, drawn.tokens)
+            outputs = self._read(batch.rows, logits, drawn.read() if drawn else [])
+        devices.trim_freed_buffers()
+        return outputs
 
     def copy_cache(self, source: str, target: str, length: int) -> None:
         with mx.stream(self._device):
@@ -146,13 +152,16 @@ class MlxEngine(TunedEngine):
             sequence_id, ahead = self._ahead.popitem()
             self._decoder.caches.cut(sequence_id, ahead.start)
 
-    def _read(self, rows: tuple[Row, ...], logits: mx.array, tokens: list[int]) -> tuple[RowOutput, ...]:
+    def _read(self, rows: tuple[Row, ...], logits: mx.array, tokens: list[int | str]) -> tuple[RowOutput, ...]:
         # On the host, since anything asked of the device now would wait behind the step that is queued.
         is_scored = any(row.targets or row.logprobs is not None for row in rows)
         left, drawn, outputs = np.array(logits) if is_scored else np.empty((0, 0)), iter(tokens), []
         for row in rows:
             own, left = left[: row.logit_count], left[row.logit_count :]
             token = None if row.sampler is None else next(drawn)
+            if isinstance(token, str):
+                outputs.append(RowOutput(error=token))
+                continue
             if ahead := self._ahead.get(row.sequence_id):
                 ahead.token = token
             outputs.append(RowOutput.from_logits(row, own, token))
