@@ -199,6 +199,24 @@ def test_the_default_precision_suits_the_device(monkeypatch, kind, capability, q
 
 
 @pytest.mark.parametrize(
+    ("capability", "stored", "asked", "expected"),
+    [
+        ((7, 5), "bfloat16", None, "float32"),
+        ((7, 5), "bfloat16", "float16", "float16"),
+        ((8, 0), "bfloat16", None, "bfloat16"),
+        ((8, 0), "float16", None, "bfloat16"),
+    ],
+)
+def test_gemma_3_gets_float16_only_on_request(monkeypatch, tmp_path, capability, stored, asked, expected):
+    monkeypatch.setattr(devices, "resolve", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(factory, "PlainEngine", lambda config, device, precision: precision)
+    edit_json(write_checkpoint(tmp_path) / "config.json", model_type="gemma3_text", dtype=stored)
+    config = engine_config(tmp_path, tmp_path, dtype=asked, quantize=None, options={"kernels": "torch"})
+    assert factory.create_engine(config).name == expected
+
+
+@pytest.mark.parametrize(
     ("has_gpu", "settings", "expected"),
     [
         (False, {}, "onnx"),

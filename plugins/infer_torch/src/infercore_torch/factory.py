@@ -22,7 +22,9 @@ logger = logging.getLogger("infercore.torch")
 def create_engine(config: EngineConfig) -> TorchEngine:
     device = devices.resolve(config.device)
     stored = config.checkpoint.dtype if config.checkpoint else "float32"
-    precision = choose_precision(device, config.dtype, config.quantize, stored)
+    # Where a norm follows each block, as in Gemma 3, nothing in training keeps the block's own result small.
+    exceeds_float16 = config.checkpoint is not None and "post_norms" in config.checkpoint.spec.features
+    precision = choose_precision(device, config.dtype, config.quantize, stored, exceeds_float16=exceeds_float16)
     path, graphs = _option(config, "kernels", "triton", "torch"), _option(config, "graphs", "on", "off")
     kernels = None
     if path == "triton" or (path is None and device.type == "cuda"):

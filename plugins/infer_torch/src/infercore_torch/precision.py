@@ -49,7 +49,9 @@ def has_bags() -> bool:
     return has_operator and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def choose_precision(device: torch.device, dtype: str | None, quantize: str | None, stored: str) -> Precision:
+def choose_precision(
+    device: torch.device, dtype: str | None, quantize: str | None, stored: str, *, exceeds_float16: bool = False
+) -> Precision:
     """Fill in what the user left open. `stored` is the checkpoint's own type."""
     bits = {"none": None, "int8": 8, "int4": 4}[quantize or ("int8" if device.type == "cpu" else "none")]
     if dtype is None and device.type == "cpu":
@@ -58,4 +60,6 @@ def choose_precision(device: torch.device, dtype: str | None, quantize: str | No
     elif dtype is None:
         lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
         dtype = "float16" if stored == "bfloat16" and lacks_bfloat16 else stored
+        if dtype == "float16" and exceeds_float16:
+            dtype = "float32" if lacks_bfloat16 else "bfloat16"
     return Precision(getattr(torch, dtype), bits)
