@@ -4,7 +4,7 @@ import pytest
 
 from infercore import LLM, ConfigError, EngineError, ModelError, RequestError, SamplingParams
 from infercore.testing.checkpoint import write_hybrid
-from infercore_onnx import decoder
+from infercore_onnx import decoder, session
 from infercore_onnx.decoder import Decoder
 from tests.support.checkpoints import VOCABULARY, edit_json, write_checkpoint
 
@@ -103,6 +103,13 @@ def test_a_device_that_does_not_start_is_an_error_and_not_the_cpu(tiny_llama, mo
     with pytest.raises(EngineError, match="could not start CUDAExecutionProvider"):
         load(tiny_llama, device="cuda:1")
     assert asked[0] == ("CUDAExecutionProvider", {"device_id": "1"})
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "dml", "coreml"])
+def test_a_device_other_than_the_cpu_gets_a_warning(tiny_llama, monkeypatch, caplog, device):
+    monkeypatch.setattr(session, "providers", lambda: {device: "CPUExecutionProvider"})
+    with load(tiny_llama, device=device):
+        assert ("--engine torch" in caplog.text) == (device != "cpu")
 
 
 def test_a_token_that_the_model_has_no_row_for_is_refused_before_it_is_batched(tmp_path):

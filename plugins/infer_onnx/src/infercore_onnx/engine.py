@@ -1,6 +1,7 @@
 """The engine: converts a shard, opens its graph, and divides each batch into calls that the graph can take."""
 
 import hashlib
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from infercore_onnx.decoder import Decoder
 from infercore_onnx.layout import FORMAT_VERSION, Layout
 from infercore_onnx.precision import PRECISIONS
 from infercore_onnx.session import WINDOW_EXCESS, open_session
+
+logger = logging.getLogger("infercore.onnx")
 
 _SPARE_SEQUENCES = 1024
 _DRAFT_COST = 0.25
@@ -53,6 +56,12 @@ class OnnxEngine(TunedEngine):
         if shard.is_first_layer():
             self._embeddings = Embeddings(self.checkpoint, store)
         graph = _graph_file(spec, layout, store)
+        if costs.device.partition(":")[0] != "cpu":
+            logger.warning(
+                "The onnx engine's graph is made for CPUs, and on %s its attention may fail or fall back to the CPU. "
+                "For a GPU, use --engine torch or mlx.",
+                costs.device,
+            )
         session = open_session(graph, costs.device, config.threads, shares_cores=len(shard.layers) < shard.n_layers)
         head_shapes = [(each.kv_heads, each.head_dim) for each in map(spec.attention_of, shard.layers)]
         self._cache = KVCache(head_shapes, config.max_context, config.max_sequences)
