@@ -1,6 +1,7 @@
 """The header of a safetensors file: eight bytes for its length, and then JSON that says where each tensor lies."""
 
 import json
+import math
 from dataclasses import dataclass
 
 from infercore.contract import ModelError
@@ -8,6 +9,8 @@ from infercore.contract import ModelError
 PREFIX_BYTES = 8
 
 _MAX_HEADER_BYTES = 32 * 2**20
+_MAX_FILE_BYTES = 2**41  # a seek much further fails on common file systems
+_MAX_DIMENSIONS = 32  # numpy's
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,21 @@ def parse_header(file: str, header: bytes) -> dict[str, Entry]:
         for name, fields in json.loads(header).items():
             if name != "__metadata__":
                 (begin, end), shape = fields["data_offsets"], tuple(fields["shape"])
-                if not all(type(number) is int and 0 <= number < 2**62 for number in (begin, end - begin, *shape)):
+                if not (name.isprintable() and _is_possible(begin, end, shape)):
                     raise _damaged(file)
                 entries[name] = Entry(str(fields["dtype"]), shape, PREFIX_BYTES + len(header) + begin, end - begin)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise _damaged(file) from None
     return entries
+
+
+def _is_possible(begin: int, end: int, shape: tuple[int, ...]) -> bool:
+    return (
+        all(type(number) is int and 0 <= number < _MAX_FILE_BYTES for number in (begin, end, *shape))
+        and begin <= end
+        and len(shape) <= _MAX_DIMENSIONS
+        and math.prod(filter(None, shape)) < _MAX_FILE_BYTES  # numpy refuses a vast shape even if it is empty
+    )
 
 
 def _damaged(file: str) -> ModelError:
