@@ -6,6 +6,7 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import infercore_dummy
@@ -17,7 +18,7 @@ from infercore.engine import machine
 from infercore.llm.options import Options
 from infercore.partitioning import Share, Strategy
 from infercore_dummy import StatefulEngine
-from tests.support.engines import Stateful, registry_of, until
+from tests.support.engines import Allergic, Poisoned, Stateful, registry_of, until
 
 PARAMS = SamplingParams(max_tokens=30)
 
@@ -46,12 +47,6 @@ async def lent():
 async def test_an_error_in_a_step_reaches_the_head_with_the_nodes_name_and_spares_the_rest(lent, expected):
     engines = []
 
-    class Allergic(StatefulEngine):
-        def forward(self, batch, wanted):
-            if ord("!") in batch.tokens:
-                raise RuntimeError("no exclamations")
-            return super().forward(batch, wanted)
-
     def last(config):
         engines.append(StatefulEngine(config))
         return engines[-1]
@@ -62,6 +57,20 @@ async def test_an_error_in_a_step_reaches_the_head_with_the_nodes_name_and_spare
         await until(lambda: not llm.engines[-1].caches and not engines[-1].caches)
         assert (await llm.generate("hello", PARAMS))[0].text == expected
         assert llm.status()["recoveries"] == 0
+
+
+@pytest.mark.parametrize("engine", [Allergic, Poisoned])
+async def test_bad_requests_fail_alone_and_get_no_healthy_node_dropped(lent, expected, engine):
+    async with Stateful(peers=[await lent("a", engine), await lent("b", engine)], split=[2, 3, 3]) as llm:
+        for _ in range(12):
+            with pytest.raises(EngineError, match=r"On [ab]: "):
+                await llm.generate("hello!", PARAMS)
+        answers = await asyncio.gather(
+            *(llm.generate(f"hello{'!' * (index % 2)}", PARAMS) for index in range(12)), return_exceptions=True
+        )
+        assert [each[0].text for each in answers[::2]] == [expected] * 6
+        assert {type(each) for each in answers[1::2]} == {EngineError}
+        assert (llm.status()["recoveries"], len(llm.status()["stages"])) == (0, 3)
 
 
 async def test_an_engine_that_hangs_in_a_live_process_is_replaced(lent, expected, monkeypatch):
@@ -98,12 +107,23 @@ async def test_a_node_that_cannot_load_its_layers_is_planned_around(lent, expect
         assert "The memory ran out" in llm.status()["nodes"][1]["reason"]
 
 
-async def test_an_engine_that_fails_every_step_is_replaced(lent, expected):
+@pytest.mark.parametrize(
+    ("result", "place"),
+    [
+        (lambda rows: [[0]] * rows, 0),
+        (lambda rows: np.full((rows, 257), np.nan), 0),
+        (lambda rows: np.full((rows, 257), np.nan), 1),
+    ],
+    ids=["not an array", "NaN in the middle", "NaN at the end"],
+)
+async def test_an_engine_that_fails_every_step_is_replaced(lent, expected, result, place):
     class Broken(StatefulEngine):
         def forward(self, batch, wanted):
-            return [[0]] * len(batch.tokens)  # not an array
+            return result(len(batch.tokens))
 
-    async with Stateful(peers=[await lent("a", Broken), await lent("b")], split=[2, 3, 3]) as llm:
+    peers = [await lent("b")]
+    peers.insert(place, await lent("a", Broken))
+    async with Stateful(peers=peers, split=[2, 3, 3]) as llm:
         for _ in range(5):
             with pytest.raises(EngineError, match="On a: "):
                 await llm.generate("hello", PARAMS)

@@ -54,21 +54,51 @@ def test_a_node_that_is_stopped_says_goodbye(cluster, alone, number):
     head.logged("a is out of the cluster. It has left.")
 
 
-def test_too_little_memory_is_a_prompt_error_until_the_node_returns(cluster, alone):
+def test_answers_wait_for_a_node_that_the_model_needs_and_new_requests_do_not(cluster, alone):
     node = cluster.node("a", *DUMMY, *SLOW, "--memory", "5MiB")
     head = cluster.head([node], *STATEFUL, *SLOW, "--memory", "5MiB")
+    with interrupted(head, BODIES, alone(BODIES)) as streams:
+        node.kill()
+        wait_until(lambda: all(stream.comments > 1 for stream in streams))
+        for response in (head.http.get("/health"), head.http.post("/v1/completions", json=BODIES[0])):
+            assert response.status_code == 503
+            assert "does not fit, by 3.0 MiB" in response.text
+            assert "Waiting for a" in response.text
+        node.start()
+    assert head.http.get("/health").is_success
+
+
+@pytest.mark.parametrize(("limit", "message"), [(1, "has not recovered within the limit of 1 s"), (120, "shut down")])
+def test_the_wait_for_a_needed_node_ends_at_the_timeout_or_with_the_server(cluster, limit, message):
+    node = cluster.node("a", *DUMMY, *SLOW, "--memory", "5MiB")
+    timeouts = ["--recovery-timeout", limit, "--shutdown-timeout", 0]
+    head = cluster.head([node], *STATEFUL, *SLOW, "--memory", "5MiB", *timeouts)
     stream = Stream(head, requests(1, 30_000)[0])
     wait_until(lambda: stream.pieces)
     node.kill()
+    wait_until(lambda: "does not fit" in head.http.get("/health").text)
+    if message == "shut down":
+        head.process.terminate()
     stream.thread.join()
-    assert "does not fit, by 3.0 MiB" in stream.error
-    for response in (head.http.get("/health"), head.http.post("/v1/completions", json=BODIES[0])):
-        assert response.status_code == 503
-        assert "does not fit" in response.text
-        assert "Waiting for a" in response.text
-    node.start()
-    wait_until(lambda: head.http.get("/health").is_success)
-    assert complete_all(head, BODIES) == alone(BODIES)
+    assert message in stream.error
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_an_answer_that_outgrows_what_is_left_waits_for_the_node_while_others_are_served(cluster, alone, returns):
+    node = cluster.node("a", *DUMMY, *SLOW)
+    small = ["--engine-option", "kv_tokens=100", "--recovery-timeout", 120 if returns else 1]
+    head = cluster.head([node], *STATEFUL, *small, "--split", "0,8")
+    stream = Stream(head, body := requests(1, 300, prompt="long " * 30)[0])
+    wait_until(lambda: stream.pieces)
+    node.kill()
+    wait_until(lambda: layout(head) == [("local", 0, 7)])
+    assert complete_all(head, requests(2, 10)) == alone(requests(2, 10))
+    if returns:
+        node.start()
+        assert [stream.result()] == alone([body])
+    else:
+        stream.thread.join()
+        assert "outgrown the 100 tokens" in stream.error
 
 
 def test_answers_outlive_the_heads_own_sleep_though_every_node_is_needed(cluster, alone):

@@ -22,7 +22,8 @@ def add(scheduler, name, prompt, new=50):
 
 def step(scheduler):
     plan = scheduler.schedule()
-    scheduler.complete(plan, tuple(RowOutput((1,) if row.sampler else ()) for row in plan.rows))
+    for sequence, row in zip(plan.sequences, plan.rows, strict=True):
+        scheduler.complete(sequence, row, RowOutput((1,) if row.sampler else ()))
     return plan
 
 
@@ -31,7 +32,7 @@ def rows(plan):
 
 
 def finish(scheduler):
-    while scheduler.running or scheduler.waiting:
+    while scheduler.load > len(scheduler.outgrown):
         step(scheduler)
 
 
@@ -100,17 +101,19 @@ def test_the_chunks_of_one_prompt_follow_each_other_down_the_pipeline():
     assert scheduler.schedule() is None
 
 
-def test_after_a_restart_with_less_room_only_an_answer_that_outgrows_it_fails():
+def test_after_a_restart_with_less_room_only_an_answer_that_outgrows_it_waits():
     scheduler = make()
     add(scheduler, "long", LONG[:10], new=20)
     add(scheduler, "short", [1], new=5)
     step(scheduler)
     long, short = scheduler.running
-    long.notify = (progress := []).append
     scheduler.restart(make(kv_tokens=15).limits)
     finish(scheduler)
     assert (len(long.tokens), len(short.tokens)) == (16, 6)
-    assert "outgrown the 15 tokens" in str(progress[-1].error)
+    assert scheduler.outgrown == [long]
+    scheduler.restart(make().limits)
+    finish(scheduler)
+    assert len(long.tokens) == 30
 
 
 def test_the_queue_is_bounded():

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from infercore import Batch, EngineConfig, OverloadedError, Row, SamplerSettings, Shard
+from infercore import Batch, EngineConfig, OverloadedError, Row, RowOutput, SamplerSettings, Shard
 from infercore.contract import MemoryPool
 from infercore.runtime.plan import Limits
 from infercore.runtime.scheduler import Scheduler, check_room
@@ -154,8 +154,10 @@ class World:
             self.seen["snapshots for drafts"] += sum(row.save is not None for row in plan.rows if row.drafts)
             started = {row.sequence_id: row for row in plan.rows}
             self.seen["forks with no snapshot"] += sum(started[fork.target].restore is None for fork in plan.forks)
-            flying = {sequence for earlier in self.flights for sequence in earlier.sequences}
-            if flying & set(plan.sequences):
+            if any(sequence.isolated_until for sequence in plan.sequences):
+                assert (len(plan.rows), plan.forks) == (1, ())
+                self.seen["isolated steps"] += 1
+            if started.keys() & {row.sequence_id for earlier in self.flights for row in earlier.rows}:
                 assert len(plan.rows) == 1
                 self.seen["chunks sent ahead"] += 1
             self.flights.append(plan)
@@ -190,7 +192,7 @@ class World:
             return
         plan, hidden = self.flights.popleft(), None
         fails_at = self.random.randrange(len(self.shards)) if self.random.random() < 0.01 else len(self.shards)
-        if self.failed & set(plan.sequences):  # the chunk before it failed
+        if self.failed & {row.sequence_id for row in plan.rows}:  # the chunk before it failed
             fails_at = 0
         for index, (engine, shard) in enumerate(zip(self.engines, self.shards, strict=True)):
             if index < fails_at:
@@ -201,10 +203,14 @@ class World:
             else:
                 await engine.step(Batch(shard, (), np.array([]), releases=plan.releases))
         if fails_at == len(self.shards):
-            self.scheduler.complete(plan, result.outputs)
+            for sequence, row, output in zip(plan.sequences, plan.rows, result.outputs, strict=True):
+                if is_bad := self.random.random() < 0.003:
+                    self.seen["faults of a row"] += 1
+                    self.failed.add(row.sequence_id)
+                self.scheduler.complete(sequence, row, RowOutput(error="injected") if is_bad else output)
         else:
             self.seen["faults"] += 1
-            self.failed |= set(plan.sequences)
+            self.failed |= {row.sequence_id for row in plan.rows}
             self.scheduler.fail(plan, RuntimeError("injected"))
 
     async def run(self):
@@ -270,6 +276,7 @@ async def test_answers_and_accounts_are_right_whatever_happens(tmp_path, kind):
         seen += world.seen
     await reference.close()
     usual = "refusals", "copies", "moves", "faults", "pre-emptions", "drafts accepted", "drafts rejected"
+    usual += "faults of a row", "isolated steps"
     if kind is not StatefulEngine:
         usual += "snapshots restored", "snapshots for drafts", "forks with no snapshot"
     for event in (*usual, "cancellations in flight", "chunks sent ahead", "restarts in flight"):

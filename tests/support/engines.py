@@ -3,6 +3,8 @@
 import asyncio
 from dataclasses import replace
 
+import numpy as np
+
 import infercore_dummy
 from infercore import AsyncLLM, EngineConfig, hookimpl
 from infercore.models import Checkpoint
@@ -42,6 +44,39 @@ class Stateful(AsyncLLM):
         own = {name: options.pop(name) for name in spec.options if name in options}
         registry = registry_of(replace(spec, create=create))
         super().__init__("dummy-stateful", engine="dummy", registry=registry, engine_options=own, **options)
+
+
+class Poisoned(StatefulEngine):
+    """An exclamation mark turns its sequence's whole cache to NaN, as an infinite embedding does."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.poisoned = set()
+
+    def forward(self, batch, wanted):
+        self.poisoned |= {row.sequence_id for row, span in batch.spans() if ord("!") in batch.tokens[span]}
+        result = super().forward(batch, wanted)
+        if batch.shard.is_last_layer():
+            is_bad = [row.sequence_id in self.poisoned for row in batch.rows for _ in range(row.logit_count)]
+            result[np.array(is_bad, bool)] = np.nan
+        return result
+
+    def copy_cache(self, source, target, length):
+        self.poisoned |= {target} if source in self.poisoned else set()
+        super().copy_cache(source, target, length)
+
+    def move_cache(self, source, target, length):
+        self.poisoned |= {target} if source in self.poisoned else set()
+        super().move_cache(source, target, length)
+
+
+class Allergic(Poisoned):
+    """An exclamation mark makes its whole step raise."""
+
+    def forward(self, batch, wanted):
+        if ord("!") in batch.tokens:
+            raise RuntimeError("no exclamations")
+        return super().forward(batch, wanted)
 
 
 async def until(condition):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from infercore import EngineError, Row, RowOutput, SamplerSettings
+from infercore import Row, RowOutput, SamplerSettings
 from infercore.sampling import NumpySampler
 from infercore_torch.kernels import reference
 from infercore_torch.paged.answers import Answers
@@ -85,5 +85,4 @@ def test_a_broken_logit_is_an_error_and_reads_nothing_out_of_bounds(kernel_devic
     logits[0, 7] = logit
     answers = Answers([Row("a", 0, 1, NumpySampler(settings))], logits, reference)
     assert 0 <= int(answers.tokens) < 50
-    with pytest.raises(EngineError, match=f"logit of {logit}"):
-        answers.read()
+    assert f"logit of {logit}" in answers.read()[0].error

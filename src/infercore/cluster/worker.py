@@ -10,12 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from infercore.cluster.errors import NodeError
 from infercore.cluster.step import Step, Tally
 from infercore.contract import Batch, Capabilities, ConfigError, EngineError, Shard, UnavailableError
 from infercore.engine import EngineConfig, machine
 from infercore.plugins import EngineSpec
-from infercore.runtime.stage import Stage, open_stage
+from infercore.runtime.stage import NOT_A_NUMBER, Stage, open_stage
 
 logger = logging.getLogger(__name__)
 
@@ -165,4 +167,6 @@ class Worker:
             return replace(step.failed(str(error)), is_fatal=True)
         if stage.shard.is_last_layer():
             return Step(step.epoch, step.number, outputs=result.outputs, tallies=step.tallies)
+        if len(step.rows) == 1 and result.hidden is not None and not np.isfinite(result.hidden).all():
+            return step.failed(f"On {self._name}: {NOT_A_NUMBER}")  # or the last stage would be blamed
         return replace(step, hidden=result.hidden if step.rows else None)

@@ -93,11 +93,13 @@ class RowOutput:
         tokens: What was sampled. Empty if the row had no sampler. With drafts, those that were right and one more.
         logprobs: One for each of `tokens`, if the row asked.
         scores: One for each of the row's `targets`.
+        error: Why the row has none of these. Its sequence's cache is then dropped, and the other rows go on.
     """
 
     tokens: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprob, ...] = ()
     scores: tuple[TokenLogprob, ...] = ()
+    error: str | None = None
 
     @classmethod
     def from_logits(cls, row: Row, logits: Array, token: int | None) -> "RowOutput":

@@ -80,8 +80,7 @@ class InferenceEngine(ABC):
         for row, span in batch.spans():
             result = await self.__infer(row, batch.shard, inputs[None, span])
             if batch.shard.is_last_layer():
-                token = None if row.sampler is None else np.ravel(await self.sample(result[:, -1:], row.sampler))[0]
-                outputs.append(RowOutput.from_logits(row, result[0], None if token is None else int(token)))
+                outputs.append(await self.__answer(row, result))
             else:
                 hidden.append(result[0].copy())  # the engine may reuse its buffer for the next row
         return StepResult(np.concatenate(hidden) if hidden else None, tuple(outputs))
@@ -90,6 +89,13 @@ class InferenceEngine(ABC):
     def __lengths(self) -> dict[str, int]:
         # Made on first use, so that a subclass need not call this class's __init__.
         return {}
+
+    async def __answer(self, row: Row, logits: Array) -> RowOutput:
+        try:
+            token = None if row.sampler is None else np.ravel(await self.sample(logits[:, -1:], row.sampler))[0]
+        except EngineError as error:
+            return RowOutput(error=str(error))
+        return RowOutput.from_logits(row, logits[0], None if token is None else int(token))
 
     async def __infer(self, row: Row, shard: Shard, inputs: Array) -> Array:
         cached = self.__lengths.setdefault(row.sequence_id, 0)

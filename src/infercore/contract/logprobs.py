@@ -18,7 +18,9 @@ class TokenLogprob:
     @classmethod
     def from_logits(cls, logits: Array, token: int, alternatives: int = 0) -> "TokenLogprob":
         """Score `token` against the logits `(V,)` of the position before it."""
-        shifted = logits.astype(np.float32) - np.float32(logits.max())
+        if not np.isfinite(greatest := np.float32(logits.max())):
+            return cls(token, np.nan)  # which the runtime turns into its row's error
+        shifted = logits.astype(np.float32) - greatest
         normaliser = float(np.log(np.exp(shifted).sum()))
         best: list[int] = []
         if count := min(alternatives, len(shifted)):

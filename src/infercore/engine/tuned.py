@@ -99,11 +99,14 @@ class TunedEngine(InferenceEngine):
         outputs = []
         for row, span in batch.spans():
             own, logits = logits[: row.logit_count], logits[row.logit_count :]
-            if row.drafts:
-                outputs.append(_verified(row, batch.tokens[span][-row.drafts :].tolist(), own))
-                continue
-            token = None if row.sampler is None else int(row.sampler.sample(own)[0])
-            outputs.append(RowOutput.from_logits(row, own, token))
+            try:
+                if row.drafts:
+                    outputs.append(_verified(row, batch.tokens[span][-row.drafts :].tolist(), own))
+                else:
+                    token = None if row.sampler is None else int(row.sampler.sample(own)[0])
+                    outputs.append(RowOutput.from_logits(row, own, token))
+            except EngineError as error:
+                outputs.append(RowOutput(error=str(error)))
         return tuple(outputs)
 
     def unload(self) -> None:

@@ -54,7 +54,6 @@ async def load_cluster(
             head,
             max_queue=options.max_queue,
             recovery_timeout=options.recovery_timeout,
-            nodes_return=options.launcher is not None,
             label=f"Replica {index}: " * (len(heads) > 1),
         )
         for index, head in enumerate(heads)

@@ -87,6 +87,7 @@ class KVCacheManager:
             self._hold(hit.snapshot)
         if donor is not None:
             self._forks.append(Fork(donor.id, sequence.id, hit.length))
+            sequence.origins = (donor.id, hit.snapshot) if hit.snapshot else (donor.id,)
             if hit.replaces_donor:
                 self.release(donor)
             elif self._idle.pop(donor, None) is not None:
@@ -118,6 +119,12 @@ class KVCacheManager:
         self.usage.free(self._allocations.pop(sequence))
         self._idle.pop(sequence, None)
         self._releases.append(sequence.id)
+
+    def distrust(self, names: tuple[str, ...]) -> None:
+        """Evict the idle sequences and the snapshots with these names, since a fork of them has failed."""
+        for sequence in [each for each in self._idle if each.id in names]:
+            self.release(sequence)
+        self._drop([name for name in names if name in self._snapshots and not self._snapshots[name].is_held])
 
     def save(self, sequence: Sequence, position: int, *, for_drafts: bool = False) -> str | None:
         """Return the name for a new snapshot that a row at `position` saves, unless there is one or it has no room."""

@@ -20,6 +20,7 @@ from infercore.runtime.driver import Driver
 from infercore.runtime.pipeline import LocalPipeline
 from infercore.runtime.plan import Limits
 from infercore.runtime.sequence import FinishReason, Progress, Sequence
+from infercore.runtime.stage import NOT_A_NUMBER, has_nan
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,8 @@ class Delegate(Driver):
             async for output in outputs:
                 if len(output.logprobs) != request.logprobs * len(output.tokens):
                     raise EngineError("The engine did not return one log-probability for each token.")
+                if output.error is not None or has_nan(output):
+                    raise EngineError(f"The {self._stage} failed: {output.error or NOT_A_NUMBER}")
                 for index, token in enumerate(output.tokens):
                     if token in sequence.end_ids:
                         return "stop"

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Listed
 from itertools import islice
 from typing import Any
 
-from infercore.contract import EngineError, UnavailableError
+from infercore.contract import EngineError, RowOutput, UnavailableError
 from infercore.runtime.pipeline import Pipeline
 from infercore.runtime.plan import Limits, Plan
 from infercore.runtime.scheduler import Scheduler
@@ -22,6 +23,7 @@ RETRY_S = 1
 
 _IDLE_CHECK_S = 0.2
 _NEWEST_WAITING = 8
+_SLICE_S = 0.01
 
 
 class Driver:
@@ -29,12 +31,13 @@ class Driver:
 
     def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
         self._scheduler, self._pipeline = Scheduler(limits), pipeline
-        self._is_paused = self._wants_rest = self._waking = False
+        self._is_paused = self._wants_rest = self._waking = self._gives_up = False
         self._refusal: str | None = None
         self._on_change: Callable[[], None] = lambda: None
         self._draft_model: DraftModel | None = None
         self._loop = asyncio.get_running_loop()
         self._flights: set[asyncio.Task[None]] = set()
+        self._landing = asyncio.Lock()  # it is fair, which keeps the plans in order
         self._probe: asyncio.Task[None] | None = None
 
     def __contains__(self, sequence: Sequence) -> bool:
@@ -63,6 +66,11 @@ class Driver:
         return tuple(self._scheduler.waiting)
 
     @property
+    def outgrown(self) -> list[Sequence]:
+        """The waiting sequences that the present stages have too little room for."""
+        return self._scheduler.outgrown
+
+    @property
     def is_paused(self) -> bool:
         return self._is_paused
 
@@ -75,6 +83,11 @@ class Driver:
     def refusal(self) -> str | None:
         """Why requests are being refused, if they are."""
         return self._refusal
+
+    @property
+    def gives_up(self) -> bool:
+        """Whether its answers are about to be failed, and not kept waiting."""
+        return self._gives_up
 
     def watch(self, on_change: Callable[[], None]) -> None:
         """Call `on_change` whenever it pauses or resumes, and before it fails any answers."""
@@ -123,18 +136,25 @@ class Driver:
 
     def resume(self, pipeline: Pipeline, limits: Limits) -> None:
         """Carry on, after `pause`, with stages whose caches are empty."""
-        self._pipeline, self._is_paused, self._refusal = pipeline, False, None
+        self._pipeline, self._is_paused, self._refusal, self._gives_up = pipeline, False, None, False
         self._scheduler.restart(limits)
         self._on_change()
         self._wake()
 
+    def hold(self, reason: str) -> None:
+        """Refuse every request until `resume`. The answers that it has go on waiting."""
+        self._refusal = reason
+
     def refuse(self, reason: str) -> None:
         """Fail whatever is unfinished, and every request until `resume`."""
-        self._refusal = reason
+        self._refusal, self._gives_up = reason, True
         self._on_change()
-        for sequence in (*self._scheduler.running, *self._scheduler.waiting):
+        self.fail((*self._scheduler.running, *self._scheduler.waiting), UnavailableError(reason))
+
+    def fail(self, sequences: Iterable[Sequence], error: Exception) -> None:
+        for sequence in sequences:
+            sequence.notify(Progress(error=error))
             self._scheduler.stop(sequence, keep_cache=False)
-            sequence.notify(Progress(error=UnavailableError(reason)))
 
     def status(self) -> dict[str, Any]:
         scheduler, usage, pipeline = self._scheduler, self._scheduler.cache_manager.usage, self._pipeline
@@ -192,7 +212,7 @@ class Driver:
                 self._refusal = str(error)
                 await asyncio.sleep(RETRY_S)
         logger.info("The engine is back.")
-        self._refusal = self._probe = None
+        self._refusal, self._probe, self._gives_up = None, None, False
 
     def _wake(self) -> None:
         # Not at once: requests that arrive in the same turn of the loop then share a step.
@@ -203,7 +223,13 @@ class Driver:
     def _launch(self) -> None:
         self._waking = False
         while not self._is_paused and len(self._flights) < self._scheduler.limits.depth:
-            if (plan := self._scheduler.schedule()) is None:
+            try:
+                plan = self._scheduler.schedule()
+            except Exception as error:
+                logger.exception("A step could not be planned.")
+                self.fail((*self._scheduler.running, *self._scheduler.waiting), error)
+                break
+            if plan is None:
                 break
             self._flights.add(self._loop.create_task(self._fly(plan)))
 
@@ -213,13 +239,26 @@ class Driver:
                 plan = await self._draft_model.fill(plan)
                 if asyncio.current_task() not in self._flights:  # a stage takes `pause` for a failure of its engine
                     return
-            self._scheduler.complete(plan, await self._pipeline.run(plan))
-        except EngineError as error:
-            logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))
-            self._scheduler.fail(plan, error)
+            await self._land(plan, await self._pipeline.run(plan))
         except UnavailableError as error:
             self._sit_out(error)
+        except Exception as error:
+            logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG) or not isinstance(error, EngineError))
+            async with self._landing:
+                self._scheduler.fail(plan, error)
         finally:
             self._flights.discard(asyncio.current_task())
         # Readers were woken first, so one that finds a stop string can end its sequence before another step.
         self._wake()
+
+    async def _land(self, plan: Plan, outputs: tuple[RowOutput, ...]) -> None:
+        """A row's grammar or DRY penalty may take milliseconds, so the event loop turns between slow rows."""
+        async with self._landing:
+            due = time.perf_counter() + _SLICE_S
+            for sequence, row, output in zip(plan.sequences, plan.rows, outputs, strict=True):
+                if output.error is not None:
+                    logger.error("%s", output.error)
+                self._scheduler.complete(sequence, row, output)
+                if sequence.logits_state is not None and time.perf_counter() > due:
+                    await asyncio.sleep(0)
+                    due = time.perf_counter() + _SLICE_S

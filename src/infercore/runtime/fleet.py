@@ -76,9 +76,9 @@ class Fleet:
     def _rescue(self) -> None:
         """A paused replica's answers go to one that serves. Those about to be failed go to any that may yet serve."""
         for driver in self.drivers:
-            for sequence in driver.waiting if driver.is_paused else ():
+            for sequence in driver.waiting if driver.is_paused else driver.outgrown:
                 havens = [each for each in self._serving if each.limits.kv_tokens > len(sequence.tokens)]
-                if havens := havens or (self._willing if driver.refusal is not None else []):
+                if havens := havens or [each for each in self.drivers if driver.gives_up and not each.gives_up]:
                     driver.withdraw(sequence)
                     _give(sequence, havens)
                     self.moves += 1

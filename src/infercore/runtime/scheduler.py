@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
-from infercore.contract import OverloadedError, RequestError, Row, RowOutput, UnavailableError
+from infercore.contract import EngineError, OverloadedError, RequestError, Row, RowOutput
 from infercore.runtime import prefill
 from infercore.runtime.cache_manager import KVCacheManager
 from infercore.runtime.plan import Limits, Plan
@@ -30,6 +30,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self.drafted = self.accepted = 0
+        self._is_isolated_turn = False
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self.running or sequence in self.waiting
@@ -42,6 +43,11 @@ class Scheduler:
     def room(self) -> int:
         """The most load that new requests may bring it to."""
         return self.limits.max_sequences + self.limits.max_queue
+
+    @property
+    def outgrown(self) -> list[Sequence]:
+        """Those that the stages have had too little room for, since a restart."""
+        return [each for each in self.waiting if len(each.tokens) > self.limits.kv_tokens]
 
     def add(self, sequences: list[Sequence]) -> None:
         self.waiting.extend(sequences)
@@ -76,20 +82,7 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """Plan the next step, or return None if nothing can be done until a plan returns or a sequence arrives."""
         self.cache_manager.begin_step()
-        preemptions, limits = self.preemptions, self.limits
-        ready = self._make_room()
-        # An equal share for each batch in flight keeps every stage busy.
-        decoding = [each for each in ready if len(each.tokens) - each.cached == 1]
-        prompts = [(each, each.cached) for each in ready if each.uncached > 1] if len(decoding) < len(ready) else []
-        del decoding[-(-len(self.running) // limits.depth) :]
-        chunks = []
-        if prompts or self.waiting or not decoding:
-            streams = sum([len(each.tokens) > each.prompt_length for each in self.running])
-            budget = prefill.prompt_budget(limits, streams)
-            admitted = self._admit(-(-budget // 2)) if self.waiting and self.preemptions == preemptions else []
-            chunks = _chunks([*prompts, *admitted], len(admitted), budget)
-            if not (decoding or chunks):
-                chunks = self._chunk_ahead(budget)
+        decoding, chunks = self._choose()
         drafts = self._drafts(decoding, chunks)
         rows, tokens = [], []
         for sequence in decoding:
@@ -106,23 +99,77 @@ class Scheduler:
         to_draft = frozenset(each.id for each in drafts if each.drafter and each.drafter.asks_model)
         return Plan((*decoding, *(each for each, _, _ in chunks)), tuple(rows), tokens, forks, releases, to_draft)
 
-    def complete(self, plan: Plan, outputs: tuple[RowOutput, ...]) -> None:
-        for sequence, row, output in zip(plan.sequences, plan.rows, outputs, strict=True):
-            if row.save is not None:
-                self.cache_manager.settle(row.save, is_saved=True)
-            if not sequence.finished:
+    def complete(self, sequence: Sequence, row: Row, output: RowOutput) -> None:
+        """Take one row of a plan that has come back."""
+        if output.error is not None:
+            self._fail_row(sequence, row, EngineError(output.error), was_shared=False)
+            return
+        if row.save is not None:
+            self.cache_manager.settle(row.save, is_saved=True)
+        if not sequence.finished and row.sequence_id == sequence.id:
+            try:
                 self._advance(sequence, row, output)
+            except Exception as error:  # such as a grammar that allows nothing more
+                self.stop(sequence, keep_cache=isinstance(error, RequestError))
+                sequence.notify(Progress(error=error))
 
     def fail(self, plan: Plan, error: Exception) -> None:
-        """End the sequences of a step that raised. The others go on."""
+        """A step has raised. If it had several rows, each is tried again alone."""
         for sequence, row in zip(plan.sequences, plan.rows, strict=True):
-            if row.save is not None:
-                self.cache_manager.settle(row.save, is_saved=False)
-            if not sequence.finished:
-                self._retire(sequence, keep_cache=False)
-                sequence.notify(Progress(error=error))
-            elif sequence in self.cache_manager:  # stopped in flight, and its cache can no longer be trusted
-                self.cache_manager.release(sequence)
+            self._fail_row(sequence, row, error, was_shared=len(plan.rows) > 1)
+
+    def _fail_row(self, sequence: Sequence, row: Row, error: Exception, *, was_shared: bool) -> None:
+        """A sequence ends only for a fault of its own: not one that may have come with its step or its cache."""
+        manager = self.cache_manager
+        if row.save is not None:
+            manager.settle(row.save, is_saved=False)
+        if row.sequence_id != sequence.id or sequence not in manager:
+            return
+        if sequence.finished:  # stopped in flight, and its cache can no longer be trusted
+            manager.release(sequence)
+        elif was_shared or sequence.origins:
+            manager.distrust(() if was_shared else sequence.origins)
+            self.running.remove(sequence)
+            manager.release(sequence)
+            sequence.isolate(row.start + row.length - row.drafts)
+            self._requeue(sequence)
+        else:
+            self._retire(sequence, keep_cache=False)
+            sequence.notify(Progress(error=error))
+
+    def _choose(self) -> tuple[list[Sequence], list[tuple[Sequence, int, int]]]:
+        """Return the next step's decoding sequences and prompt chunks. Isolated sequences get every other step."""
+        preemptions = self.preemptions
+        ready = self._make_room()
+        if isolated := [each for each in ready if each.isolated_until]:
+            self._is_isolated_turn = not self._is_isolated_turn
+            if self._is_isolated_turn:
+                return [], self._chunk_alone(isolated[0])
+            ready = [each for each in ready if not each.isolated_until]
+        # An equal share for each batch in flight keeps every stage busy.
+        decoding = [each for each in ready if len(each.tokens) - each.cached == 1]
+        prompts = [(each, each.cached) for each in ready if each.uncached > 1] if len(decoding) < len(ready) else []
+        del decoding[-(-len(self.running) // self.limits.depth) :]
+        chunks = []
+        if prompts or self.waiting:
+            budget = self._prompt_budget()
+            admitted = self._admit(-(-budget // 2)) if self.waiting and self.preemptions == preemptions else []
+            isolated += [each for each, _ in admitted if each.isolated_until]
+            admitted = [(each, start) for each, start in admitted if not each.isolated_until]
+            chunks = _chunks([*prompts, *admitted], len(admitted), budget)
+        if decoding or chunks:
+            return decoding, chunks
+        # A prompt's next chunk may be sent before the last has come back, so that one prompt keeps every stage busy.
+        # It travels alone: if the chunk before it fails, this one must too, and no other sequence should.
+        ahead = (each for each in self.running if each.cached < each.planned < len(each.tokens))
+        lone = isolated[0] if isolated else next(ahead, None)
+        return [], [] if lone is None else self._chunk_alone(lone)
+
+    def _prompt_budget(self) -> int:
+        return prefill.prompt_budget(self.limits, sum([len(each.tokens) > each.prompt_length for each in self.running]))
+
+    def _chunk_alone(self, sequence: Sequence) -> list[tuple[Sequence, int, int]]:
+        return _chunks([(sequence, sequence.planned)], 0, self._prompt_budget())
 
     def _make_room(self) -> list[Sequence]:
         """Return the running sequences that can step. The youngest give way, so the oldest always progresses."""
@@ -153,16 +200,13 @@ class Scheduler:
     def _admit(self, most: int) -> list[tuple[Sequence, int]]:
         """Start waiting sequences, each with the number of tokens that a fork supplies, until one does not fit.
 
-        One that waits for another's prefill keeps its place, and holds up nobody.
+        One that waits for another's prefill, or is `outgrown`, keeps its place and holds up nobody.
         """
         admitted: list[tuple[Sequence, int]] = []
         place = 0
         while place < len(self.waiting) and len(admitted) < most and len(self.running) < self.limits.max_sequences:
-            if len((sequence := self.waiting[place]).tokens) > (room := self.limits.kv_tokens):  # after a restart
-                self.stop(sequence, keep_cache=False)
-                reason = f"The answer has outgrown the {room} tokens that the remaining nodes can hold."
-                sequence.notify(Progress(error=UnavailableError(reason)))
-            elif (hit := self.cache_manager.look_up(sequence)) is None:
+            is_outgrown = len((sequence := self.waiting[place]).tokens) > self.limits.kv_tokens
+            if is_outgrown or (hit := self.cache_manager.look_up(sequence)) is None:
                 place += 1
             elif (start := self.cache_manager.admit(sequence, hit, _HEADROOM * len(self.running))) is None:
                 break
@@ -172,14 +216,6 @@ class Scheduler:
                 admitted.append((sequence, start))
                 sequence.reused = start if sequence.reused is None else sequence.reused
         return admitted
-
-    def _chunk_ahead(self, budget: int) -> list[tuple[Sequence, int, int]]:
-        """Send a prompt's next chunk before the last has come back, so that one prompt keeps every stage busy.
-
-        It travels alone: if the chunk before it fails, this one must too, and no other sequence should.
-        """
-        ahead = [(each, each.planned) for each in self.running if each.cached < each.planned < len(each.tokens)]
-        return _chunks(ahead[:1], 0, budget)
 
     def _drafts(self, decoding: list[Sequence], chunks: list[tuple[Sequence, int, int]]) -> dict[Sequence, list[int]]:
         """Draft for the decoding rows, in room that no running sequence is about to need."""
@@ -234,6 +270,8 @@ class Scheduler:
     def _advance(self, sequence: Sequence, row: Row, output: RowOutput) -> None:
         sequence.cached = row.start + row.length - row.drafts
         is_through = sequence.cached == len(sequence.tokens)
+        if sequence.cached >= sequence.isolated_until:
+            sequence.isolated_until = 0
         if row.targets:  # a replay may score some positions again
             output = replace(output, scores=output.scores[sequence.scored - row.start :])
             sequence.scored += len(output.scores)
@@ -248,12 +286,7 @@ class Scheduler:
             sequence.tokens += output.tokens
             sequence.cached = min(sequence.cached, len(sequence.tokens))
         elif is_through:
-            try:
-                reason = sequence.extend(output.tokens)
-            except RequestError as error:
-                self._retire(sequence, keep_cache=True)
-                sequence.notify(Progress(error=error))
-                return
+            reason = sequence.extend(output.tokens)
         if reason:
             self._retire(sequence, keep_cache=True)
         if reason or output.tokens or output.scores:
@@ -272,6 +305,7 @@ class Scheduler:
     def _retire(self, sequence: Sequence, *, keep_cache: bool) -> None:
         # A row may still be in flight. Its release follows it down the pipeline, and forks take only `cached`.
         sequence.finished, sequence.drafter, sequence.logits_state = True, None, None
+        sequence.end_ids = frozenset()  # the request's may be many, and an idle sequence is kept for long
         self.running.remove(sequence)
         if keep_cache and self.limits.fork and sequence.cached:
             self.cache_manager.park(sequence)

@@ -56,6 +56,9 @@ class Sequence:
         awaited: While it waits, another that is computing the same beginning, and how far that must get.
         scored: Leading positions whose next prompt token has been scored, or need not be.
         reused: Prompt tokens that came from another sequence's cache at first admission.
+        origins: The names of the sequence and the snapshot that its present cache was forked from, if any.
+        isolated_until: After a fault that may have been another's, it shares no step and no cache up to here.
+        retries: How often that has happened.
     """
 
     id: str
@@ -78,6 +81,9 @@ class Sequence:
     snapshot_at: frozenset[int] = field(init=False, default=frozenset())
     awaited: "tuple[Sequence, int] | None" = field(init=False, default=None)
     reused: int | None = field(init=False, default=None)
+    origins: tuple[str, ...] = field(init=False, default=())
+    isolated_until: int = 0
+    retries: int = field(init=False, default=0)
     drafter: Drafter | None = field(init=False, default=None)
     finished: bool = field(init=False, default=False)
 
@@ -97,6 +103,8 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many leading tokens a fork may supply. Positions whose logits are needed must be computed."""
+        if self.isolated_until:
+            return 0
         unscored = self.prompt_logprobs is not None and self.scored < self.prompt_length - 1
         return self.scored if unscored else len(self.tokens) - 1
 
@@ -125,7 +133,16 @@ class Sequence:
     def forget_cache(self) -> None:
         """The stages no longer hold any of it. Replaying its tokens rebuilds that."""
         self.cached = self.planned = self.reach = 0
-        self.restore, self.snapshot_at = None, frozenset()
+        self.restore, self.snapshot_at, self.origins = None, frozenset(), ()
+
+    def isolate(self, position: int) -> None:
+        """Keep it apart up to `position`, and further each time, so that it ends even if every shared step fails.
+
+        It takes a new id, so that its rows and its release that are still in flight are not taken for new ones.
+        """
+        self.isolated_until = position + 4**self.retries - 1
+        self.retries += 1
+        self.id = f"{self.id.partition('/')[0]}/{self.retries}"
 
 
 def common_length(one: Listed[object], other: Listed[object]) -> int:

@@ -1,6 +1,7 @@
 """One loaded engine, whose every failure becomes an error that names it."""
 
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 LOCAL = "local"
 """The name of the node that schedules."""
+NOT_A_NUMBER = "The model gave numbers that are not finite. Its weights may be damaged."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +55,8 @@ class Stage(StageInfo):
         try:
             result = await self.engine.step(batch)
             if batch.shard.is_last_layer():
-                check_outputs(batch.rows, result.outputs, vocab_size)
-            elif batch.rows and (not isinstance(result.hidden, np.ndarray) or len(result.hidden) != len(batch.tokens)):
+                return StepResult(outputs=checked_outputs(batch.rows, result.outputs, vocab_size, f"The {self} failed"))
+            if batch.rows and (not isinstance(result.hidden, np.ndarray) or len(result.hidden) != len(batch.tokens)):
                 raise EngineError(
                     f"It did not return an array with one hidden state for each of {len(batch.tokens)} tokens."
                 )
@@ -89,14 +91,34 @@ async def open_stage(spec: EngineSpec, config: EngineConfig, shard: Shard, resou
     return Stage(engine=engine, engine_name=spec.name, shard=shard, capabilities=capabilities)
 
 
-def check_outputs(rows: Sequence[Row], outputs: Sequence[RowOutput], vocab_size: int) -> None:
-    """Raise an EngineError unless the last stage answered each row as it was asked."""
+def checked_outputs(
+    rows: Sequence[Row], outputs: Sequence[RowOutput], vocab_size: int, source: str
+) -> tuple[RowOutput, ...]:
+    """Give an error that names `source` to each row that has failed, or was not answered as it was asked."""
     if len(outputs) != len(rows):
         raise EngineError(f"It returned {len(outputs)} outputs for {len(rows)} rows.")
-    for row, output in zip(rows, outputs, strict=True):
-        least = int(row.sampler is not None)
-        if not least <= len(output.tokens) <= least + row.drafts or len(output.scores) != len(row.targets):
-            raise EngineError("It did not return what a row asked for.")
-        for token in output.tokens:
-            if not 0 <= token < vocab_size:
-                raise EngineError(f"It sampled {output.tokens}, outside a vocabulary of {vocab_size}.")
+    return tuple(
+        [
+            output if (fault := _fault_in(row, output, vocab_size)) is None else RowOutput(error=f"{source}: {fault}")
+            for row, output in zip(rows, outputs, strict=True)
+        ]
+    )
+
+
+def _fault_in(row: Row, output: RowOutput, vocab_size: int) -> str | None:
+    if output.error is not None:
+        return output.error
+    least, count = int(row.sampler is not None), len(output.tokens)
+    is_asked = least <= count <= least + row.drafts and len(output.scores) == len(row.targets)
+    if not (is_asked and len(output.logprobs) <= count):
+        return "It did not return what a row asked for."
+    for token in output.tokens:
+        if not 0 <= token < vocab_size:
+            return f"It sampled {output.tokens}, outside a vocabulary of {vocab_size}."
+    return NOT_A_NUMBER if (output.logprobs or output.scores) and has_nan(output) else None
+
+
+def has_nan(output: RowOutput) -> bool:
+    """Plus infinity counts too. Minus infinity is a probability of 0."""
+    values = (*output.logprobs, *output.scores)
+    return not all(each.logprob + sum([logprob for _, logprob in each.top]) < math.inf for each in values)

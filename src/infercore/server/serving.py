@@ -75,7 +75,7 @@ async def serve(
         timeout_graceful_shutdown=int(shutdown_timeout) + _LAST_WRITES_S,
     )
     server = _Server(config)
-    cut_off = asyncio.Event()
+    has_started, cut_off = asyncio.Event(), asyncio.Event()
 
     def stop() -> None:
         if server.should_exit:
@@ -90,7 +90,7 @@ async def serve(
         working.cancel()
 
     def on_signal(*_: object) -> None:
-        if is_early := not (llm.ready or server.should_exit):
+        if is_early := not (has_started.is_set() or server.should_exit):
             if not owns_nodes:
                 os._exit(0)  # a loading thread cannot be interrupted, and leaves no file half written
             deadline = threading.Timer(_CLEAN_UP_S, os._exit, [0])
@@ -101,6 +101,7 @@ async def serve(
 
     async def work() -> None:
         await _start(llm)
+        has_started.set()
         async with llm:
             hint.cancel()
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -18,7 +18,7 @@ _Number = TypeVar("_Number", int, float)
 END = 256  # the ids below it are bytes
 MODEL = ModelInfo(n_layers=8, context_length=32_768, vocab_size=END + 1, eos_token_ids=frozenset({END}))
 MODELS = {"dummy-stateful": MODEL, "dummy-deep": replace(MODEL, n_layers=32)}
-OPTIONS = ("delay", "kv_tokens", "prefill_chunk", "reply", "shared_blocks", "spare_sequences")
+OPTIONS = ("delay", "kv_tokens", "load_delay", "prefill_chunk", "reply", "shared_blocks", "spare_sequences")
 
 MODULUS = 2**31 - 1
 _LETTERS = np.frombuffer(b" abcdefghijklmnopqrstuvwxyz", np.uint8).astype(np.int64)
@@ -37,6 +37,7 @@ class StatefulEngine(TunedEngine):
         super().__init__(config)
         self.caches: dict[str, list[list[int]]] = {}
         self._delay = self._option("delay", float, 0) or 0.0
+        self._load_delay = self._option("load_delay", float, 0) or 0.0
         self._kv_tokens = self._option("kv_tokens", int, 2)
         self._prefill_chunk = self._option("prefill_chunk", int, 1) or 256
         block, spare = self._option("shared_blocks", int, 1), self._option("spare_sequences", int, 0)
@@ -56,6 +57,7 @@ class StatefulEngine(TunedEngine):
         return Costs(layer_bytes=_LAYER_BYTES, bandwidth=_LAYER_BYTES / (self._delay or _LAYER_SECONDS))
 
     def prepare(self, shard: Shard) -> Capabilities:
+        time.sleep(self._load_delay)
         return Capabilities(
             kv_tokens=self._kv_tokens,
             prefill_chunk=self._prefill_chunk,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
@@ -17,8 +18,21 @@ _ERRORS = {
 }
 
 
-def sample(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
-    """Take `[N, V]`, and return int32 `[N]` for `read`. Only a row with logit processors makes the host wait."""
+@dataclass(frozen=True)
+class Drawn:
+    """`tokens` is int32 `[N]`. `faults` says why the host failed to sample a row, by its index."""
+
+    tokens: mx.array
+    faults: dict[int, str]
+
+    def read(self) -> list[int | str]:
+        """Wait for the device, and return each row's token, or why it has none."""
+        tokens: list[int] = np.array(self.tokens).tolist()
+        return [self.faults.get(index) or _ERRORS.get(token, token) for index, token in enumerate(tokens)]
+
+
+def sample(logits: mx.array, samplers: Sequence[Sampler]) -> Drawn:
+    """Take `[N, V]`. Only a row with logit processors makes the host wait."""
     settings = [sampler.settings for sampler in samplers]
     ids = mx.arange(logits.shape[1], dtype=mx.uint32)
     scores = logits.astype(mx.float32)
@@ -40,18 +54,14 @@ def sample(logits: mx.array, samplers: Sequence[Sampler]) -> mx.array:
     if steerings:
         tokens = mx.where(top[:, 0] > -math.inf, tokens, _NONE_ALLOWED)
     tokens = mx.where(is_sound, tokens, _NOT_FINITE)
+    faults = {}
     for index, sampler in enumerate(samplers):
         if sampler.is_steered and index not in steerings:
-            tokens[index] = sampler.sample(np.array(logits[index].astype(mx.float32))).item()
-    return tokens
-
-
-def read(drawn: mx.array) -> list[int]:
-    """Wait for what `sample` returned, and raise an EngineError unless each row has a token."""
-    tokens: list[int] = np.array(drawn).tolist()
-    if message := _ERRORS.get(min(tokens, default=0)):
-        raise EngineError(message)
-    return tokens
+            try:
+                tokens[index] = sampler.sample(np.array(logits[index].astype(mx.float32))).item()
+            except EngineError as error:
+                faults[index] = str(error)
+    return Drawn(tokens, faults)
 
 
 def _device_steering(sampler: Sampler) -> Steering | None:

@@ -26,7 +26,7 @@ from infercore import (
 from infercore.contract import Array
 from infercore.sampling import LogitProcessor, NumpySampler, Steering
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Both ends must have the same. Raise it when a field is added to anything that they send."""
 
 REQUEST, REPLY = "infercore_request", "infercore_reply"
@@ -111,4 +111,7 @@ def read_outputs(fields: list[dict[str, Any]]) -> tuple[RowOutput, ...]:
     def scores(values: list[dict[str, Any]]) -> tuple[TokenLogprob, ...]:
         return tuple(TokenLogprob(each["token"], each["logprob"], tuple(map(tuple, each["top"]))) for each in values)
 
-    return tuple(RowOutput(tuple(each["tokens"]), scores(each["logprobs"]), scores(each["scores"])) for each in fields)
+    return tuple(
+        RowOutput(tuple(each["tokens"]), scores(each["logprobs"]), scores(each["scores"]), each["error"])
+        for each in fields
+    )

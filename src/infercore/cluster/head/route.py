@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+import uuid
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import numpy as np
@@ -16,40 +18,46 @@ from infercore.cluster.head.member import Member
 from infercore.cluster.head.planner import Layout
 from infercore.cluster.head.remote import Remote
 from infercore.cluster.step import Step, Tally
-from infercore.contract import EngineError, RowOutput
+from infercore.contract import EngineError, Row, RowOutput, SamplerSettings
 from infercore.runtime.plan import Plan
-from infercore.runtime.stage import StageInfo, check_outputs
+from infercore.runtime.sequence import Sequence
+from infercore.runtime.stage import StageInfo, checked_outputs
 
 # Pings show a dead process, but not an engine that hangs in a live one. That shows as a step which is overdue.
 STALL_S = 120
 _STALL_FACTOR = 10  # of the time that the step's tokens would take one by one, if that is longer
 _CHECK_EVERY_S = 1
-# One bad request may fail a step, and again when its client retries. This many in a row show a broken engine.
+# Bad requests fail too. So after this many failures in a row, it is a canary that tells whether an engine is broken.
 _FAILURES_IN_A_ROW = 5
+_CANARY = "canary-"
 
 
 @dataclass(frozen=True)
 class _Flight:
     number: int
-    tokens: int
+    plan: Plan
     outcome: "asyncio.Future[Step]"
 
 
 class Route:
     """It is never mended. Once it is broken, its steps in flight never return, and the head node makes another.
 
+    `submit` queues a sequence of its own with the scheduler.
+
     Attributes:
         tallies: Each stage's, as of the last step that came back.
     """
 
-    def __init__(self, layout: Layout, links: Links, epoch: int, vocab_size: int) -> None:
+    def __init__(
+        self, layout: Layout, links: Links, epoch: int, vocab_size: int, submit: Callable[[Sequence], None]
+    ) -> None:
+        self._submit = submit
         self.layout = layout
         self.stages: list[StageInfo] = []
         self.tallies = (Tally(),) * len(layout.stages)
         self._members, self._links, self._epoch, self._vocab_size = layout.members, links, epoch, vocab_size
         self._flights: deque[_Flight] = deque()
-        self._sent = self.steps = 0
-        self._failures: set[str] = set()
+        self._sent = self.steps = self._failures = 0
         self._moved_at = time.monotonic()
         self._cut: asyncio.Queue[Member] = asyncio.Queue()
 
@@ -74,23 +82,13 @@ class Route:
         self._sent += 1
         if not self._flights:
             self._moved_at = time.monotonic()
-        self._flights.append(flight := _Flight(self._sent, len(plan.tokens), asyncio.Future()))
+        self._flights.append(flight := _Flight(self._sent, plan, asyncio.Future()))
         tokens = np.array(plan.tokens, np.int64)
         self._members[0].send(Step(self._epoch, flight.number, plan.rows, tokens, None, plan.forks, plan.releases))
         step = await flight.outcome
         self.steps += bool(plan.rows)
-        if step.error is None:
-            try:
-                check_outputs(plan.rows, step.outputs, self._vocab_size)
-            except EngineError as error:
-                step = step.failed(f"On {self._members[-1].name}: {error}")
         if step.error is not None:
-            self._failures.update(row.sequence_id for row in plan.rows[:1])  # a prompt's chunks count as one
-            if len(self._failures) >= _FAILURES_IN_A_ROW:
-                self._culprit(step).end(NodeError(f"{len(self._failures)} steps in a row have failed. {step.error}"))
             raise EngineError(step.error)
-        if plan.rows:
-            self._failures.clear()
         return step.outputs
 
     def deliver(self, step: Step) -> None:
@@ -105,12 +103,38 @@ class Route:
         self._moved_at = time.monotonic()
         if len(step.tallies) == len(self.tallies):
             self.tallies = step.tallies
-        if not (outcome := self._flights.popleft().outcome).done():
-            outcome.set_result(step)
+        flight = self._flights.popleft()
+        step = self._checked(step, flight.plan.rows)
+        if not flight.outcome.done():
+            flight.outcome.set_result(step)
+        if flight.plan.rows:
+            self._judge(step, flight.plan.rows)
 
     def link_lost(self, sender: Member, epoch: int) -> None:
         if epoch == self._epoch:
             self._cut.put_nowait(sender)
+
+    def _checked(self, step: Step, rows: tuple[Row, ...]) -> Step:
+        if step.error is not None:
+            return step
+        source = f"On {self._members[-1].name}"
+        try:
+            return replace(step, outputs=checked_outputs(rows, step.outputs, self._vocab_size, source))
+        except EngineError as error:
+            return step.failed(f"{source}: {error}")
+
+    def _judge(self, step: Step, rows: tuple[Row, ...]) -> None:
+        """Drop a node only for failing the canary: a plain prompt of one token, which travels alone."""
+        if step.error is None and any(output.error is None for output in step.outputs):
+            if any(output.tokens or output.scores for output in step.outputs):  # a prompt's chunk proves nothing
+                self._failures = 0
+        elif rows[0].sequence_id.startswith(_CANARY):
+            culprit = self._members[-1] if step.error is None else self._culprit(step)
+            culprit.end(NodeError(f"It fails even a plain step. {step.error or step.outputs[0].error}"))
+        else:
+            self._failures += 1
+            if self._failures % _FAILURES_IN_A_ROW == 0:
+                self._submit(_canary(self._vocab_size))
 
     def _culprit(self, step: Step) -> Member:
         return self._members[min(step.failed_at, len(self._members) - 1)]
@@ -134,7 +158,7 @@ class Route:
             await asyncio.sleep(_CHECK_EVERY_S)
             if self._flights:
                 oldest, waited = self._flights[0], time.monotonic() - self._moved_at
-                if waited > max(STALL_S, _STALL_FACTOR * oldest.tokens * self.layout.token_seconds):
+                if waited > max(STALL_S, _STALL_FACTOR * len(oldest.plan.tokens) * self.layout.token_seconds):
                     await self._blame(oldest.number, waited)
 
     async def _blame(self, number: int, waited: float) -> None:
@@ -142,3 +166,15 @@ class Route:
         if self._flights and self._flights[0].number == number:
             stuck = (member for member, last in zip(self._members, finished, strict=True) if last < number)
             next(stuck, self._members[-1]).end(NodeError(f"It has not finished a step in {waited:.0f} s."))
+
+
+def _canary(vocab_size: int) -> Sequence:
+    """Its token is from the middle of the vocabulary, since those that were never trained are at the ends."""
+    return Sequence(
+        id=f"{_CANARY}{uuid.uuid4().hex}",
+        tokens=[vocab_size // 2],
+        max_length=2,
+        settings=SamplerSettings(vocab_size=vocab_size),
+        notify=lambda _: None,
+        isolated_until=1,
+    )

@@ -21,6 +21,7 @@ from infercore.cluster.wire.steps import MAX_PREFILL_CHUNK
 from infercore.contract import ConfigError, InfercoreError, UnavailableError
 from infercore.runtime.driver import Driver
 from infercore.runtime.pipeline import limits_of
+from infercore.runtime.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -28,21 +29,18 @@ RESURVEY_S = 10
 
 _PEER_PATIENCE_S = 10
 _EVENTS_KEPT = 20
-_GRACE_S = 2  # for nodes to come back, as when it was the head node that slept
+_OUTGROWN_CHECK_S = 0.5
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.05, 2
 
 
 class Supervisor:
     """Looks after one replica. The driver holds every answer's tokens, so a loss costs only a new route and a replay.
 
-    Where `nodes_return`, as a launcher's do, answers wait for a missing one until the timeout. `label` begins its logs.
+    Answers wait up to `recovery_timeout` for a node that they need. `label` begins its logs.
     """
 
-    def __init__(
-        self, head: Head, *, max_queue: int, recovery_timeout: float, nodes_return: bool = False, label: str = ""
-    ) -> None:
+    def __init__(self, head: Head, *, max_queue: int, recovery_timeout: float, label: str = "") -> None:
         self._head, self._max_queue, self._timeout, self._label = head, max_queue, recovery_timeout, label
-        self._grace = recovery_timeout if nodes_return else _GRACE_S
         self._events: deque[dict[str, Any]] = deque(maxlen=_EVENTS_KEPT)
         self._driver: Driver | None = None
         self._route: Route | None = None
@@ -112,10 +110,12 @@ class Supervisor:
         """Serve on `route` until it breaks or is bettered, and then put another in its place."""
         better = None
         try:
-            better = await tasks.first_of(route.broken(), await_better(self._head, route.layout, driver.rest))
+            better = await tasks.first_of(
+                route.broken(), await_better(self._head, route.layout, driver.rest), self._roomier(driver, route.layout)
+            )
         except NodeError as error:
             self._note("failure", f"The pipeline is broken, and answers are paused. {error}")
-        if better is not None and driver.load:  # a request came in the last moment
+        if better is not None and driver.load and not driver.outgrown:  # a request came in the last moment
             return route
         self._route, paused_at = None, time.monotonic()
         driver.pause()
@@ -131,21 +131,37 @@ class Supervisor:
             self._note("recovery", f"Recovered after {time.monotonic() - paused_at:.1f} s.")
         return route
 
+    async def _roomier(self, driver: Driver, current: Layout) -> Layout:
+        """Return a layout with room for answers that have outgrown this one. Until then they wait, or time out."""
+        since: dict[Sequence, float] = {}
+        while True:
+            await asyncio.sleep(_OUTGROWN_CHECK_S)
+            now = time.monotonic()
+            if not (since := {each: since.get(each, now) for each in driver.outgrown}):
+                continue
+            with suppress(UnavailableError):
+                layout = await self._head.planner.choose(live_tokens=self._live_tokens())
+                is_roomy = layout.solution.problem.cache_tokens >= min(len(each.tokens) for each in since)
+                if layout.stages != current.stages and (is_roomy or layout.is_split):
+                    return layout
+            reason = f"The answer has outgrown the {driver.limits.kv_tokens} tokens that the remaining nodes can hold."
+            late = [each for each in driver.outgrown if now - since.get(each, now) >= self._timeout]
+            driver.fail(late, UnavailableError(reason))
+
     async def _establish(self, layout: Layout | None) -> Route:
         head, failures = self._head, 0
-        started = surveyed = time.monotonic()
+        surveyed = time.monotonic()
         while True:
             head.roster.changed.clear()
             try:
                 is_first = self._driver is None
                 layout = layout or await head.planner.choose(only_split=is_first, live_tokens=self._live_tokens())
                 self._loading, self._lack = layout, ""
-                route = Route(layout, head.planner.links, next(self._epochs), head.vocab_size)
+                route = Route(layout, head.planner.links, next(self._epochs), head.vocab_size, self._take)
                 await tasks.first_of(route.broken(), route.open())
                 return route
             except UnavailableError as error:
-                if self._driver is None or time.monotonic() - started > self._grace:
-                    self._refuse(str(error))
+                self._hold(str(error))
                 with suppress(asyncio.TimeoutError):  # a link may heal, and a peer's reason may change
                     await asyncio.wait_for(head.roster.changed.wait(), links.RETRY_S / 10)
                 if time.monotonic() - surveyed > RESURVEY_S:  # the user may have closed a program to make room
@@ -159,12 +175,17 @@ class Supervisor:
             finally:
                 layout = self._loading = None
 
-    def _refuse(self, lack: str) -> None:
+    def _hold(self, lack: str) -> None:
+        """New requests are refused with what is missing, and the paused answers wait for it."""
         if lack != self._lack:
             self._note("shortage", lack)
         self._lack = lack
         if self._driver is not None:
-            self._driver.refuse(lack)
+            self._driver.hold(lack)
+
+    def _take(self, sequence: Sequence) -> None:
+        if self._driver is not None:
+            self._driver.take(sequence)
 
     def _live_tokens(self) -> tuple[int, int]:
         """What the paused answers may come to need, and what they need now."""

@@ -15,7 +15,7 @@ from infercore.contract import CacheLayout, Capabilities, Costs, LayerCosts, Mem
 from infercore.partitioning import Link
 from infercore.plugins.survey import Offer
 
-PROTOCOL = 3
+PROTOCOL = 4
 """Machines work together only if they have the same."""
 
 SESSION_KEY = "infercore-session"

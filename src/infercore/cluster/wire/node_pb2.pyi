@@ -370,14 +370,16 @@ class Fork(_message.Message):
     def __init__(self, source: _Optional[str] = ..., target: _Optional[str] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("tokens", "logprobs", "scores")
+    __slots__ = ("tokens", "logprobs", "scores", "error")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprob]
     scores: _containers.RepeatedCompositeFieldContainer[Logprob]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ...) -> None: ...
+    error: str
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Logprob(_message.Message):
     __slots__ = ("token", "logprob", "top_tokens", "top_logprobs")

@@ -182,6 +182,8 @@ def _encode_output(output: RowOutput) -> pb.Output:
             for value in values
         ]
 
+    if output.error is not None:
+        return pb.Output(error=plain(output.error))
     return pb.Output(tokens=output.tokens, logprobs=encoded(output.logprobs), scores=encoded(output.scores))
 
 
@@ -191,6 +193,8 @@ def _decode_output(output: pb.Output, bounds: Bounds) -> RowOutput:
         token, *others = _ids([value.token, *value.top_tokens], bounds)
         return TokenLogprob(token, value.logprob, tuple(zip(others, value.top_logprobs, strict=True)))
 
+    if output.HasField("error"):
+        return RowOutput(error=plain(output.error))
     tokens = tuple(_ids(output.tokens[:], bounds))
     return RowOutput(tokens, tuple(map(decoded, output.logprobs)), tuple(map(decoded, output.scores)))
 

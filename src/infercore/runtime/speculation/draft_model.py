@@ -133,4 +133,7 @@ class DraftModel:
             (row.sequence_id, row.start + row.length) for row in rows
         )  # first, so a failure frees them
         batch = Batch(self._stage.shard, tuple(rows), np.array(tokens, np.int64), None, forks, releases)
-        return (await self._stage.step(batch, self._vocab_size)).outputs
+        outputs = (await self._stage.step(batch, self._vocab_size)).outputs
+        if (fault := next((each.error for each in outputs if each.error is not None), None)) is not None:
+            raise EngineError(fault)
+        return outputs

@@ -23,6 +23,7 @@ class Answers:
     def __init__(self, rows: Sequence[Row], logits: Tensor, kernels: Kernels) -> None:
         self.rows = rows
         self._device = logits.device
+        self._faults: dict[str, str] = {}
         samplers: list[Sampler] = []
         sampled: list[int] = []  # for each sampler, its row of the logits
         scored: list[int] = []  # the same for each target
@@ -38,7 +39,9 @@ class Answers:
         self.tokens = best = logits.new_empty(0, dtype=torch.int64)
         if samplers:
             own = logits if len(sampled) == len(logits) else logits.index_select(0, self._upload(sampled))
-            self.tokens, best = draw(own, samplers, kernels)
+            self.tokens, best, faults = draw(own, samplers, kernels)
+            names = [row.sequence_id for row in rows if row.sampler is not None] if faults else []
+            self._faults = {names[index]: fault for index, fault in faults.items()}
         results = [self.tokens, best]
         self._target_count = len(scored)
         if scored or reported:
@@ -54,22 +57,28 @@ class Answers:
 
     def read(self) -> list[RowOutput]:
         tokens, best, *scoring = self._download.read()
-        if (wrong := next((logit for logit in best if not math.isfinite(logit)), None)) is not None:
-            if wrong == -math.inf:
-                raise EngineError("The model gave no chance to any token that the request allows.")
-            raise EngineError(f"The model gave a logit of {wrong}. Its weights may be damaged.")
         entries = list(zip(*scoring, strict=True))
         drawn, scores, reports = iter(tokens), iter(entries), iter(entries[self._target_count :])
+        greatest = iter(best)
         outputs = []
         for row in self.rows:
             own = () if row.sampler is None else (next(drawn),)
             reported = () if row.logprobs is None else [_logprob(token, next(reports), row.logprobs) for token in own]
             scored = [_logprob(target, next(scores), row.target_logprobs) for target in row.targets]
-            outputs.append(RowOutput(own, tuple(reported), tuple(scored)))
+            if own and not math.isfinite(logit := next(greatest)):
+                outputs.append(RowOutput(error=self._faults.get(row.sequence_id) or _fault_of(logit)))
+            else:
+                outputs.append(RowOutput(own, tuple(reported), tuple(scored)))
         return outputs
 
     def _upload(self, values: list[int]) -> Tensor:
         return upload(np.array(values, np.int64), self._device)
+
+
+def _fault_of(logit: float) -> str:
+    if logit == -math.inf:
+        return "The model gave no chance to any token that the request allows."
+    return f"The model gave a logit of {logit}. Its weights may be damaged."
 
 
 def _score(logits: Tensor, places: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:

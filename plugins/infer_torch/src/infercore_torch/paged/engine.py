@@ -175,7 +175,9 @@ class PagedEngine(TorchEngine):
         every = answers.read()
         outputs = tuple(every[index] for index in order)
         if self._ahead is not None:
-            self._ahead.inputs.update({row.sequence_id: (i, outputs[i].tokens[0]) for i, row in enumerate(batch.rows)})
+            for index, (row, output) in enumerate(zip(batch.rows, outputs, strict=True)):
+                if output.tokens:
+                    self._ahead.inputs[row.sequence_id] = index, output.tokens[0]
         return outputs
 
     def _take_ahead(self, batch: Batch) -> tuple[Answers, list[int]] | None:

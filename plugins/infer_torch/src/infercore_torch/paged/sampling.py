@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infercore import Sampler, SamplerSettings
+from infercore import EngineError, Sampler, SamplerSettings
 from infercore.sampling import NumpySampler, Steering, noise_key
 from infercore_torch.kernels import Kernels
 from infercore_torch.paged.steering import steer
@@ -18,8 +18,12 @@ BYTES_PER_LOGIT = 44
 """Bounds the temporaries of sampling, most of which are the sort's."""
 
 
-def draw(logits: Tensor, samplers: Sequence[Sampler], kernels: Kernels) -> tuple[Tensor, Tensor]:
-    """Return each row's token, and its greatest logit, which is finite unless no token can be drawn."""
+def draw(logits: Tensor, samplers: Sequence[Sampler], kernels: Kernels) -> tuple[Tensor, Tensor, dict[int, str]]:
+    """Return each row's token, and its greatest logit, which is finite unless no token can be drawn.
+
+    The dict says why for rows that the host failed to sample.
+    """
+    faults: dict[int, str] = {}
     sizes = [min(sampler.settings.vocab_size or logits.shape[1], logits.shape[1]) for sampler in samplers]
     logits = logits[:, : max(sizes)]
     if min(sizes) < max(sizes):
@@ -38,12 +42,17 @@ def draw(logits: Tensor, samplers: Sequence[Sampler], kernels: Kernels) -> tuple
         if hosted := [index for index, steering in steered.items() if steering is None]:
             rows = upload(np.array(hosted, np.int64), logits.device)
             on_host = logits.index_select(0, rows).float().cpu().numpy()
-            drawn = [samplers[index].sample(own) for index, own in zip(hosted, on_host, strict=True)]
-            tokens.index_copy_(0, rows, upload(np.concatenate(drawn), logits.device))
+            drawn = np.zeros(len(hosted), np.int64)
+            for place, index in enumerate(hosted):
+                try:
+                    drawn[place] = samplers[index].sample(on_host[place]).item()
+                except EngineError as error:
+                    faults[index], best[index] = str(error), torch.nan
+            tokens.index_copy_(0, rows, upload(drawn, logits.device))
     warm = [index for index, each in enumerate(samplers) if not (each.settings.is_greedy or each.is_steered)]
     for start in range(0, len(warm), ROWS_AT_ONCE):
         _redraw(tokens, logits, best, {index: samplers[index] for index in warm[start : start + ROWS_AT_ONCE]}, kernels)
-    return tokens, best
+    return tokens, best, faults
 
 
 def _steering(sampler: Sampler) -> Steering | None:
