@@ -1,9 +1,11 @@
 import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models
 
-from infercore import RequestError
+from infercore import LLM, ConfigError, RequestError, SamplingParams
 from infercore.models import Checkpoint
+from infercore.models.vocabulary import read_tokenizer
 from infercore.tokenization.template import ChatTemplate
-from tests.support.checkpoints import BOS, edit_json, write_checkpoint
+from tests.support.checkpoints import BOS, EOS, edit_json, write_checkpoint
 
 MESSAGES = [{"role": "user", "content": "{{ 1 + 1 }} <é>"}]
 
@@ -47,3 +49,71 @@ def test_a_template_is_found_in_a_list_or_in_its_own_file(tmp_path):
     assert Checkpoint(str(folder)).tokenizer.render_chat(MESSAGES) == "listed"
     (folder / "chat_template.jinja").write_text("own file")
     assert Checkpoint(str(folder)).tokenizer.render_chat(MESSAGES) == "own file"
+
+
+def test_a_processors_template_is_the_last_resort(tmp_path):
+    edit_json(write_checkpoint(tmp_path) / "chat_template.json", chat_template="the processor's")
+    assert Checkpoint(str(tmp_path)).tokenizer.render_chat([]) == "<s>[assistant]"
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=None)
+    assert Checkpoint(str(tmp_path)).tokenizer.render_chat([]) == "the processor's"
+
+
+@pytest.mark.parametrize("tokenizer", [None, "bytes"])
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [("\n{% if %}", " on line 2"), ("\n\n{{ 1 | typo }}", " on line 3.*typo"), ("{% break %}", ".*break")],
+)
+def test_a_users_broken_template_fails_the_start(tiny_llama, tmp_path, tokenizer, source, fault):
+    (tmp_path / "mine.jinja").write_text(source)
+    with pytest.raises(ConfigError, match=rf"mine\.jinja has an error{fault}"):
+        LLM(tiny_llama, chat_template=tmp_path / "mine.jinja", tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(b"\n{% if %}", "an error on line 2"), (b"", "no chat template"), (b"\xc3", "no chat template")],
+)
+def test_a_checkpoints_broken_template_stops_only_chats(tmp_path, caplog, content, reason):
+    (write_checkpoint(tmp_path) / "chat_template.jinja").write_bytes(content)
+    with LLM(tmp_path) as llm:
+        assert "Only plain prompts work" in caplog.text
+        assert len(llm.generate("hi", SamplingParams(max_tokens=2, ignore_eos=True))[0].tokens) == 2
+        with pytest.raises(RequestError, match=f"{reason}.*--chat-template"):
+            llm.generate([MESSAGES])
+
+
+@pytest.mark.parametrize(
+    ("ending", "further"),
+    [
+        ("<end>\n", {258}),
+        ("\n<end>", {258}),
+        ("<end></s>", set()),
+        ("<plain>", set()),
+        ("Next: <end>", set()),
+        ("", set()),
+    ],
+)
+def test_the_special_token_that_ends_the_templates_turn_ends_an_answer(tmp_path, ending, further):
+    tokenizer = Tokenizer.from_file(path := str(write_checkpoint(tmp_path, vocab_size=260) / "tokenizer.json"))
+    tokenizer.add_tokens([AddedToken("<end>", special=True), "<plain>"])
+    tokenizer.save(path)
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}" + ending + "{% endfor %}"
+    assert read_tokenizer(tmp_path, [], 260, template).eos_token_ids == {EOS} | further
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=template)
+    assert Checkpoint(str(tmp_path)).tokenizer.eos_token_ids == {EOS} | further
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    [decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]), decoders.ByteLevel()],
+    ids=["like Gemma's", "byte level"],
+)
+async def test_an_added_token_has_the_bytes_that_decoding_gives(tmp_path, decoder):
+    tokenizer = Tokenizer(models.BPE({"a": 0}, []))
+    tokenizer.decoder = decoder
+    tokenizer.add_tokens([*(added := ["▁▁▁", "\n\n", "<0x41>", "Ġa", "é a"]), AddedToken("<end▁here>", special=True)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    ours = read_tokenizer(tmp_path, [], 10)
+    for token in range(1 + len(added)):
+        assert await ours.token_bytes(token) == (await ours.decode([token])).encode()
+    assert await ours.token_bytes(1 + len(added)) == "<end▁here>".encode()

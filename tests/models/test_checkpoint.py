@@ -78,16 +78,15 @@ def test_rotary_scaling_applies_in_every_spelling(tmp_path, spelling):
     assert frequencies == pytest.approx([100 ** (-i / 8) / 4 for i in range(8)])
 
 
-def test_an_index_cannot_point_outside_its_folder(tmp_path):
-    checkpoint = opened(tmp_path, indexed=True)
-    edit_json(tmp_path / "model.safetensors.index.json", weight_map={"model.norm.weight": "../other.safetensors"})
-    with pytest.raises(ModelError, match="own folder"):
-        checkpoint.weights.head()
-
-
 def test_every_listed_end_token_counts(tmp_path):
     edit_json(write_checkpoint(tmp_path) / "generation_config.json", eos_token_id=[5, 9])
     assert Checkpoint(str(tmp_path)).tokenizer.eos_token_ids == {5, 9, EOS}
+
+
+@pytest.mark.parametrize("listed", [None, []])
+def test_the_configs_end_tokens_count_where_the_generation_config_has_none(tmp_path, listed):
+    edit_json(write_checkpoint(tmp_path, eos_token_id=[5, 9]) / "generation_config.json", eos_token_id=listed)
+    assert Checkpoint(str(tmp_path)).end_ids == [5, 9]
 
 
 def test_files_saved_with_a_byte_order_mark_are_read(tmp_path):

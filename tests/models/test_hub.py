@@ -1,8 +1,14 @@
 """Downloads, through the real client, from a small hub on loopback."""
 
+import os
+import shutil
+import subprocess
+import sys
+
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support import layouts
+from tests.support.checkpoints import EOS, edit_json, write_checkpoint
 from tests.support.hub import small_hub
 from tests.support.processes import error_of, infercore
 
@@ -51,7 +57,8 @@ def test_a_revision_and_a_token_reach_the_hub(hub):
 
 
 def test_a_model_that_has_only_a_pickle_is_not_downloaded(hub):
-    (hub.folder / "model.safetensors.index.json").rename(hub.folder / "pytorch_model.bin")
+    for path in hub.folder.glob("*.safetensors*"):
+        path.replace(hub.folder / "pytorch_model.bin")
     assert "infercore torch convert org/tiny NEW_FOLDER" in error_of(hub.run())
     assert not any("/resolve/" in path for path in hub.requests)
 
@@ -64,3 +71,60 @@ def test_an_unsupported_family_is_refused_before_its_weights_are_fetched(hub):
     write_checkpoint(hub.folder, indexed=True, model_type="mamba")
     assert "mamba" in error_of(hub.run())
     assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+def python(program, env):
+    program = f"import huggingface_hub; from infercore.models import Checkpoint\n{program}"
+    return subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | env, capture_output=True, text=True, check=True
+    )
+
+
+def test_files_that_another_program_did_not_cache_are_fetched_once(hub):
+    cached = [path.name for path in hub.folder.glob("*.json")]
+    (hub.folder / "chat_template.jinja").write_text("its own")
+    edit_json(hub.folder / "generation_config.json", eos_token_id=5)
+    python(f"[huggingface_hub.hf_hub_download('org/tiny', name) for name in {cached}]", hub.env)
+    show = "own = Checkpoint('org/tiny').tokenizer; print(own.render_chat([]), sorted(own.eos_token_ids))"
+    hub.refusals["c" * 40] = [403]
+    unanswered = python(show, hub.env)
+    assert unanswered.stdout == f"<s>[assistant] [{EOS}]\n"
+    assert "The Hub did not say whether org/tiny has" in unanswered.stderr
+    assert python(show, hub.env).stdout == f"its own [5, {EOS}]\n"
+    hub.requests.clear()
+    assert (python(show, hub.env).stdout, hub.requests) == (f"its own [5, {EOS}]\n", [])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *(layouts.in_subfolder, layouts.stale_index, layouts.no_index, layouts.one_file_and_stale_index),
+        *(layouts.named_index, layouts.own_head_in_one_file),
+    ],
+)
+def test_a_repository_is_read_as_its_folder_is_and_then_offline(hub, layout):
+    shutil.rmtree(hub.folder)
+    layouts.laid_out(hub.folder, layout)
+    program = f"""
+def show(model):
+    read = Checkpoint(model).weights.read
+    print(read('head').weight.sum(), [read('qkv', layer).weight.sum() for layer in range(4)])
+show({str(hub.folder)!r}); show('org/tiny'); huggingface_hub.constants.HF_HUB_OFFLINE = True; show('org/tiny')"""
+    local, downloaded, cached = python(program, hub.env).stdout.splitlines()
+    assert local == downloaded == cached
+
+
+def test_a_plan_downloads_no_weights_to_compare_a_stored_head(hub):
+    layouts.copied_head(hub.folder)
+    assert infercore("plan", "--model", "org/tiny", env=hub.env).returncode == 0
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("adapter_model.safetensors", "LoRA adapter"), ("consolidated.safetensors", "It has consolidated")],
+)
+def test_a_repository_with_other_safetensors_says_what_it_has(hub, name, cause):
+    for path in hub.folder.glob("*.safetensors*"):
+        path.replace(hub.folder / name)
+    assert cause in error_of(hub.run())

@@ -6,6 +6,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 COMMIT = "c" * 40
 
@@ -13,18 +14,21 @@ COMMIT = "c" * 40
 class Hub(ThreadingHTTPServer):
     """`requests` has the path of each request, and `ranges` the length of each range that was sent.
 
-    `asked` has each path with its authorisation.
+    `asked` has each path with its authorisation. `refusals` has the statuses with which the next GETs are answered, by
+    the path's last part. GETs of files are redirected to `storage`, if there is one. It can also play an HTTP proxy.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, tls):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.requests, self.ranges, self.withheld, self.knows_ranges = folder, [], [], set(), True
-        self.asked = []
+        self.asked, self.refusals, self.storage, self._origin = [], {}, None, "http://127.0.0.1"
+        if tls:
+            self.socket, self._origin = tls.wrap_socket(self.socket, server_side=True), "https://localhost"
 
     def env_for(self, home):
         """For a machine that uses this hub, and keeps everything in the folder `home`."""
         return {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_ENDPOINT": f"{self._origin}:{self.server_port}",
             "HF_HOME": str(home / "home"),
             "HF_HUB_CACHE": str(home / "hub"),
             "HF_HUB_OFFLINE": "0",
@@ -39,12 +43,18 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         self.server.asked.append((self.path, self.headers.get("Authorization")))
-        name = self.path.rpartition("/")[2]
-        if self.path.startswith("/api/models/org/tiny/revision"):
-            siblings = [{"rfilename": path.name} for path in self.server.folder.iterdir()]
+        path, folder = urlsplit(self.path).path, self.server.folder
+        name = path.split("/", 6 if path.startswith("/api/") else 5)[-1]
+        if self.command == "GET" and self.server.refusals.get(name):
+            self.answer(self.server.refusals[name].pop(0), b"", ("Retry-After", 0))
+        elif path.startswith("/api/models/org/tiny/revision"):
+            files = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+            siblings = [{"rfilename": file} for file in files]
             self.answer(200, json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode())
-        elif self.path.startswith("/org/tiny/resolve/") and name not in self.server.withheld:
-            self.send_file((self.server.folder / name).read_bytes())
+        elif self.command == "GET" and self.server.storage:
+            self.answer(302, b"", ("Location", self.server.storage + path))
+        elif path.startswith("/org/tiny/resolve/") and name not in self.server.withheld and (folder / name).is_file():
+            self.send_file((folder / name).read_bytes())
         else:
             self.answer(403 if name in self.server.withheld else 404, b"")
 
@@ -70,9 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def small_hub(folder):
-    with Hub(folder) as server:
-        threading.Thread(target=server.serve_forever).start()
+def small_hub(folder, tls=None):
+    with Hub(folder, tls) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server
         finally:

@@ -44,10 +44,12 @@ def _run_plugin_command(name: str = "-", *arguments: str) -> bool:
     """Plugins are loaded only for a name that is not built in, which keeps --help quick."""
     if name.startswith("-") or name in (command.__name__ for command in _BUILT_IN):
         return False
+    from infercore.models.downloads import adopt_variables
     from infercore.plugins.registry import EXTRAS, Registry
 
     registry = Registry.installed()
     if name in registry.commands:
+        adopt_variables()  # the command may download by itself
         registry.commands[name].run(list(arguments))
     elif name in EXTRAS:
         registry.engine(name)  # if it is not installed, this says how to get it

@@ -18,4 +18,4 @@ def plan(settings: dict[str, Any]) -> None:
 
     model = settings.pop("model", None)
     options = Options(**settings)
-    print(printable(asyncio.run(preview(setup_of(place(model, options), options)))))
+    print(printable(asyncio.run(preview(setup_of(place(model, options, dry_run=True), options)))))

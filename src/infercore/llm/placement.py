@@ -56,7 +56,7 @@ class Placement:
         ]
 
 
-def place(model_id: str | None, options: Options) -> Placement:
+def place(model_id: str | None, options: Options, *, dry_run: bool = False) -> Placement:
     """Check the options, read the model's spec, and then choose engines that have its features."""
     registry = options.registry or Registry.installed()
     registry.strategy(options.strategy)
@@ -69,7 +69,7 @@ def place(model_id: str | None, options: Options) -> Placement:
     if model_id is None:
         model_id = next((name for engine in likely[:1] for name in engine.models), DEFAULT_MODEL)
     if owner is None:
-        model = _open(model_id, likely, registry, options.random_weights)
+        model = _open(model_id, likely, registry, options.random_weights, dry_run)
     else:
         with blamed_on(owner):
             model = EngineModel(model_id, owner.files[file.suffix.lower()](file, options.max_context), file)
@@ -140,7 +140,7 @@ def _local_engines(
         return []
 
 
-def _open(model_id: str, engines: list[EngineSpec], registry: Registry, random_weights: bool) -> Model:
+def _open(model_id: str, engines: list[EngineSpec], registry: Registry, random_weights: bool, dry_run: bool) -> Model:
     if engines and all(model_id in engine.models for engine in engines):
         if random_weights:
             raise ConfigError(f"{model_id} is built into its engine, and cannot have random weights.")
@@ -148,4 +148,5 @@ def _open(model_id: str, engines: list[EngineSpec], registry: Registry, random_w
     for engine in engines:
         if not engine.reads_checkpoints:
             raise ModelError(f"The {engine.name} engine has no model {model_id!r}. It has: {', '.join(engine.models)}.")
-    return CheckpointModel(model_id, Checkpoint(model_id, registry.families, random_weights=random_weights))
+    checkpoint = Checkpoint(model_id, registry.families, random_weights=random_weights, dry_run=dry_run)
+    return CheckpointModel(model_id, checkpoint)

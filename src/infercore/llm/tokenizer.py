@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
-from infercore.contract import Tokenizer
+from infercore.contract import ConfigError, Tokenizer
 from infercore.llm.options import Options
 from infercore.models.hub import tokenizer_folder
 from infercore.models.model import Model
 from infercore.models.vocabulary import read_template, read_tokenizer
 from infercore.tokenization import bytewise
+from infercore.tokenization.template import ChatTemplate
 
 
 def chosen_tokenizer(model: Model, options: Options, *, is_file: bool) -> Tokenizer | None:
@@ -16,8 +17,17 @@ def chosen_tokenizer(model: Model, options: Options, *, is_file: bool) -> Tokeni
     if options.tokenizer is None and options.chat_template is None and not is_file:
         return None
     own_folder, end_ids = model.tokenizer_files()
-    template = None if options.chat_template is None else read_template(Path(os.path.expanduser(options.chat_template)))
+    template = (
+        None if options.chat_template is None else _checked_template(Path(os.path.expanduser(options.chat_template)))
+    )
     named = None if options.tokenizer is None else os.fspath(options.tokenizer)
     if named is not None and named.partition(":")[0] == bytewise.NAME:
         return bytewise.ByteTokenizer(named, model.vocab_size, template)
     return read_tokenizer(own_folder if named is None else tokenizer_folder(named), end_ids, model.vocab_size, template)
+
+
+def _checked_template(path: Path) -> str:
+    source = read_template(path)
+    if fault := ChatTemplate(source).fault:
+        raise ConfigError(f"The chat template {path} has {fault}.")
+    return source

@@ -1,7 +1,12 @@
 """A model as it is published: a config, a tokenizer and weights."""
 
+import hashlib
+import json
+import logging
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,10 +14,21 @@ from typing import Any
 from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families import BUILT_IN
+from infercore.models.folder import FolderSource
 from infercore.models.hub import HubSource
 from infercore.models.packed import read_packed_bits
 from infercore.models.random_weights import RandomWeights
-from infercore.models.source import CONFIG, TOKENIZER, FolderSource, Source, other_weights, read_json
+from infercore.models.source import (
+    CONFIG,
+    NAMED_WEIGHTS,
+    TOKENIZER,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    Source,
+    is_adapter,
+    other_weights,
+    read_json,
+)
 from infercore.models.spec import DecoderSpec, Family
 from infercore.models.tensors import TensorReader
 from infercore.models.vocabulary import read_tokenizer
@@ -20,11 +36,16 @@ from infercore.models.weights import DecoderWeights
 from infercore.tokenization.huggingface import HuggingFaceTokenizer
 from infercore.tokenization.numbers import NumberTokenizer
 
+logger = logging.getLogger(__name__)
+
+_TIED = "tie_word_embeddings"
+
 
 class Checkpoint:
     """Opens a folder, or a Hugging Face id with an optional `@revision`. No weights are fetched until they are read.
 
-    With `random_weights`, only `config.json` is needed, and `model` may be that file itself.
+    With `random_weights`, only `config.json` is needed, and `model` may be that file itself. A config that says that
+    the LM head is tied is checked against one that is stored, which is read for that. A `dry_run` never downloads it.
 
     Attributes:
         spec: The architecture.
@@ -34,26 +55,40 @@ class Checkpoint:
     """
 
     def __init__(
-        self, model: str | Source, families: Iterable[Family] = BUILT_IN, *, random_weights: bool = False
+        self,
+        model: str | Source,
+        families: Iterable[Family] = BUILT_IN,
+        *,
+        random_weights: bool = False,
+        dry_run: bool = False,
     ) -> None:
-        self._source = _locate(model, random_weights) if isinstance(model, str) else model
+        self._source = _locate(model, random_weights, dry_run) if isinstance(model, str) else model
         self._is_random = random_weights
         self.folder = self._source.folder
         self._config = Config(read_json(self.folder / CONFIG))
         label = model if isinstance(model, str) else "The model"
-        self.spec = _read_spec(label, self._config, families)
+        family, reader = _family(label, self._config, families), TensorReader(self._source)
+        self.spec = _with_tied_head(family, self._config)
         self.packed_bits = read_packed_bits(label, self._config)
-        self.weights = (RandomWeights if random_weights else DecoderWeights)(self.spec, TensorReader(self._source))
+        self._amendments: dict[str, Any] = {}
+        if isinstance(model, str) and not random_weights:  # a node is given a config that is already amended
+            if self._names_other_weights():
+                self._amendments[NAMED_WEIGHTS] = None
+            if self._has_own_head(reader):
+                logger.warning("%s stores an LM head unlike its embedding. It is used, despite %s.", label, _TIED)
+                self._amendments[_TIED] = False
+                self.spec = family.read(self._config.with_values(**self._amendments))
+        self.weights = (RandomWeights if random_weights else DecoderWeights)(self.spec, reader)
 
     @property
     def revision(self) -> str:
         """The Hub's commit, or a digest of a folder's files. It is a key for anything made from the weights."""
-        return "random" if self._is_random else self._source.revision
+        return "random" if self._is_random else self._amended(self._source.revision)
 
     @property
     def fingerprint(self) -> str:
         """The Hub's commit, or a digest of a folder's contents. Two machines with the same model have the same."""
-        return "random" if self._is_random else self._source.fingerprint
+        return "random" if self._is_random else self._amended(self._source.fingerprint)
 
     @property
     def dtype(self) -> str:
@@ -68,7 +103,8 @@ class Checkpoint:
     @property
     def end_ids(self) -> list[int]:
         """Those that the configs list. The tokenizer may add its own."""
-        listed = Config(self.generation_config).get("eos_token_id", self._stated("eos_token_id", []))
+        listed = self.generation_config.get("eos_token_id")
+        listed = self._stated("eos_token_id", []) if listed in (None, []) else listed
         ids = listed if isinstance(listed, list) else [listed]
         if not all(type(token) is int for token in ids):
             raise ModelError(f"eos_token_id in {self.folder} must be an id or a list of ids, not {listed!r}.")
@@ -84,13 +120,43 @@ class Checkpoint:
         """A multimodal model may state it only for its text."""
         return self._config.get(name, (self._config.section("text_config") or self._config).get(name, default))
 
+    def _names_other_weights(self) -> bool:
+        named = self._config.get(NAMED_WEIGHTS, WEIGHTS)
+        return (self.folder / WEIGHTS).is_file() if named == WEIGHTS_INDEX else named != WEIGHTS
+
+    def _has_own_head(self, reader: TensorReader) -> bool:
+        """As in `transformers`, a stored head overrules the config, unless it is a copy of the embedding."""
+        names = self.spec.names
+        try:
+            if not names.tied_head or len(stems := names.stored_tables(reader)) < 2:
+                return False
+            for kind in ("weight", "scales", "biases"):
+                stored = [name for stem in stems if (name := names.as_stored(f"{stem}.{kind}", reader)) in reader]
+                if len(stored) == 1 or (stored and not reader.are_equal(*stored)):
+                    return True
+        except ModelError:
+            # A file that is missing or damaged fails the stage that reads it. A failed download may work the next time.
+            if isinstance(self._source, HubSource) and self._source.may_download:
+                raise
+        return False
+
+    def _amended(self, digest: str) -> str:
+        """The same files, read in another way, are another model."""
+        return hashlib.sha256(f"{digest} {self._amendments}".encode()).hexdigest()[:40] if self._amendments else digest
+
+
+def amended_config(checkpoint: Checkpoint) -> bytes | None:
+    """For the core alone: the config by which a node reads the same model from its tensors, unless that is its own."""
+    amendments = checkpoint._amendments
+    return json.dumps(read_json(checkpoint.folder / CONFIG) | amendments).encode() if amendments else None
+
 
 def source_of(checkpoint: Checkpoint) -> Source:
     """For the core alone, which passes a checkpoint's files between machines."""
     return checkpoint._source
 
 
-def _locate(model: str, config_only: bool) -> Source:
+def _locate(model: str, config_only: bool, dry_run: bool) -> Source:
     path = Path(os.path.expanduser(model))  # unlike Path.expanduser, this leaves an unknown user alone
     if config_only and path.name == CONFIG and os.path.isfile(path):
         path = path.parent
@@ -99,17 +165,29 @@ def _locate(model: str, config_only: bool) -> Source:
             raise ModelError(
                 f"{path} has no {CONFIG}, so it is not a model's folder. {other_weights(model, os.listdir(path))}"
             )
+        if is_adapter(os.listdir(path)) and any(path.glob("model*.safetensors")):
+            logger.warning("%s also holds a LoRA adapter, which is not applied unless it has been merged.", path)
         return FolderSource(path.resolve())
-    if model.lower().endswith(".gguf") or path.name.startswith("pytorch_model"):
+    if model.lower().endswith(".gguf") or path.name.startswith("pytorch_model") or is_adapter([path.name]):
         raise ModelError(f"{model!r} is not a folder. {other_weights(str(path.parent), [path.name])}")
     if os.path.exists(path) or path.is_absolute() or model.startswith((".", "~")):
         raise ModelError(f"{model!r} is not a folder. Give one with a {CONFIG} and safetensors, or a Hugging Face id.")
-    return HubSource(model, config_only=config_only)
+    return HubSource(model, config_only=config_only, dry_run=dry_run)
 
 
-def _read_spec(model: str, config: Config, families: Iterable[Family]) -> DecoderSpec:
-    readers = {family.model_type: family.read for family in families}
+def _family(model: str, config: Config, families: Iterable[Family]) -> Family:
+    known = {family.model_type: family for family in families}
     model_type = str(config.get("model_type"))
-    if model_type not in readers:
-        raise ModelError(f"{model} is of the family {model_type!r}. infercore supports: {', '.join(sorted(readers))}.")
-    return readers[model_type](config)
+    if model_type not in known:
+        raise ModelError(f"{model} is of the family {model_type!r}. infercore supports: {', '.join(sorted(known))}.")
+    return known[model_type]
+
+
+def _with_tied_head(family: Family, config: Config) -> DecoderSpec:
+    """Read the spec. If its head is tied, the family says what an untied one would be called."""
+    spec = family.read(config)
+    if spec.names.head == spec.names.embedding:
+        with suppress(ModelError):  # a family may have no untied form
+            if (head := family.read(config.with_values(**{_TIED: False})).names.head) != spec.names.head:
+                return replace(spec, names=replace(spec.names, tied_head=head.name))
+    return spec

@@ -1,115 +1,163 @@
 """Checkpoints from the Hugging Face Hub, kept in its usual cache."""
 
+import fnmatch
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
 
 from infercore.contract import ModelError
-from infercore.models.source import CONFIG, MERGES, TOKENIZER, WEIGHTS, WEIGHTS_INDEX, other_weights, small_files
+from infercore.models.downloads import ask, beginning_of
+from infercore.models.headers import PREFIX_BYTES, header_length, parse_header
+from infercore.models.shards import PATTERN, find_index
+from infercore.models.source import (
+    CONFIG,
+    MERGES,
+    SMALL_FILES,
+    TOKENIZER,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    is_adapter,
+    other_weights,
+    small_files,
+)
+from infercore.models.tensors import names_in, read_weight_map
 
 logger = logging.getLogger(__name__)
 
 _LISTING_TIMEOUT_S = 20
+_OPTIONAL_LISTING_TIMEOUT_S = 5
+_OF_A_TOKENIZER = tuple(name for name in SMALL_FILES if name not in (CONFIG, WEIGHTS_INDEX))
 
 
 class HubSource:
-    """A cached model is used as it is, without asking the network for a newer one."""
+    """A cached model is used as it is, without asking the network for a newer one. A `dry_run` fetches no weights."""
 
-    def __init__(self, model_id: str, *, config_only: bool = False) -> None:
-        self.repository, _, revision = model_id.partition("@")
-        with _explained(f"{model_id!r} is not a folder, and cannot be fetched from Hugging Face"):
-            self.folder = (self._locate_config if config_only else self._locate)(revision or "main")
-        self.revision = self.fingerprint = self.folder.name
+    def __init__(self, model_id: str, *, config_only: bool = False, dry_run: bool = False) -> None:
+        problem = f"{model_id!r} is not a folder, and cannot be fetched from Hugging Face"
+        self._remote = remote = _Repository(model_id, problem)
+        self.repository, self._is_dry_run = remote.name, dry_run
+        self.may_download = not (dry_run or huggingface_hub.constants.HF_HUB_OFFLINE)
+        if config_only:
+            self.folder = remote.cached(CONFIG) or remote.download([CONFIG])
+        else:
+            self.folder = remote.completed(remote.cached(CONFIG), SMALL_FILES)
+        self.revision = self.fingerprint = remote.revision = self.folder.name
 
     def fetch(self, name: str) -> Path:
         if (path := self.folder / name).is_file():
             return path
+        if self._is_dry_run and name.endswith(".safetensors"):
+            raise ModelError(f"{name} of {self.repository} has not been downloaded.")
         logger.info("Downloading %s of %s.", name, self.repository)
-        with _explained(f"Cannot download {name} of {self.repository}"):
-            return Path(huggingface_hub.hf_hub_download(self.repository, name, revision=self.revision))
+        download = partial(huggingface_hub.hf_hub_download, self.repository, name, revision=self.revision)
+        return Path(str(ask(f"Cannot download {name} of {self.repository}", download)))
 
-    def _locate(self, revision: str) -> Path:
-        config = huggingface_hub.try_to_load_from_cache(self.repository, CONFIG, revision=revision)
-        if not isinstance(config, str):
-            return self._download_small_files(revision)
-        folder = Path(config).parent
-        # Another program may have cached only the files that it needed.
-        present = {path.name for path in folder.iterdir()}
-        has_tokenizer = present & {TOKENIZER, MERGES}
-        if has_tokenizer and "tokenizer_config.json" in present and present & {WEIGHTS, WEIGHTS_INDEX}:
-            return folder
-        try:
-            return self._download_small_files(revision)
-        except ModelError:
-            raise
-        except Exception:
-            if not has_tokenizer:
-                raise
-            return folder
+    def index(self) -> Mapping[str, str] | None:
+        if (index := find_index(self, verify=False)) is None and self.lacks(WEIGHTS):
+            advice = other_weights(self.repository, self._remote.listing())
+            raise ModelError(f"{self.repository} has no {WEIGHTS}. {advice}")
+        return index
 
-    def _locate_config(self, revision: str) -> Path:
-        cached = huggingface_hub.try_to_load_from_cache(self.repository, CONFIG, revision=revision)
-        if not isinstance(cached, str):
-            cached = huggingface_hub.hf_hub_download(self.repository, CONFIG, revision=revision)
-        return Path(cached).parent
+    def tensor_names(self, name: str) -> list[str]:
+        def from_header() -> list[str]:
+            with beginning_of(self.repository, self.revision, name) as first:
+                length = header_length(name, first(PREFIX_BYTES))
+                return list(parse_header(name, first(PREFIX_BYTES + length)[PREFIX_BYTES:]))
 
-    def _download_small_files(self, revision: str) -> Path:
-        names = _listing(self.repository, revision)
-        if CONFIG not in names or not names & {WEIGHTS, WEIGHTS_INDEX}:
-            advice = other_weights(f"{self.repository}@{revision}".removesuffix("@main"), names)
-            raise ModelError(f"{self.repository} is not a checkpoint with a {CONFIG} and safetensors. {advice}")
-        return _download(self.repository, revision, small_files(names))
+        path = self.folder / name
+        return names_in(path) if path.is_file() else ask(f"Cannot download {name} of {self.repository}", from_header)
+
+    def lacks(self, name: str) -> bool:
+        return self._remote.lacks(self.folder, name)
+
+    def shards(self) -> list[str]:
+        cached = [path.name for path in self.folder.glob(PATTERN)]
+        is_whole = cached and all(name.endswith(f"-of-{len(cached):05}.safetensors") for name in cached)
+        return cached if is_whole else fnmatch.filter(self._remote.listing(), PATTERN)
 
 
 def tokenizer_folder(named: str) -> Path:
     """`named` is a folder, or a Hugging Face id that need have no weights."""
     if os.path.isdir(path := os.path.expanduser(named)):
         return Path(path)
-    repository, _, revision = named.partition("@")
-    with _explained(f"The tokenizer {named!r} is not 'bytes' or a folder, and cannot be fetched from Hugging Face"):
-        cached = [
-            huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or "main")
-            for name in (TOKENIZER, MERGES, "tokenizer_config.json")
-        ]
-        if isinstance(cached[2], str) and any(isinstance(each, str) for each in cached[:2]):
-            return Path(cached[2]).parent
-        # Not the config, whose presence would tell a later start that the whole checkpoint has been seen to.
-        names = [
-            name
-            for name in small_files(_listing(repository, revision or "main"))
-            if name not in (CONFIG, WEIGHTS_INDEX)
-        ]
-        if not names:
-            raise ModelError(f"{repository} has no tokenizer.")
-        return _download(repository, revision or "main", names)
+    problem = f"The tokenizer {named!r} is not 'bytes' or a folder, and cannot be fetched from Hugging Face"
+    remote = _Repository(named, problem)
+    return remote.completed(remote.cached(TOKENIZER) or remote.cached(MERGES), _OF_A_TOKENIZER)
 
 
-def _listing(repository: str, revision: str) -> set[str]:
-    listing = huggingface_hub.model_info(repository, revision=revision, timeout=_LISTING_TIMEOUT_S)
-    return {file.rfilename for file in listing.siblings or ()}
+class _Repository:
+    """One revision's files. Those that it turns out not to have are noted in the cache, as huggingface_hub does."""
+
+    def __init__(self, model_id: str, problem: str) -> None:
+        self.name, _, revision = model_id.partition("@")
+        self.revision, self._model_id, self._problem = revision or "main", model_id, problem
+        self._listed: set[str] | None = None
+
+    def cached(self, name: str) -> Path | None:
+        """Return the cache's folder, if it has this file."""
+        look = partial(huggingface_hub.try_to_load_from_cache, self.name, name, revision=self.revision)
+        return Path(path).parent if isinstance(path := ask(self._problem, look), str) else None
+
+    def completed(self, folder: Path | None, wanted: Collection[str]) -> Path:
+        """Return a folder with all of `wanted` that there are. Another program may have cached only what it needed."""
+        if folder is None:
+            return self._fetch(wanted, self.listing())
+        self.revision = folder.name
+        possible = small_files([name for name in wanted if not self.lacks(folder, name)])
+        if (folder / WEIGHTS).is_file() and WEIGHTS_INDEX in possible:
+            possible.remove(WEIGHTS_INDEX)
+        if not (missing := [name for name in possible if not (folder / name).is_file()]):
+            return folder
+        is_usable = any((folder / name).is_file() for name in (TOKENIZER, MERGES))
+        try:
+            listed = self.listing(is_needed=not is_usable)
+        except ModelError:
+            if not is_usable:
+                raise
+            if not huggingface_hub.constants.HF_HUB_OFFLINE:
+                advice = "The cached files are used as they are. Set HF_HUB_OFFLINE=1 to skip the question."
+                logger.warning("The Hub did not say whether %s has %s. %s", self.name, " or ".join(missing), advice)
+            return folder
+        return self._fetch(wanted, listed)
+
+    def lacks(self, folder: Path, name: str) -> bool:
+        if (folder / name).is_file():
+            return False
+        return _note(folder, name).is_file() if self._listed is None else name not in self._listed
+
+    def listing(self, *, is_needed: bool = True) -> set[str]:
+        if self._listed is None:
+            timeout = _LISTING_TIMEOUT_S if is_needed else _OPTIONAL_LISTING_TIMEOUT_S
+            request = partial(huggingface_hub.model_info, self.name, revision=self.revision, timeout=timeout)
+            self._listed = {file.rfilename for file in ask(self._problem, request).siblings or ()}
+        return self._listed
+
+    def download(self, names: Iterable[str]) -> Path:
+        """Return the folder that they are in."""
+        for name in names:
+            path = ask(self._problem, partial(huggingface_hub.hf_hub_download, self.name, name, revision=self.revision))
+        return Path(str(path)).parents[name.count("/")]
+
+    def _fetch(self, wanted: Collection[str], listed: set[str]) -> Path:
+        has_weights = any(name.endswith(".safetensors") and not is_adapter([name]) for name in listed)
+        if CONFIG in wanted and not (CONFIG in listed and has_weights):
+            advice = other_weights(self._model_id, listed)
+            raise ModelError(f"{self.name} is not a checkpoint with a {CONFIG} and safetensors. {advice}")
+        if not (names := small_files(listed.intersection(wanted))):
+            raise ModelError(f"{self.name} has no tokenizer.")
+        folder = self.download(names)
+        shards = read_weight_map(folder / WEIGHTS_INDEX).values() if WEIGHTS_INDEX in names else ()
+        with suppress(OSError):  # the cache may be read-only
+            for name in {*wanted, WEIGHTS, *shards} - listed:
+                (note := _note(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+        return folder
 
 
-def _download(repository: str, revision: str, names: list[str]) -> Path:
-    """Return the folder that they are in."""
-    for name in names:
-        path = huggingface_hub.hf_hub_download(repository, name, revision=revision)
-    return Path(path).parents[name.count("/")]
-
-
-@contextmanager
-def _explained(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:  # the classes depend on which HTTP library this huggingface_hub uses
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            reason = f"the Hub answered {status}. Check the name, and set HF_TOKEN if the model is private or gated"
-        else:
-            reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise ModelError(f"{problem}: {reason}.") from error
+def _note(folder: Path, name: str) -> Path:
+    return folder.parents[1] / ".no_exist" / folder.name / name

@@ -94,6 +94,7 @@ class WeightNames(_Names):
         head: The same as `embedding` when the two are tied.
         optional_prefix: What a checkpoint that was saved without its head leaves off every name.
         wrapped_prefix: What a multimodal checkpoint has in place of `optional_prefix`.
+        tied_head: The name of a tied head. A checkpoint may have the one matrix under it, and not as `embedding`.
     """
 
     embedding: Stored
@@ -113,6 +114,7 @@ class WeightNames(_Names):
     head: Stored
     optional_prefix: str = ""
     wrapped_prefix: str = field(default="", repr=False)
+    tied_head: str = field(default="", repr=False, compare=False)
 
     @property
     def of_layer(self) -> LayerNames:
@@ -140,6 +142,20 @@ class WeightNames(_Names):
 
     def as_stored(self, name: str, present: Container[str]) -> str:
         """Return the name under which a checkpoint with the tensors `present` has this one."""
+        stem, _, kind = name.rpartition(".")
+        if self.tied_head and stem == self.embedding.name and self.stored_tables(present) == [self.tied_head]:
+            name = f"{self.tied_head}.{kind}"
+        return self._prefixed(name, present)
+
+    def stored_tables(self, present: Container[str]) -> list[str]:
+        """Return those of the embedding's name and the tied head's that the checkpoint has."""
+        return [
+            stem
+            for stem in (self.embedding.name, self.tied_head)
+            if self._prefixed(f"{stem}.weight", present) in present
+        ]
+
+    def _prefixed(self, name: str, present: Container[str]) -> str:
         short = name.removeprefix(self.optional_prefix)
         return next((each for each in (short, self.wrapped_prefix + short) if each in present), name)
 

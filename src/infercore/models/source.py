@@ -1,24 +1,22 @@
 """Where a checkpoint's files come from."""
 
-import hashlib
 import json
-import os
 import shlex
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from pathlib import Path, PureWindowsPath
 from typing import Any, Protocol
 
 from infercore.contract import ModelError
-from infercore.models.headers import PREFIX_BYTES, header_length, parse_header
 from infercore.models.packed import ALTERNATIVE
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+NAMED_WEIGHTS = "transformers_weights"
+"""The option in the config that names another file in place of those two."""
 TOKENIZER, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"
 _WITHOUT_TOKENIZER = (VOCABULARY, MERGES, "added_tokens.json")
 SMALL_FILES = (
     TOKENIZER,
@@ -26,14 +24,15 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     TOOL_TEMPLATE,
-    "tokenizer_config.json",  # the last of the tokenizer's, for the same reason as the config
+    PROCESSOR_TEMPLATE,
+    "tokenizer_config.json",
     "generation_config.json",
     WEIGHTS_INDEX,
     CONFIG,  # last: after an interrupted download it is missing, and the next start carries on
 )
 """All that is read of a checkpoint but its weights."""
 
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Source(Protocol):
@@ -52,47 +51,11 @@ class Source(Protocol):
     def fetch(self, name: str) -> Path:
         """Return the local path of a weights file, downloading it if need be."""
 
+    def index(self) -> Mapping[str, str] | None:
+        """Return the file of each tensor, or None if the checkpoint has them all in `WEIGHTS`."""
 
-@dataclass(frozen=True)
-class FolderSource:
-    """A checkpoint that is already on this machine."""
-
-    folder: Path
-    _stamps: dict[str, str] = field(default_factory=dict, init=False, compare=False)
-
-    @cached_property
-    def revision(self) -> str:
-        # Hashing gigabytes would slow every start. Samples catch a swap that keeps the size and the time.
-        digest = hashlib.sha256()
-        for path in sorted(self.folder.iterdir()):
-            if path.is_file() and (path.name in (CONFIG, WEIGHTS_INDEX) or path.suffix == ".safetensors"):
-                digest.update(os.fsencode(self._stamps.setdefault(path.name, _stamp(path))))
-                with path.open("rb") as file:
-                    for sample in range(_SAMPLES):
-                        file.seek(path.stat().st_size * sample // _SAMPLES)
-                        digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()[:40]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256((self.folder / CONFIG).read_bytes())
-        for path in sorted(self.folder.glob("[!.]*.safetensors")):
-            with path.open("rb") as file:
-                digest.update(header := file.read(header_length(path.name, file.read(PREFIX_BYTES))))
-                for entry in parse_header(path.name, header).values():  # a part of every tensor
-                    file.seek(entry.start + max(entry.size - _SAMPLE_BYTES, 0) // 2)
-                    digest.update(file.read(min(entry.size, _SAMPLE_BYTES)))
-        return digest.hexdigest()[:40]
-
-    def fetch(self, name: str) -> Path:
-        path = self.folder / name
-        if not path.is_file():
-            others = [path.name for path in self.folder.iterdir()] if name == WEIGHTS else []
-            raise ModelError(f"{self.folder} has no {name}. {other_weights(str(self.folder), others)}")
-        # A cluster loads layers long after it starts. They must not be another model's, kept under this revision.
-        if name in self._stamps and self._stamps[name] != _stamp(path):
-            raise ModelError(f"{path} has changed since the model was opened. Start again to use the new one.")
-        return path
+    def tensor_names(self, name: str) -> list[str]:
+        """Return those in a weights file, without downloading it."""
 
 
 def small_files(present: Collection[str]) -> list[str]:
@@ -102,23 +65,50 @@ def small_files(present: Collection[str]) -> list[str]:
     ]
 
 
+def is_inside(name: object, ending: str) -> bool:
+    """Whether a checkpoint's own `name` for a file has this ending, and stays within its folder on any system."""
+    if not (isinstance(name, str) and name.endswith(ending)):
+        return False
+    return not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts
+
+
+def is_adapter(names: Collection[str]) -> bool:
+    """Whether one of these files holds an adapter's weights, as PEFT or mlx-lm names them."""
+    return any(
+        name.endswith(("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")) for name in names
+    )
+
+
 def other_weights(model: str, names: Collection[str]) -> str:
     """Say what to do about a model that has these files and no safetensors."""
+    if is_adapter(names):
+        return (
+            "It is a LoRA adapter, which infercore cannot apply. Merge it into its base model, with PEFT's "
+            "merge_and_unload() or with mlx_lm.fuse, and give the folder that you save as --model."
+        )
     if any(name.startswith("pytorch_model") for name in names):
         return f"Its weights are pickled. Convert them once: infercore torch convert {shlex.quote(model)} NEW_FOLDER"
     if any(name.lower().endswith(".gguf") for name in names):
         return f"It is GGUF, which infercore does not read. {ALTERNATIVE}"
+    if others := sorted(name for name in names if name.endswith(".safetensors")):
+        return f"It has {others[0]}, but infercore reads the layout of transformers: a {CONFIG} with {WEIGHTS}."
     return "infercore reads weights only from safetensors files."
 
 
-def _stamp(path: Path) -> str:
-    status = path.stat()
-    return f"{path.name}/{status.st_size}/{status.st_mtime_ns}/"
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if is_lfs_pointer(path):
+        raise ModelError(f"{path} is only a Git LFS pointer. Install git-lfs, and run 'git lfs pull' in that clone.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Return the object in a JSON file, or an empty one if there is no such file."""
     try:
+        refuse_lfs_pointer(path)
         value = json.loads(path.read_bytes())  # as bytes, so that a byte order mark is understood
     except FileNotFoundError:
         return {}

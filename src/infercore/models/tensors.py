@@ -1,18 +1,23 @@
 """Reads tensors one at a time from single or indexed safetensors files."""
 
 import importlib
-from collections.abc import Iterator, Mapping
+import itertools
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from infercore.contract import Array, ModelError
-from infercore.models.source import WEIGHTS, WEIGHTS_INDEX, Source, read_json
+from infercore.models.packed import ALTERNATIVE
+from infercore.models.source import WEIGHTS, WEIGHTS_INDEX, Source, is_inside, read_json, refuse_lfs_pointer
 
 _FLOATS = ("F32", "F16", "BF16", "F64")
+_ROWS_AT_ONCE = 1024
 
 
 class TensorReader:
@@ -27,7 +32,8 @@ class TensorReader:
     def read(self, name: str, *, packed: bool = False, index: int | None = None) -> Array:
         """Return a copy of the tensor, or of one `index` of its first dimension, in the dtype that it was stored in."""
         if name not in self:
-            raise ModelError(f"The weights in {self._source.folder} have no tensor {name}, which config.json implies.")
+            problem = f"The weights in {self._source.folder} have no tensor {name}, which config.json implies."
+            raise ModelError(f"{problem} {why_absent(name, self._files)}".strip())
         with _opened(self._source.fetch(self._files[name])) as file:
             dtype = file.get_slice(name).get_dtype()
             if dtype not in _FLOATS and not (packed and dtype == "U32"):
@@ -39,27 +45,58 @@ class TensorReader:
             tensor: Array = file.get_tensor(name) if index is None else file.get_slice(name)[index]
             return tensor
 
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether two matrices have the same values. It holds a few rows at a time, and stops at a difference."""
+        importlib.import_module("ml_dtypes")
+        for start in itertools.count(0, _ROWS_AT_ONCE):
+            ours, theirs = self._rows(first, start), self._rows(second, start)
+            is_copy = ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes()  # the quicker test
+            if ours.shape != theirs.shape or not (is_copy or np.array_equal(ours.astype(float), theirs.astype(float))):
+                return False
+            if len(ours) < _ROWS_AT_ONCE:
+                break
+        return True
+
+    def _rows(self, name: str, start: int) -> Array:
+        with _opened(self._source.fetch(self._files[name])) as file:
+            end = min(start + _ROWS_AT_ONCE, next(iter(file.get_slice(name).get_shape()), 0))
+            rows: Array = file.get_slice(name)[start:end] if start < end else np.empty(0)
+            return rows
+
     @cached_property
     def _files(self) -> Mapping[str, str]:
-        if (files := read_index(self._source.folder)) is not None:
-            return files
-        with _opened(self._source.fetch(WEIGHTS)) as file:
-            return dict.fromkeys(file.keys(), WEIGHTS)
+        index = self._source.index()
+        return dict.fromkeys(self._source.tensor_names(WEIGHTS), WEIGHTS) if index is None else index
+
+
+def why_absent(name: str, present: Collection[str]) -> str:
+    """Return the likely cause of a tensor's absence, if the names of the others show one."""
+    if any(".switch_mlp." in other for other in present):
+        return f"They have mlx-lm's stacked experts (switch_mlp), which infercore does not read. {ALTERNATIVE}"
+    if renamed := [other for other in present if other.split(".")[-2:] == name.split(".")[-2:]]:
+        has_namesakes = any(re.sub(r"\d+", "", other) == re.sub(r"\d+", "", name) for other in renamed)
+        layout = f"They have {renamed[0]}, in a layout that infercore does not read. Use the model as it was published."
+        return "A file of weights may be missing." if has_namesakes else layout
+    return "If the LM head is tied, set tie_word_embeddings to true." if name.endswith("lm_head.weight") else ""
+
+
+def names_in(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return list(file.keys())
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
     """Return the file of each tensor, or None if the checkpoint has them all in one."""
     index = folder / WEIGHTS_INDEX
-    if (folder / WEIGHTS).is_file() or not index.is_file():
-        return None
+    return None if (folder / WEIGHTS).is_file() or not index.is_file() else read_weight_map(index)
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
     files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(map(_is_weights_name, files.values())):
+    is_text = isinstance(files, dict) and all(isinstance(name, str) for name in files.values())
+    if not (files and is_text and all(is_inside(name, ".safetensors") for name in set(files.values()))):
         raise ModelError(f"{index} needs a weight_map that names safetensors files in its own folder.")
-    return files
-
-
-def _is_weights_name(name: object) -> bool:
-    return isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name
+    return dict(files)
 
 
 @contextmanager
@@ -69,6 +106,7 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="numpy") as file:
             yield file
     except SafetensorError as error:
+        refuse_lfs_pointer(path)
         raise ModelError(f"{path} is truncated or damaged ({error}). Delete it and fetch it again.") from None
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error}.") from None

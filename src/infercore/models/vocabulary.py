@@ -1,5 +1,6 @@
 """Reads a folder's tokenizer, in any of the forms in which one is published."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,18 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from infercore.contract import ConfigError, ModelError
-from infercore.models.source import MERGES, TOKENIZER, TOOL_TEMPLATE, VOCABULARY, read_json
+from infercore.models.source import (
+    MERGES,
+    PROCESSOR_TEMPLATE,
+    TOKENIZER,
+    TOOL_TEMPLATE,
+    VOCABULARY,
+    read_json,
+    refuse_lfs_pointer,
+)
 from infercore.tokenization.huggingface import HuggingFaceTokenizer
+
+logger = logging.getLogger(__name__)
 
 _MAX_TEMPLATE_BYTES = 2**20
 _END_OF_TEXT = "<|endoftext|>"
@@ -32,6 +43,7 @@ def read_tokenizer(
         try:
             tokenizer = tokenizers.Tokenizer.from_str((folder / TOKENIZER).read_text("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
+            refuse_lfs_pointer(folder / TOKENIZER)
             raise ModelError(f"Cannot read {folder / TOKENIZER}: {error}. Fetch the file again.") from None
         _settle_leading_space(tokenizer, config)
     elif (folder / VOCABULARY).is_file() and (folder / MERGES).is_file():
@@ -39,8 +51,9 @@ def read_tokenizer(
         tokenizer = _from_merges(folder, config)
     else:
         raise ModelError(
-            f"{folder} has no {TOKENIZER}, nor {VOCABULARY} with {MERGES}. Give --tokenizer a Hugging Face id or a "
-            "folder that has them, or 'bytes'."
+            f"{folder} has no {TOKENIZER}, nor {VOCABULARY} with {MERGES}. infercore does not read a tokenizer.model "
+            f"or a tekken.json, but AutoTokenizer's save_pretrained writes a {TOKENIZER} from one. Give --tokenizer a "
+            "Hugging Face id or a folder that has it, or 'bytes'."
         )
     return HuggingFaceTokenizer(
         tokenizer, config, {"default": template} if template else _templates(folder, config), end_ids, embeddings
@@ -69,11 +82,15 @@ def _settle_leading_space(tokenizer: tokenizers.Tokenizer, config: dict[str, Any
 
 
 def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """By their names. Files take the place of all that `tokenizer_config.json` has."""
+    """By their names. Files take the place of all that `tokenizer_config.json` has, and a processor's comes last."""
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE}
-    if found := {name: read_template(path) for name, path in files.items() if path.is_file()}:
-        return found
-    listed = config.get("chat_template")
+    try:
+        if found := {name: read_template(path) for name, path in files.items() if path.is_file()}:
+            return found
+        listed = config.get("chat_template") or read_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
+    except (ConfigError, ModelError) as error:
+        logger.warning("%s Only plain prompts work without --chat-template.", error)
+        return {}
     if isinstance(listed, list):
         listed = {entry.get("name"): entry.get("template") for entry in listed if isinstance(entry, dict)}
     named = listed if isinstance(listed, dict) else {"default": listed}
@@ -90,6 +107,7 @@ def _from_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     if kind not in (*_LIKE_GPT2, *_QWEN_LETTERS) or config.get("add_bos_token"):
         what = "add_bos_token" if config.get("add_bos_token") else f"tokenizer_class {config.get('tokenizer_class')!r}"
         raise ModelError(f"{folder} has {what}, for which infercore needs a {TOKENIZER}.")
+    refuse_lfs_pointer(folder / MERGES)
     try:
         lines = (folder / MERGES).read_text("utf-8-sig").split("\n")
         merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
@@ -99,6 +117,8 @@ def _from_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
         vocabulary = read_json(folder / VOCABULARY) | {fields["content"]: index for index, fields in described.items()}
         tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
         tokenizer.add_tokens([tokenizers.AddedToken(**fields) for _, fields in sorted(described.items())])
+    except ModelError:
+        raise
     except Exception as error:
         raise ModelError(f"Cannot read {VOCABULARY} and {MERGES} in {folder}: {error}. Fetch them again.") from None
     named = [value for name, value in config.items() if name.endswith("_token")]

@@ -1,6 +1,7 @@
 """The tokenizer of a checkpoint."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,13 +13,15 @@ from infercore.contract import Message
 from infercore.tokenization.plain_texts import PlainTexts
 from infercore.tokenization.template import ChatTemplate
 
+logger = logging.getLogger(__name__)
+
 # Longer text is encoded on a thread, so that it does not hold up other requests' streams.
 _INLINE_CHARACTERS = 2000
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class HuggingFaceTokenizer:
-    """`config` is the content of `tokenizer_config.json`. Its end token counts beside `eos_token_ids`."""
+    """`config` is the content of `tokenizer_config.json`. Its end token, and the template's, join `eos_token_ids`."""
 
     def __init__(
         self,
@@ -40,9 +43,12 @@ class HuggingFaceTokenizer:
         ids = {name: self._tokenizer.token_to_id(text) for name, text in special.items()}
         self._added: dict[int, Any] = self._tokenizer.get_added_tokens_decoder()
         self.bos_token_id: int | None = ids.get("bos_token")
-        self.eos_token_ids = frozenset(i for i in (*eos_token_ids, ids.get("eos_token")) if i is not None)
         known = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)
         self.vocab_size: int = min(known, embeddings)  # a fine-tune may add a token that the model has no row for
+        stated = frozenset(i for i in (*eos_token_ids, ids.get("eos_token")) if i is not None)
+        self.eos_token_ids = stated | self._end_of_turn(stated)
+        if fault := self._template.fault:
+            logger.warning("The model's chat template has %s. Only plain prompts work without --chat-template.", fault)
 
     @cached_property
     def plain_texts(self) -> PlainTexts:
@@ -58,10 +64,10 @@ class HuggingFaceTokenizer:
 
     async def token_bytes(self, token: int) -> bytes:
         piece: str = self._tokenizer.id_to_token(token) or ""
-        if token in self._added:
+        if token in self._added and self._added[token].special:
             return piece.encode()
-        if self._byte_alphabet:
-            return b"".join(self._byte_alphabet.get(character) or character.encode() for character in piece)
+        if alphabet := self._byte_alphabet:  # the decoder leaves a token alone if any character is not of the alphabet
+            return b"".join(map(alphabet.__getitem__, piece)) if set(piece) <= alphabet.keys() else piece.encode()
         if byte := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
@@ -69,6 +75,18 @@ class HuggingFaceTokenizer:
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         has_tools = (variables or {}).get("tools") is not None
         return (self._tool_template if has_tools else self._template).render(messages, variables)
+
+    def _end_of_turn(self, stated: frozenset[int]) -> frozenset[int]:
+        """Return the special token that follows an answer in the template, unless one of `stated` ends that turn."""
+        tokens = self._encode(self._template.between_turns(), add_special_tokens=False)
+        if not stated.isdisjoint(tokens):
+            return frozenset()
+        for token in tokens:
+            if token in self._added and self._added[token].special and token < self.vocab_size:
+                return frozenset([token])
+            if self._tokenizer.decode([token]).strip():
+                break
+        return frozenset()
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike encode, encode_batch lets go of the GIL.

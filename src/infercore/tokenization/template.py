@@ -6,12 +6,14 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from infercore.contract import Message, RequestError
+
+_ADVICE = "Give it a plain prompt (/v1/completions, LLM.generate or run --raw), or a template with --chat-template."
 
 
 class ChatTemplate:
@@ -21,29 +23,47 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens or {}
 
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with its syntax, and where."""
+        return self._compiled if isinstance(self._compiled, str) else None
+
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        if not isinstance(template := self._compiled, Template):
+            problem = f"This model's chat template has {template}" if template else "This model has no chat template"
+            raise RequestError(f"{problem}. {_ADVICE}", "messages")
         usual = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
         try:
-            return self._template.render({**usual, **(variables or {}), "messages": messages})
-        except RequestError:
-            raise
+            return template.render({**usual, **(variables or {}), "messages": messages})
         except Exception as error:  # a template can fail in any way that Python can
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
 
+    def between_turns(self) -> str:
+        """Return what it writes from the end of an answer to the next question's text, or nothing if it fails."""
+        turns = ("user", "Hello"), ("assistant", "?answer?"), ("user", "?question?")
+        try:
+            chat = self.render([{"role": role, "content": content} for role, content in turns])
+        except RequestError:
+            return ""
+        between, is_asked, _ = chat.partition("?answer?")[2].partition("?question?")
+        return between if is_asked else ""
+
     @cached_property
-    def _template(self) -> Template:
+    def _compiled(self) -> Template | str | None:
+        """The template, or else its fault."""
         if self._source is None:
-            raise RequestError(
-                "This model has no chat template. Give it a plain prompt (/v1/completions, LLM.generate or run --raw), "
-                "or a template with --chat-template.",
-                "messages",
-            )
+            return None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
-        return environment.from_string(self._source)
+        try:
+            return environment.from_string(self._source)
+        except TemplateSyntaxError as error:
+            return f"an error on line {error.lineno}: {str(error.message).rstrip('.')}"
+        except (RecursionError, SyntaxError) as error:  # from the Python that Jinja makes of it
+            return f"an error: {error.args[0]}"
 
 
 class _GenerationTag(Extension):

@@ -3,25 +3,22 @@
 import asyncio
 import hashlib
 import logging
-import urllib.request
 from dataclasses import dataclass
-from http.client import HTTPException
+from functools import partial
 from typing import Any, Protocol
-
-import huggingface_hub
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError, NodeError, plain
 from infercore.cluster.net.transport import messages
 from infercore.cluster.wire import node_pb2 as pb
+from infercore.contract import ModelError
+from infercore.models.downloads import ask, read_range
 
 logger = logging.getLogger(__name__)
 
 PIECE_BYTES = 2 * 2**20
 """The most that a node asks of the head node at once."""
 
-_HUB_PATIENCE_S = 10
 _TRIES = 3
 
 
@@ -71,7 +68,7 @@ class HeadOrigin:
 
 @dataclass
 class HubOrigin:
-    """Asks for ranges of one commit's files. After the Hub has failed once, everything comes from `fallback`."""
+    """Asks for ranges of one commit's files. Once a request has failed for good, everything comes from `fallback`."""
 
     repository: str
     revision: str
@@ -85,24 +82,9 @@ class HubOrigin:
     async def read(self, file: str, start: int, length: int) -> bytes:
         if not self._has_failed:
             try:
-                return await tasks.detached(self._download, file, start, length)
-            except (OSError, HTTPException, ValueError) as error:
-                logger.info("The Hub did not send the weights (%s), so %s will.", plain(str(error)), self.fallback.name)
+                request = partial(read_range, self.repository, self.revision, file, start, length)
+                return await tasks.detached(ask, "The Hub did not send the weights", request)
+            except ModelError as error:
+                logger.info("%s They will come from %s.", plain(str(error)), self.fallback.name)
                 self._has_failed = True
         return await self.fallback.read(file, start, length)
-
-    def _download(self, file: str, start: int, length: int) -> bytes:
-        # huggingface_hub downloads only whole files, and would read all of one that a mirror sent in place of a range.
-        if huggingface_hub.constants.HF_HUB_OFFLINE:
-            raise OSError("HF_HUB_OFFLINE is set")
-        span = f"{start}-{start + length - 1}"
-        url = huggingface_hub.hf_hub_url(self.repository, file, revision=self.revision)
-        request = urllib.request.Request(url, headers={"Range": f"bytes={span}"})
-        for name, value in build_hf_headers().items():
-            request.add_unredirected_header(name, value)  # the user's token is not for the host that stores the file
-        with urllib.request.urlopen(request, timeout=_HUB_PATIENCE_S) as response:
-            is_range = response.headers.get("Content-Range", "").startswith(f"bytes {span}/")
-            data: bytes = response.read(length) if is_range else b""
-        if len(data) != length:
-            raise OSError("it did not answer with the range that was asked for")
-        return data

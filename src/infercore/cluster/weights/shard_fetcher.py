@@ -18,8 +18,9 @@ from infercore.contract import ModelError, Shard
 from infercore.engine import machine
 from infercore.engine.sizes import format_size
 from infercore.models import Checkpoint, Family
-from infercore.models.source import CONFIG, MERGES, TOKENIZER, WEIGHTS, FolderSource
-from infercore.models.tensors import read_index
+from infercore.models.folder import FolderSource
+from infercore.models.source import CONFIG, MERGES, TOKENIZER, WEIGHTS
+from infercore.models.tensors import read_index, why_absent
 
 _REVISION = re.compile(r"[0-9a-f]{40}")
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -37,6 +38,12 @@ class _Copy:
 
     def fetch(self, name: str) -> Path:
         return FolderSource(self.folder).fetch(name)
+
+    def index(self) -> Mapping[str, str] | None:
+        return read_index(self.folder)
+
+    def tensor_names(self, name: str) -> list[str]:
+        return FolderSource(self.folder).tensor_names(name)
 
 
 class ShardFetcher:
@@ -82,7 +89,8 @@ class ShardFetcher:
             origin, files = self._opened
             tensors = spec.tensors(shard, files)
             if absent := [tensor for tensor in tensors if tensor not in files]:
-                raise ModelError(f"The weights have no tensor {absent[0]}, which {CONFIG} implies.")
+                problem = f"The weights have no tensor {absent[0]}, which {CONFIG} implies."
+                raise ModelError(f"{problem} {why_absent(absent[0], files)}".strip())
             await mirror.fetch({tensor: files[tensor] for tensor in tensors}, origin, progress)
 
 
@@ -95,4 +103,4 @@ def _whole_in_hub_cache(offered: pb.Checkpoint) -> Path | None:
         return None
     index = read_index(folder := Path(config).parent)
     needed = {TOKENIZER, MERGES} & set(offered.small_files) | set(index.values() if index else [WEIGHTS])
-    return folder if needed <= {path.name for path in folder.iterdir()} else None
+    return folder if all((folder / name).is_file() for name in needed) else None

@@ -1,12 +1,15 @@
 """The head node's checkpoint, as nodes may see it."""
 
 import hashlib
+import json
+from io import BytesIO
+from typing import BinaryIO
 
 from infercore.cluster.weights.origins import PIECE_BYTES
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import ModelError, Shard
 from infercore.models import Checkpoint
-from infercore.models.checkpoint import source_of
+from infercore.models.checkpoint import amended_config, source_of
 from infercore.models.hub import HubSource
 from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX, small_files
 from infercore.models.tensors import read_index
@@ -16,22 +19,30 @@ class WeightServer:
     """Its methods block. A node can ask only for the checkpoint's own files, whatever else is in the folder."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._spec, self._source = checkpoint.spec, source_of(checkpoint)
+        self._checkpoint, self._spec, self._source = checkpoint, checkpoint.spec, source_of(checkpoint)
         folder = self._source.folder
-        self._index = read_index(folder)
+        self._index = self._source.index()
         self._weights = sorted(set(self._index.values())) if self._index else [WEIGHTS]
+        # A node knows only the usual layout, so it is told of any other as a config and an index in that one.
+        self._restated: dict[str, bytes] = {}
+        if config := amended_config(checkpoint):
+            self._restated[CONFIG] = config
+        if self._index and (config or self._index != read_index(folder)):
+            self._restated[WEIGHTS_INDEX] = json.dumps({"weight_map": self._index}).encode()
         used = small_files([name for name in SMALL_FILES if (folder / name).is_file()])
         self._small = {name: (folder / name).stat().st_size for name in used if name != WEIGHTS_INDEX or self._index}
+        self._small |= {name: len(content) for name, content in self._restated.items()}
 
     @property
     def fingerprint(self) -> str:
-        return self._source.fingerprint
+        return self._checkpoint.fingerprint
 
     def describe(self) -> pb.Checkpoint:
+        source, config = self._source, self._restated.get(CONFIG)
         return pb.Checkpoint(
-            revision=self._source.revision,
-            repository=self._source.repository if isinstance(self._source, HubSource) else None,
-            config=(self._source.folder / CONFIG).read_bytes(),
+            revision=self._checkpoint.revision if config else source.revision,
+            repository=source.repository if isinstance(source, HubSource) and not config else None,
+            config=config or (source.folder / CONFIG).read_bytes(),
             small_files=self._small,
         )
 
@@ -45,12 +56,16 @@ class WeightServer:
         if wanted.length > PIECE_BYTES or not (wanted.file in self._small or wanted.file in self._weights):
             return pb.Piece(error="That is not a piece of the model.")
         try:
-            path = self._source.folder / wanted.file if wanted.file in self._small else self._source.fetch(wanted.file)
-            with path.open("rb") as file:
+            with self._open(wanted.file) as file:
                 file.seek(wanted.start)
                 data = file.read(wanted.length)
-        except (ModelError, OSError, ValueError) as error:
+        except (ModelError, OSError, OverflowError, ValueError) as error:
             return pb.Piece(error=str(error))
         if len(data) != wanted.length:
             return pb.Piece(error="The file is truncated. Delete it on the head, and fetch it again.")
         return pb.Piece(data=data, sha256=hashlib.sha256(data).digest())
+
+    def _open(self, name: str) -> BinaryIO:
+        if name in self._restated:
+            return BytesIO(self._restated[name])
+        return (self._source.folder / name if name in self._small else self._source.fetch(name)).open("rb")
