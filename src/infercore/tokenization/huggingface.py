@@ -15,8 +15,8 @@ from infercore.tokenization.template import ChatTemplate
 
 logger = logging.getLogger(__name__)
 
-# Longer text is encoded on a thread, so that it does not hold up other requests' streams.
-_INLINE_CHARACTERS = 2000
+# More characters are encoded on a thread, and more tokens decoded there, so that it does not hold up other requests' streams.
+_INLINE_LENGTH = 2000
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -55,12 +55,15 @@ class HuggingFaceTokenizer:
         return PlainTexts(self._tokenizer)
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if len(text) <= _INLINE_CHARACTERS:
+        if len(text) <= _INLINE_LENGTH:
             return self._encode(text, add_special_tokens)
         return await asyncio.to_thread(self._encode, text, add_special_tokens)
 
     async def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        if len(tokens) <= _INLINE_LENGTH:
+            return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        # Unlike decode, decode_batch lets go of the GIL.
+        return str((await asyncio.to_thread(self._tokenizer.decode_batch, [tokens], skip_special_tokens=True))[0])
 
     async def token_bytes(self, token: int) -> bytes:
         piece: str = self._tokenizer.id_to_token(token) or ""
