@@ -11,7 +11,7 @@ from infercore.cluster.step import Step, Tally
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.steps import Bounds, decode, encode
 from infercore.contract import Fork, Row, RowOutput, SamplerSettings, TokenLogprob
-from infercore.sampling import NumpySampler
+from infercore.sampling import NumpySampler, Steering
 
 BOUNDS = Bounds(vocab_size=100, hidden_size=4, max_context=50, max_sequences=2)
 SETTINGS = SamplerSettings(temperature=0.7, top_k=5, top_p=0.9, min_p=0.1, seed=2**64 - 1, choice=1, prompt_length=3)
@@ -76,6 +76,13 @@ def test_a_step_that_is_out_of_bounds_fails_and_keeps_its_releases(spoil, named)
     step = across(message)
     assert step.error.startswith(f"b was sent a step with a wrong {named}")
     assert (step.number, step.rows, step.hidden, step.releases) == (2, (), None, ("d",))
+
+
+@pytest.mark.parametrize("advances", [False, True])
+def test_drafts_need_a_steering_that_advances(advances):
+    row = Row("a", 5, 3, NumpySampler(SETTINGS, 6, Steering(advances=advances)), drafts=2)
+    step = across(encode(Step(1, 1, (row,), np.arange(3)), "a"))
+    assert step.error == (None if advances else "b was sent a step with a wrong steering for drafts.")
 
 
 def test_hidden_states_that_cannot_be_sent_fail_the_step():

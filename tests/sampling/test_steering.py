@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -51,3 +53,24 @@ def test_a_processor_that_fails_or_is_missing_is_named():
 def test_bytes_that_do_not_fit_are_refused(data, vocab_size):
     with pytest.raises(ValueError, match=r"fit together|smaller than|cannot unpack"):
         Steering.from_bytes(data, vocab_size, {})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"repetition_penalty": 1e39},
+        {"repetition_penalty": 1e-46},
+        {"advances": True, "presence_penalty": 1e39, "frequency_penalty": -1e39},
+        {"advances": True, "counts": np.array([2**32 - 1])},
+        *({"biases": np.array([bias, bias, 0], np.float32)} for bias in (np.nan, np.inf, 3e38)),
+    ],
+    ids=str,
+)
+def test_numbers_that_would_overflow_in_sampling_are_refused(change):
+    with pytest.raises(ValueError, match="fit together"):
+        Steering.from_bytes(replace(everything(), **change).to_bytes(), 4, INSTALLED)
+
+
+def test_the_greatest_penalties_that_dry_can_give_are_accepted():
+    steering = Steering(biased=np.arange(8192), biases=np.full(8192, -100 * 1e30, np.float32))
+    assert Steering.from_bytes(steering.to_bytes(), 8192, {}) == steering

@@ -1,7 +1,6 @@
 """One position's penalties, biases and mask. The head node works them out, and they travel with the row."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from infercore.contract import Array, EngineError
+from infercore.contract.params import RANGES
 from infercore.sampling.processors import LogitProcessor
 
 _LAYOUT = {"repeated": "<u4", "biased": "<u4", "biases": "<f4", "history": "<u4", "allowed": "u1"}
 _ADVANCING_LAYOUT = _LAYOUT | {"counts": "<u4"}
 _SCALARS = ("repetition_penalty", "processors", "advances", "presence_penalty", "frequency_penalty")
+_MOST_BIAS = 1e37  # in all, so that no sum overflows float32. DRY gives each of 8,192 tokens 1e32 at most.
 
 
 def _nothing() -> Any:
@@ -110,18 +111,21 @@ class Steering:
         try:
             penalty, processors, lengths, *rates = json.loads(head)
             presence, frequency = rates or (0.0, 0.0)
+            penalties = {"repetition_penalty": penalty, "presence_penalty": presence, "frequency_penalty": frequency}
             arrays, offset = {}, 0
             for (name, dtype), length in zip((_ADVANCING_LAYOUT if rates else _LAYOUT).items(), lengths, strict=True):
                 arrays[name] = np.frombuffer(body, dtype, length, offset)
                 offset += arrays[name].nbytes
             is_sound = (
-                0 < penalty < math.inf
-                and math.isfinite(presence + frequency)
+                all(RANGES[name][1] <= value <= RANGES[name][2] for name, value in penalties.items())
                 and isinstance(processors, dict)
                 and offset == len(body)
                 and len(arrays["biased"]) == len(arrays["biases"]) >= len(arrays.get("counts", ()))
                 and len(arrays["allowed"]) in (0, -(-vocab_size // 8))
                 and all(arrays[name].max(initial=0) < vocab_size for name in ("repeated", "biased", "history"))
+                and np.isfinite(arrays["biases"]).all()
+                and np.abs(arrays["biases"]).sum(dtype=np.float64) < _MOST_BIAS
+                and np.max(arrays.get("counts", ()), initial=0) < 2**31
             )
         except (TypeError, OverflowError, RecursionError) as error:
             raise ValueError(error) from None

@@ -101,11 +101,14 @@ def _decode_row(row: pb.Row, bounds: Bounds) -> Row:
     _require(0 < row.length <= bounds.max_context - row.start and len(row.targets) <= row.length, "row length")
     _require(max(row.logprobs, row.target_logprobs) <= MAX_LOGPROBS, "number of log-probabilities")
     _require(not row.drafts or (row.drafts < row.length and row.HasField("sampler") and not row.targets), "draft")
+    sampler = _decode_sampler(row.sampler, bounds) if row.HasField("sampler") else None
+    if row.drafts and sampler and sampler.steering:
+        _require(sampler.steering.advances, "steering for drafts")
     return Row(
         _id(row.sequence_id),
         row.start,
         row.length,
-        _decode_sampler(row.sampler, bounds) if row.HasField("sampler") else None,
+        sampler,
         tuple(_ids(row.targets[:], bounds)),
         row.logprobs if row.HasField("logprobs") else None,
         row.target_logprobs,
@@ -126,7 +129,7 @@ def _encode_sampler(sampler: Sampler) -> pb.Sampler:
     )
 
 
-def _decode_sampler(sampler: pb.Sampler, bounds: Bounds) -> Sampler:
+def _decode_sampler(sampler: pb.Sampler, bounds: Bounds) -> NumpySampler:
     settings = SamplerSettings(
         temperature=sampler.temperature,
         top_k=sampler.top_k,
