@@ -41,7 +41,7 @@ def test_every_layout_gives_the_same_tied_model(tmp_path, tiny_llama, layout):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
-@pytest.mark.parametrize("rows", [258, 2048, 2500])
+@pytest.mark.parametrize("rows", [258, 2048])
 @pytest.mark.parametrize("layout", [layouts.own_head, layouts.copied_head])
 def test_a_stored_head_overrules_the_config_unless_it_is_a_copy(tmp_path, caplog, layout, rows, dtype):
     checkpoint = Checkpoint(str(laid_out(tmp_path, layout, dtype=dtype, vocab_size=rows)))
@@ -55,6 +55,17 @@ def test_a_stored_head_overrules_the_config_unless_it_is_a_copy(tmp_path, caplog
 def test_the_keys_are_those_of_the_files_unless_they_are_read_in_another_way(tmp_path, layout, is_kept):
     checkpoint, files = Checkpoint(str(laid_out(tmp_path, layout))), FolderSource(tmp_path)
     assert (checkpoint.revision == files.revision) == (checkpoint.fingerprint == files.fingerprint) == is_kept
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_quantised_head_is_a_copy_only_if_its_scales_are_too(tmp_path, shift):
+    path = write_checkpoint(tmp_path, quantization={"bits": 8, "group_size": 64}) / "model.safetensors"
+    tensors, column = load_file(path), np.ones((258, 1), np.float32)
+    for stem, scales in (("model.embed_tokens", column), ("lm_head", column + shift)):
+        tensors |= {f"{stem}.weight": np.ones((258, 16), np.uint32), f"{stem}.scales": scales, f"{stem}.biases": column}
+    save_file(tensors, path)
+    checkpoint = Checkpoint(str(tmp_path))
+    assert (is_tied(checkpoint), checkpoint.weights.read("head").weight[0, 0]) == (not shift, 2 + shift)
 
 
 def test_the_keys_follow_weights_in_a_subfolder(tmp_path):

@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM
 from infercore import LLM, SamplingParams
 from infercore.models import Checkpoint
 from tests.support import layouts, reference
+from tests.support.checkpoints import edit_json
+from tests.support.families import CASES, save_random
 
 pytestmark = pytest.mark.slow
 
@@ -33,3 +35,12 @@ def test_each_engine_uses_the_stored_head(tmp_path, layout, engine):
     with LLM(folder, engine=engine, dtype="float32") as llm:
         (result,) = llm.generate([prompt], SamplingParams(max_tokens=0, prompt_logprobs=0))
     reference.assert_scores_match(result, reference.greedy(folder, [prompt], 1)[0])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3", "qwen3_5"])
+def test_a_stored_head_is_found_under_each_familys_names(tmp_path, family):
+    config = next(case for case in CASES.values() if case["model_type"] == family)
+    text = {"text_config": config["text_config"] | {"tie_word_embeddings": False}} if "text_config" in config else {}
+    network = save_random(tmp_path, config | text | {"tie_word_embeddings": False})
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    assert np.array_equal(Checkpoint(str(tmp_path)).weights.read("head").weight, network.lm_head.weight.detach())

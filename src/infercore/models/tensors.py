@@ -1,23 +1,23 @@
 """Reads tensors one at a time from single or indexed safetensors files."""
 
 import importlib
-import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from infercore.contract import Array, ModelError
+from infercore.models.headers import PREFIX_BYTES, header_length, parse_header
 from infercore.models.packed import ALTERNATIVE
 from infercore.models.source import WEIGHTS, WEIGHTS_INDEX, Source, is_inside, read_json, refuse_lfs_pointer
 
 _FLOATS = ("F32", "F16", "BF16", "F64")
-_ROWS_AT_ONCE = 1024
+_BLOCK_BYTES = 2**16  # small enough to stay in the CPU's cache
 
 
 class TensorReader:
@@ -46,22 +46,19 @@ class TensorReader:
             return tensor
 
     def are_equal(self, first: str, second: str) -> bool:
-        """Whether two matrices have the same values. It holds a few rows at a time, and stops at a difference."""
-        importlib.import_module("ml_dtypes")
-        for start in itertools.count(0, _ROWS_AT_ONCE):
-            ours, theirs = self._rows(first, start), self._rows(second, start)
-            is_copy = ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes()  # the quicker test
-            if ours.shape != theirs.shape or not (is_copy or np.array_equal(ours.astype(float), theirs.astype(float))):
-                return False
-            if len(ours) < _ROWS_AT_ONCE:
-                break
-        return True
+        """Whether two tensors have the same bytes. It holds a block at a time, and stops at a difference."""
+        return all(ours == theirs for ours, theirs in zip_longest(self._blocks(first), self._blocks(second)))
 
-    def _rows(self, name: str, start: int) -> Array:
-        with _opened(self._source.fetch(self._files[name])) as file:
-            end = min(start + _ROWS_AT_ONCE, next(iter(file.get_slice(name).get_shape()), 0))
-            rows: Array = file.get_slice(name)[start:end] if start < end else np.empty(0)
-            return rows
+    def _blocks(self, name: str) -> Iterator[bytes]:
+        with (path := self._source.fetch(self._files[name])).open("rb") as file:
+            header = file.read(header_length(path.name, file.read(PREFIX_BYTES)))
+            if (entry := parse_header(path.name, header).get(name)) is None:
+                raise ModelError(f"{path} has no tensor {name}, though the checkpoint's index says so.")
+            file.seek(entry.start)
+            left = entry.size
+            while block := file.read(min(left, _BLOCK_BYTES)):
+                left -= len(block)
+                yield block
 
     @cached_property
     def _files(self) -> Mapping[str, str]:
