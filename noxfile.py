@@ -1,5 +1,6 @@
 """The project's checks. `nox` runs those that a change must pass, and `nox -t matrix` runs every environment."""
 
+import platform
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,13 @@ PROTO = ROOT / "src/infercore/cluster/wire/node.proto"
 EXAMPLE = "examples/numpy_engine"
 # Most of the cluster's tests only wait, so there are more workers than cores.
 PYTEST = ("pytest", "--numprocesses=4", "--dist=loadfile", "--no-loadscope-reorder")
+# UBSan traps, and ASan reports that, since gcc's UBSan writes no log file beside ASan. -O3 takes a minute to compile.
+SANITIZERS = "-O1 -g -fsanitize=address,undefined,float-cast-overflow -fsanitize-undefined-trap-on-error"
+SANITIZED = (
+    *("plugins/infer_native", "-p", "plugins.infer_native.tests.heap_memory", "-p", "no:faulthandler"),
+    *("-k", "not (frees_memory or no_new_memory or under_a_third)"),  # these measure the memory that ASan replaces
+)
+FUZZED = ["tool_calls", "headers", "steps"]
 NO_SERVER = "NVIDIA builds the Triton server only for Linux."
 
 
@@ -129,6 +137,39 @@ def install(session: nox.Session, route: str) -> None:
                 answer = str(session.run(*command, env={"INFERCORE_CACHE_DIR": scratch}, silent=True, stderr=None))
                 if ("dummy" * 9 if "dummy" in model else "Paris") not in answer:
                     session.error(f"{' '.join(command)} said {answer!r}")
+
+
+@nox.session(default=False, tags=["matrix"])
+def sanitize(session: nox.Session) -> None:
+    """The native engine's tests, with its kernels under ASan and UBSan. Any report fails it, from any process."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        session.skip("It needs gcc's sanitizers, on x86-64 Linux.")
+    session.install(*group("test"), ".[native,onnx]")
+    runtimes = [  # Python is not built with ASan, which must be loaded first, and must find C++'s exceptions
+        str(session.run("gcc", f"-print-file-name={name}", external=True, silent=True)).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    with TemporaryDirectory() as reports:
+        env = {
+            "CC": f"""sh -c 'exec gcc "$@" {SANITIZERS}' gcc""",  # after the engine's own flags, to override -O3
+            "LD_PRELOAD": " ".join(runtimes),
+            "ASAN_OPTIONS": f"detect_leaks=0:handle_sigill=1:log_path={reports}/report",
+            "PYTHONMALLOC": "malloc",
+        }
+        try:
+            session.run("pytest", *SANITIZED, *session.posargs, env=env)
+        finally:
+            if found := [path.read_text() for path in Path(reports).iterdir()]:
+                session.error("\n".join(["The sanitizers reported this. ILL is undefined behaviour.", *found]))
+
+
+@nox.session(default=False)
+@nox.parametrize("target", FUZZED, ids=FUZZED)
+def fuzz(session: nox.Session, target: str) -> None:
+    """Fuzz one of our parsers for ten minutes. Arguments go to libFuzzer, and the corpus stays in nox's cache."""
+    session.install("atheris", ".")
+    corpus = str(session.cache_dir / "fuzz" / target)
+    session.run("python", "-m", "tests.fuzz", target, corpus, "-max_total_time=600", "-max_len=600", *session.posargs)
 
 
 @nox.session(default=False)

@@ -19,6 +19,8 @@ jobs:
       matrix:
         os: [ubuntu-latest, macos-latest]
         session: [lint, together, example, plugin, install, core-3.10, core-3.11, core-3.12, core-3.13]
+        include:
+          - { os: ubuntu-latest, session: sanitize }
     steps:
       - uses: actions/checkout@v4
         with:

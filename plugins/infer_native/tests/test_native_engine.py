@@ -1,5 +1,6 @@
 import random
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ from infercore.testing.checkpoint import write_hybrid
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Piece, rigged
 from infercore_native.toolchain import find_toolchain, load_kernels
+from tests.compat.releases import RELEASED
 from tests.support.checkpoints import write_checkpoint
 from tests.support.damage import damage
 from tests.support.processes import error_of, infercore
@@ -60,6 +62,19 @@ def test_neither_the_batch_nor_the_threads_change_a_bit(ragged, options, quantiz
     whole = logits_of(ragged, [], **options, quantize=quantize)
     cuts = [*np.cumsum(range(1, 12)), 500, 515, 1020, *range(1021, 1030), 1090, 1091]
     np.testing.assert_array_equal(logits_of(ragged, cuts, **options, quantize=quantize, threads=3), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
+def test_every_released_family_decodes_to_the_bit_what_it_prefills(quantize, tmp_path):
+    """It takes the sanitizers through MoE, layer norms and each activation, with no need of transformers."""
+    with ZipFile(RELEASED / "0.1.0/files.zip") as file:
+        file.extractall(tmp_path, [name for name in file.namelist() if name.startswith("configs/")])
+    for config in sorted(tmp_path.rglob("config.json")):
+        factory = EngineFactory(config.parent, engine="native", threads=2, quantize=quantize, random_weights=True)
+        with rigged(factory, factory.whole) as rig:
+            cut = [rig.infer("a", piece) for piece in np.split(np.array(TEXT[:70]), [1, 2, 5, 14, 65])]
+            np.testing.assert_array_equal(np.concatenate(cut), rig.infer("b", np.array(TEXT[:70])), config.parent.name)
 
 
 @pytest.fixture(scope="module")
