@@ -9,6 +9,8 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="for the torch engine's tests")
     parser.addoption("--faults", type=int, default=16, help="for the cluster's chaos test")
     parser.addoption("--chaos-seed", type=int, default=0)
+    parser.addoption("--extremes", type=int, default=20, help="how many requests at the limits to send")
+    parser.addoption("--extremes-seed", type=int, default=0)
     parser.addoption("--examples", type=int, default=15, help="for each route, in the test with Schemathesis")
 
 

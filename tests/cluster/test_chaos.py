@@ -4,21 +4,24 @@ import random
 import signal
 import time
 from collections import Counter
-from itertools import cycle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import DUMMY, Stream, await_state, layout, requests
+from tests.support.cluster import DUMMY, Cluster, Stream, layout, node_status, requests
+from tests.support.network import Network
 from tests.support.processes import STATEFUL, wait_until
 
 pytestmark = pytest.mark.slow
 
-SLOW = [word for each in ("delay=0.001", "load_delay=0.1", "prefill_chunk=32") for word in ("--engine-option", each)]
+SLOW = [word for each in ("delay=0.004", "load_delay=0.1", "prefill_chunk=32") for word in ("--engine-option", each)]
 SPLIT = [("local", 0, 1), ("a", 2, 3), ("b", 4, 5), ("c", 6, 7)]
 HOSTS = {"a": "10.0.0.2", "b": "10.0.0.3", "c": "10.0.0.4"}
 MEBIBYTES = {"a": 2, "b": 3, "c": 4}  # beside the head node's 2. The model takes 8, so it needs c, and a or b.
 FAULTS = {"kill": 6, "kill two": 3, "kill all": 1, "stop": 3, "stutter and kill": 2, "freeze": 1, "cut": 1, "part": 1}
 MOMENTS = ("decoding", "prefill", "loading")
+TOKENS = 40
+CLUSTERS = 4  # side by side, since most of a fault's time is spent waiting
 
 
 class Chaos:
@@ -41,11 +44,11 @@ class Chaos:
                 assert first.process.wait() == 0
             case "freeze":
                 first.freeze()
-                await_state(self.head, first.name, "absent")
+                self.await_loss(first)
             case "cut":
                 self.network.cut(HOSTS[first.name])
                 self._cut = HOSTS[first.name]
-                await_state(self.head, first.name, "absent")
+                self.await_loss(first)
             case "part":
                 self._parted = HOSTS["b"], HOSTS[dice.choice("ac")]
                 self.network.isolate(*self._parted)
@@ -58,6 +61,9 @@ class Chaos:
                 for node in (first, second, third)[: {"kill": 1, "kill two": 2, "kill all": 3}[fault]]:
                     node.kill()
                     time.sleep(dice.uniform(0, 0.05))
+
+    def await_loss(self, node):
+        wait_until(lambda: node_status(self.head, node.name)["state"] == "absent", pause=0.1)
 
     def outlast(self, streams, *, kills_loader):
         """Bring nodes back only if the answers need them."""
@@ -88,33 +94,50 @@ class Chaos:
                 node.start()
 
     def run(self, fault, moment, bodies):
+        """Return the answers. If a busy machine lets them end before the fault, they are asked for again."""
         head = self.head
         before, streams = head.cluster()["recoveries"], [Stream(head, body) for body in bodies]
         if moment == "prefill":
-            wait_until(lambda: (status := head.cluster())["running"] + status["waiting"] == len(streams))
-            self.seen["faults during prefill"] += not all(stream.pieces for stream in streams)
+            wait_until(lambda: any(stream.pieces or stream.error for stream in streams) or self.load() == len(streams))
         else:
             wait_until(lambda: all(stream.pieces or stream.error for stream in streams))
             time.sleep(self.dice.uniform(0, 0.2))
+        if any(len(stream.pieces) > TOKENS // 2 for stream in streams):
+            for stream in streams:
+                stream.result()
+            return self.run(fault, moment, bodies)
+        self.seen["faults during prefill"] += not all(stream.pieces for stream in streams)
         self.strike(fault)
         self.outlast(streams, kills_loader=moment == "loading")
         answers = [stream.result() for stream in streams]
         assert head.cluster()["recoveries"] > before
         self.heal()
-        wait_until(lambda: layout(head) == SPLIT)
+        wait_until(lambda: layout(head) == SPLIT, pause=0.1)
         return answers
 
+    def load(self):
+        return (status := self.head.cluster())["running"] + status["waiting"]
 
+
+@pytest.mark.usefixtures("network")  # for its token, and its check of the platform
 @pytest.mark.timeout(4 * 3600)
-def test_every_answer_outlives_random_faults(network, cluster, alone, request):
-    dice, count = random.Random(request.config.getoption("chaos_seed")), request.config.getoption("faults")
-    chaos, deck = Chaos(network, cluster, dice), []
+def test_every_answer_outlives_random_faults(alone, request):
+    seed, count = request.config.getoption("chaos_seed"), request.config.getoption("faults")
+    dice, deck = random.Random(seed), []
     while len(deck) < count:
         deck += dice.sample(list(FAULTS), sum(FAULTS.values()), counts=FAULTS.values())
-    for number, fault, moment in zip(range(count), deck, cycle(MOMENTS), strict=False):
-        words = dice.randrange(60, 80) if moment == "prefill" else dice.randrange(10)
-        bodies = requests(8, 120, prompt=f"{number} {{}} {'long ' * words}:")
-        assert chaos.run(fault, moment, bodies) == alone(bodies), f"Fault {number}: {fault}, during {moment}"
-    recoveries = chaos.head.cluster()["recoveries"]
-    print(f"{dict(Counter(deck[:count]) | chaos.seen)}: {recoveries} recoveries, {8 * count} answers unchanged")
-    assert all(chaos.seen[each] for each in ("needed nodes", "faults during prefill", "kills during loading"))
+
+    def work(index):
+        with Network() as network, Cluster() as cluster:
+            chaos = Chaos(network, cluster, random.Random(f"{seed} {index}"))
+            for number in range(index, count, CLUSTERS):
+                fault, moment = deck[number], MOMENTS[number % len(MOMENTS)]
+                words = chaos.dice.randrange(30, 40) if moment == "prefill" else chaos.dice.randrange(6)
+                bodies = requests(8, TOKENS, prompt=f"{number} {{}} {'long ' * words}:")
+                assert chaos.run(fault, moment, bodies) == alone(bodies), f"Fault {number}: {fault}, during {moment}"
+            return chaos.seen + Counter(recoveries=chaos.head.cluster()["recoveries"])
+
+    with ThreadPoolExecutor(CLUSTERS) as pool:
+        seen = sum(pool.map(work, range(CLUSTERS)), Counter(deck[:count]))
+    print(f"{dict(seen)}: {8 * count} answers unchanged")
+    assert all(seen[each] for each in ("needed nodes", "faults during prefill", "kills during loading"))

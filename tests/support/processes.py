@@ -38,11 +38,11 @@ def error_of(done):
     return message
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=120, pause=0.01):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "The condition never held."
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 

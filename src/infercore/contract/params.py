@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
@@ -169,6 +170,12 @@ PROMPT_CONTROLS = (
     "continue_final_message",
 )
 """Those that change what the model is given."""
+
+
+def amended(params: SamplingParams, **changes: Any) -> SamplingParams:
+    """Do as `dataclasses.replace` does, for values that have been checked. The others are shared, not copied."""
+    vars(other := copy(params)).update(changes)
+    return other
 
 
 def _checked(name: str, value: Any) -> Any:

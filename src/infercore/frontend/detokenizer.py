@@ -7,6 +7,7 @@ from infercore.contract import Tokenizer
 _UNFINISHED = "\ufffd"
 # A character has at most 4 tokens. The longer context is for a prompt that ends inside one.
 _CONTEXT_LENGTHS = (1, 2, 3, 4, 16)
+_LONGEST_WINDOW, _SHORTENED_WINDOW, _LONGEST_UNFINISHED = 48, 8, 3
 
 
 class Detokenizer:
@@ -53,12 +54,24 @@ class Detokenizer:
         self._window.append(token)
         text = await self._tokenizer.decode(self._window)
         new = text.rstrip(_UNFINISHED)[self._given :]
+        if not (new or await self._tokenizer.decode([token, token])):  # it is special, and no later text depends on it
+            self._window.pop()
+            return ""
         self._given += len(new)
         self._is_whole = False
         if new and not text.endswith(_UNFINISHED):
             await self._settle(self._window[self._settled :])
             self._is_whole = self._plain is not None
+        elif len(self._window) > _LONGEST_WINDOW:
+            return new + await self._shorten(len(text) - self._given)
         return new
+
+    async def _shorten(self, held: int) -> str:
+        """Return those of the `held` replacement characters that are too far back for any token to finish."""
+        await self._settle(self._window[-_SHORTENED_WINDOW:])
+        kept = min(held, _LONGEST_UNFINISHED, self._given)
+        self._given, self._settled = self._given - kept, 0
+        return _UNFINISHED * (held - kept)
 
     async def _settle(self, window: list[int]) -> None:
         self._window, self._settled, self._latest = window, len(window), None

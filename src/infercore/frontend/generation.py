@@ -5,17 +5,20 @@ import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager
 from functools import partial
 
-from infercore.contract import RequestError, Tokenizer, UnavailableError
+from infercore.contract import Tokenizer, UnavailableError
 from infercore.frontend.input_processor import Request
 from infercore.frontend.meter import Meter
+from infercore.frontend.offload import paced
 from infercore.frontend.output_processor import OutputProcessor
 from infercore.frontend.results import Choice, Delta, Result, Usage
+from infercore.frontend.totals import Totals
 from infercore.runtime.fleet import Fleet
 from infercore.runtime.sequence import Progress, Sequence
 
-MAX_LOGPROBS_IN_ALL = 1_000_000
+_READS_A_TURN = 32
 _NOTHING = Progress()
 
 
@@ -48,9 +51,14 @@ class Generation:
     Attributes:
         prompts: The token ids of each prompt, as in its `Result`.
         documents_used: For each prompt, how many of the documents fitted.
+        held_bytes: An estimate of the memory that its prompts and log-probabilities take.
     """
 
     def __init__(self, fleet: Fleet, meter: Meter, tokenizer: Tokenizer, requests: list[Request]) -> None:
+        totals = Totals()
+        for request in requests:
+            totals.add(request)
+        self.held_bytes = totals.bytes
         self.prompts = [request.prompt.own_tokens for request in requests]
         self.documents_used = [request.prompt.documents_used for request in requests]
         self._fleet, self._meter = fleet, meter
@@ -77,7 +85,6 @@ class Generation:
                     logits_state=request.logits_state.copy() if request.logits_state else None,
                 )
                 self._sequences.append(sequence)
-        _check_logprob_count(self._sequences)
         self._unfinished = len(self._answers)
         self._times = [time.perf_counter()] * len(self._answers)  # of each one's last token, or else of the request
         self._uncounted = {span.start for span in self._spans}
@@ -97,6 +104,8 @@ class Generation:
         while self._unfinished:
             if not inbox.items:
                 await inbox.arrival()
+            elif not len(inbox.items) % _READS_A_TURN:  # a long backlog must not hold the event loop
+                await asyncio.sleep(0)
             index, progress, when = inbox.items.popleft()
             if (answer := self._answers[index]).is_done:  # tokens that were sampled past a stop string
                 continue
@@ -127,17 +136,22 @@ class Generation:
         """Stop all unfinished answers, and free their caches."""
         self._end("cancelled")
 
+    def undelivered(self) -> AbstractContextManager[None]:
+        """For as long as the block lasts, its finished answers keep their places in the queue."""
+        return self._fleet.holding(self._sequences)
+
     async def results(self) -> list[Result]:
         """Wait for every answer, and return one result for each prompt."""
         pieces: list[list[Delta]] = [[] for _ in self._answers]
         with self:
             async for delta in self:
                 pieces[delta.index].append(delta)
+        choices = [_join(each) async for each in paced(pieces)]
         return [
             Result(
                 prompt,
                 tuple(self._answers[span.start].scores),
-                tuple(_join(pieces[index]) for index in span),
+                tuple(choices[span.start : span.stop]),
                 self._usage([span]),
                 documents_used=used,
             )
@@ -147,6 +161,7 @@ class Generation:
     def _end(self, reason: str) -> None:
         self._meter.endings[reason] += self._unfinished
         self._unfinished = 0
+        self._inbox.items.clear()  # a cached sequence keeps the inbox alive
         self._inbox.put(0, _NOTHING)  # which wakes the reader
         for sequence in self._sequences:
             self._fleet.stop(sequence, keep_cache=False)
@@ -173,21 +188,6 @@ class Generation:
             prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
             completion_tokens=sum(self._answers[index].length for span in spans for index in span),
             cached_tokens=sum(sequence.reused or 0 for sequence in firsts),
-        )
-
-
-def _check_logprob_count(sequences: list[Sequence]) -> None:
-    count = 0
-    for sequence in sequences:
-        if sequence.prompt_logprobs is not None:
-            count += sequence.prompt_length * (1 + sequence.prompt_logprobs)
-        if sequence.logprobs is not None:
-            count += (sequence.max_length - sequence.prompt_length) * (1 + sequence.logprobs)
-    if count > MAX_LOGPROBS_IN_ALL:
-        raise RequestError(
-            f"The request could return {count} log-probabilities, and the limit is {MAX_LOGPROBS_IN_ALL}. "
-            "Lower max_tokens, n or the number of alternatives.",
-            "logprobs",
         )
 
 

@@ -1,16 +1,21 @@
 """Does all that a request needs before it is queued, and so all that can refuse it."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from infercore.contract import Capabilities, RequestError, SamplerSettings, SamplingParams, Tokenizer, checks
+from infercore.contract.params import amended
+from infercore.frontend.chat.conventions import Conventions, find_conventions
 from infercore.frontend.constraints.bad_words import BadWords
 from infercore.frontend.constraints.grammar import Grammar, write_grammar
 from infercore.frontend.constraints.lexicon import Lexicon
 from infercore.frontend.logits_state import LogitsRules, LogitsState, steering_controls
+from infercore.frontend.offload import Lane, is_light, paced
 from infercore.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder, check_length
 from infercore.plugins import Registry
 from infercore.runtime.delegation import check_honoured
@@ -32,50 +37,78 @@ class Request:
     logits_state: LogitsState | None
 
 
+@dataclass(frozen=True)
+class _Controls:
+    """What all the prompts that have the same controls share."""
+
+    params: SamplingParams
+    end_ids: frozenset[int]
+    rules: LogitsRules | None
+
+
 class InputProcessor:
     """What takes long to make, such as the vocabulary as llguidance needs it, is made when a request first needs it."""
 
     def __init__(self, tokenizer: Tokenizer, defaults: SamplingParams, registry: Registry) -> None:
-        self.encoder = PromptEncoder(tokenizer, [*registry.tool_formats.values()])
         self._tokenizer, self._defaults, self._processors = tokenizer, defaults, registry.logit_processors
+        self._formats = [*registry.tool_formats.values()]
+        self._conventions: Conventions | None = None
         self._lexicon: Lexicon | None = None
         self._compiler: GrammarCompiler | None = None
-        self._making = asyncio.Lock()
+        self._making, self._lane = asyncio.Lock(), Lane()
 
-    async def process(self, prompt: Prompt, params: SamplingParams, able: Capabilities, context_length: int) -> Request:
+    def encoder(self, context_length: int, most_tokens: float) -> PromptEncoder:
+        """Return one for a single request."""
+        return PromptEncoder(self._tokenizer, self._chat_conventions, self._lane, context_length, most_tokens)
+
+    async def process(
+        self, prompts: Iterable[tuple[Prompt, SamplingParams]], able: Capabilities, context_length: int
+    ) -> AsyncGenerator[Request, None]:
         """`able` is what the last stage can do, with the cache that all the stages have."""
-        vocab_size = self._tokenizer.vocab_size
-        for name in ("stop_token_ids", "banned_token_ids", "logit_bias"):
-            checks.in_vocabulary(name, getattr(params, name), vocab_size)
+        encoder = self.encoder(context_length, 2 * context_length)  # up to there, an error gives the exact count
         takes_snapshots = able.fork and able.cache.trimmable_length is not None
-        encoded = await self.encoder.encode(prompt, params, context_length, breakpoints=takes_snapshots)
-        check_length(encoded, params, context_length)
-        grammar = write_grammar(params, encoded.chat, is_thinking=encoded.is_thinking)
-        settings = resolve(params, self._defaults, len(encoded.tokens), vocab_size)
+        shared: dict[object, _Controls] = {}
+        async for prompt, params in paced(prompts):
+            encoded = await encoder.encode(prompt, params, breakpoints=takes_snapshots)
+            check_length(encoded, params, context_length)
+            settings = resolve(params, self._defaults, len(encoded.tokens), self._tokenizer.vocab_size)
+            identities = [id(value) for name, value in vars(params).items() if name != "documents"]
+            if (key := (*identities, encoded.chat is None, encoded.is_thinking, encoded.end_ids)) not in shared:
+                shared[key] = await self._controls(params, encoded, settings[0], able)
+            controls, budget = shared[key], context_length if params.max_tokens is None else params.max_tokens
+            yield Request(
+                prompt=encoded,
+                params=controls.params,
+                max_length=min(len(encoded.tokens) + budget, context_length),
+                end_ids=controls.end_ids,
+                settings=settings,
+                logits_state=LogitsState(controls.rules, encoded.tokens) if controls.rules else None,
+            )
+
+    async def _controls(
+        self, params: SamplingParams, prompt: EncodedPrompt, settings: SamplerSettings, able: Capabilities
+    ) -> _Controls:
+        for name in ("stop_token_ids", "banned_token_ids", "logit_bias"):
+            await self._lane.run(checks.in_vocabulary, name, getattr(params, name), self._tokenizer.vocab_size)
+        grammar = await self._lane.run(partial(write_grammar, chat=prompt.chat, is_thinking=prompt.is_thinking), params)
         needs_logits = steering_controls(params) + ([grammar.param] if grammar else [])
         if able.generates is not None:
-            check_honoured(able.generates, params, settings[0], needs_logits)
+            check_honoured(able.generates, params, settings, needs_logits)
         elif not able.logits:
             needs_logits += ["logprobs"] * ((params.logprobs, params.prompt_logprobs) != (None, None))
             for name in needs_logits:
                 raise RequestError(f"This model has no logits or log-probabilities, which {name} needs.", name)
         elif params.repetition_penalty is None and self._defaults.repetition_penalty is not None:
-            params = replace(params, repetition_penalty=self._defaults.repetition_penalty)
+            params = amended(params, repetition_penalty=self._defaults.repetition_penalty)
         self._check_processors(params, able)
-        usual_ends = () if params.ignore_eos else self._tokenizer.eos_token_ids | encoded.end_ids
+        usual_ends = () if params.ignore_eos else self._tokenizer.eos_token_ids | prompt.end_ids
         end_ids = frozenset((*usual_ends, *params.stop_token_ids))
         is_steered = params.max_tokens != 0 and (grammar or steering_controls(params))
-        budget = context_length if params.max_tokens is None else params.max_tokens
-        return Request(
-            prompt=encoded,
-            params=params,
-            max_length=min(len(encoded.tokens) + budget, context_length),
-            end_ids=end_ids,
-            settings=settings,
-            logits_state=LogitsState(await self._rules(params, grammar, end_ids), encoded.tokens)
-            if is_steered
-            else None,
-        )
+        return _Controls(params, end_ids, await self._rules(params, grammar, end_ids) if is_steered else None)
+
+    async def _chat_conventions(self) -> Conventions:
+        self._conventions = self._conventions or await find_conventions(self._tokenizer, self._formats)
+        return self._conventions
 
     def _check_processors(self, params: SamplingParams, able: Capabilities) -> None:
         there = self._processors if able.logit_processors is None else able.logit_processors
@@ -121,7 +154,8 @@ class InputProcessor:
                 processors=self._processors,
             )
 
-        return await asyncio.to_thread(make) if reads_text else make()
+        is_heavy = params.bad_words or params.dry_multiplier or not is_light(params)
+        return await self._lane.take(partial(asyncio.to_thread, make)) if is_heavy else make()
 
     async def _whole_vocabulary(self) -> Lexicon:
         async with self._making:

@@ -53,8 +53,10 @@ class LogitsRules:
     processors: Mapping[str, LogitProcessor]
 
     @cached_property
-    def ends(self) -> list[int]:
-        return [token for token in self.end_ids if token < self.vocab_size]
+    def end_bits(self) -> Array:
+        ids, is_end = np.fromiter(self.end_ids, np.int64), np.zeros(self.vocab_size, bool)
+        is_end[ids[ids < self.vocab_size]] = True
+        return np.packbits(is_end, bitorder="little")
 
     @cached_property
     def permitted_bits(self) -> Array:
@@ -77,7 +79,7 @@ class LogitsState:
         self._rules, self._params = rules, params
         self._matcher = rules.matcher
         self._generated = 0
-        self._window = list(prompt) if params.dry_multiplier else []
+        self._window = list(prompt[-MAX_DRY_RANGE:]) if params.dry_multiplier else []
         self._history: Array = np.array(prompt if params.logit_processors else (), np.uint32)
         self._tail = b""
         penalty = params.repetition_penalty or 1
@@ -163,22 +165,20 @@ class LogitsState:
         rules, matcher = self._rules, self._matcher
         allowed = rules.permitted_bits.copy() if matcher is None else np.packbits(matcher.allowed, bitorder="little")
         if is_short or not (matcher is None or matcher.may_end):
-            _clear(allowed, rules.ends)
+            allowed &= ~rules.end_bits
         elif matcher is not None:
-            for token in rules.ends:
-                allowed[token >> 3] |= 1 << (token & 7)
+            allowed |= rules.end_bits
         if matcher is not None and rules.permitted is not None:
             allowed &= rules.permitted_bits
         if rules.bad_words is not None:
             _clear(allowed, rules.bad_words.after(self._tail))
-        self.is_complete = matcher is not None and matcher.may_end and not _clear(allowed.copy(), rules.ends).any()
+        self.is_complete = matcher is not None and matcher.may_end and not (allowed & ~rules.end_bits).any()
         if not (self.is_complete or np.count_nonzero(allowed)):
             raise RequestError("No token is allowed next. Loosen the format, the bans, stop_token_ids or min_tokens.")
         return allowed
 
 
-def _clear(bits: Array, tokens: Sequence[int]) -> Array:
+def _clear(bits: Array, tokens: Sequence[int]) -> None:
     if tokens:
         ids = np.array(tokens)
         np.bitwise_and.at(bits, ids >> 3, ~(1 << (ids & 7)).astype(np.uint8))
-    return bits

@@ -1,21 +1,10 @@
 """The text of single tokens."""
 
-import asyncio
 import codecs
-from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from infercore.contract import Tokenizer
-
-_Item = TypeVar("_Item")
-
-
-async def paced(items: Iterable[_Item], stride: int = 16) -> AsyncIterator[_Item]:
-    """Let the event loop turn now and then, so that a long list holds up no stream."""
-    for count, item in enumerate(items, 1):
-        yield item
-        if count % stride == 0:
-            await asyncio.sleep(0)
+from infercore.frontend.offload import paced
 
 
 async def is_special(tokenizer: Tokenizer, token: int) -> bool:
@@ -32,14 +21,14 @@ async def token_of(tokenizer: Tokenizer, marker: str) -> int | None:
 async def token_texts(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     """Return a string for each token, special ones too. A character belongs to the token that completes it."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    return [decoder.decode(await tokenizer.token_bytes(token)) async for token in paced(tokens, 256)]
+    return [decoder.decode(await tokenizer.token_bytes(token)) async for token in paced(tokens)]
 
 
 async def spelt_out(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
     """Return what `decode` does, but with the special tokens."""
-    special = {token async for token in paced(set(tokens), 256) if await is_special(tokenizer, token)}
+    special = {token async for token in paced(set(tokens)) if await is_special(tokenizer, token)}
     parts, start = [], 0
-    async for index, token in paced(enumerate(tokens), 256):
+    async for index, token in paced(enumerate(tokens)):
         if token in special:
             parts += [await tokenizer.decode(tokens[start:index]), (await tokenizer.token_bytes(token)).decode()]
             start = index + 1

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, checks
+from infercore.contract.params import amended
 from infercore.frontend.chat.breakpoints import shared_beginnings
-from infercore.frontend.chat.conventions import Conventions, find_conventions
+from infercore.frontend.chat.conventions import Conventions
 from infercore.frontend.chat.messages import checked_messages
 from infercore.frontend.chat.renderer import Passage, offered_tools, opens_reasoning, passage_heading, write_chat
 from infercore.frontend.infill import find_infill
-from infercore.plugins import ToolFormat
+from infercore.frontend.offload import Lane, paced
 from infercore.runtime.sequence import common_length
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
@@ -19,6 +20,7 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 
 # Few tokens are this long and no real text averages it, so longer text is refused without being encoded.
 _CHARACTERS_PER_TOKEN = 128
+_SLICE, _TOKENS_A_CUT = 2**14, 16  # characters, and the most that a cut between two slices is taken to add
 _USUAL_ANSWER = 256
 _TOO_LONG = "context_length_exceeded"
 
@@ -54,57 +56,73 @@ class EncodedPrompt:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, tool_formats: Sequence[ToolFormat]) -> None:
-        self._tokenizer, self._formats = tokenizer, tool_formats
-        self._conventions: Conventions | None = None
+    """Encodes the prompts of one request, and the documents that they share only once.
 
-    async def encode(
-        self, prompt: Prompt, params: SamplingParams, context_length: int, *, breakpoints: bool = False
-    ) -> EncodedPrompt:
+    Text of more than `most_tokens` is refused, for no more work than that many take.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        conventions: Callable[[], Awaitable[Conventions]],
+        lane: Lane,
+        context_length: int,
+        most_tokens: float,
+    ) -> None:
+        self._tokenizer, self._conventions, self._lane = tokenizer, conventions, lane
+        self._context_length, self._most_tokens = context_length, most_tokens
+        # These go by identity, since comparing documents would cost as much as reading them.
+        self._checked: set[int] = set()
+        self._blocks: dict[tuple[int, int], list[int] | RequestError] = {}
+        self._texts: dict[int, str] = {}
+
+    async def encode(self, prompt: Prompt, params: SamplingParams, *, breakpoints: bool = False) -> EncodedPrompt:
         """Raise a RequestError unless the prompt is well formed. It may be longer than the context."""
         if isinstance(prompt, Mapping | bytes) or not hasattr(prompt, "__len__"):
             raise RequestError("A prompt must be text, a list of token ids or a list of messages.", "prompt")
         items: Sequence[Any] = prompt
         for document in params.documents:
-            if isinstance(document, tuple):
-                checks.in_vocabulary("documents", document, self._tokenizer.vocab_size)
+            if isinstance(document, tuple) and id(document) not in self._checked:
+                await self._lane.run(checks.in_vocabulary, "documents", document, self._tokenizer.vocab_size)
+                self._checked.add(id(document))
         write: Callable[[int], Awaitable[EncodedPrompt]]
         if len(items) and isinstance(items[0], Mapping):
-            write = partial(self._chat, checked_messages(items), params, context_length, breakpoints)
+            write = partial(self._chat, await self._lane.run(checked_messages, items), params, breakpoints)
         else:
-            write = partial(
-                self._with_passages, await self._plain(items, params, context_length), params, context_length
-            )
-        return await _with_most_documents(write, params, context_length)
+            write = partial(self._with_passages, await self._plain(items, params), params)
+        return await _with_most_documents(write, params, self._context_length)
 
     async def _chat(
-        self, messages: list[dict[str, Any]], params: SamplingParams, context_length: int, breakpoints: bool, count: int
+        self, messages: list[dict[str, Any]], params: SamplingParams, breakpoints: bool, count: int
     ) -> EncodedPrompt:
         if params.suffix is not None:
             raise RequestError("suffix needs a plain prompt, not a chat.", "suffix")
-        self._conventions = conventions = self._conventions or await find_conventions(self._tokenizer, self._formats)
-        passages: list[Passage] = []
-        for each in params.documents[:count]:
-            text = await self._tokenizer.decode(each) if isinstance(each, tuple) else each
-            passages.append(text if isinstance(text, Mapping) else {"text": str(text)})
-        text = write_chat(self._tokenizer, conventions, messages, params, passages)
-        tokens = self._with_bos(await self._ids(text, "messages", context_length, special=False), params)
+        conventions = await self._conventions()
+        passages = await self._passages(params.documents[:count])
+        write = partial(write_chat, self._tokenizer, conventions)
+        text = await self._lane.run(write, messages, params, passages)
+        tokens = self._with_bos(await self._ids(text, "messages", special=False), params)
         prompt = EncodedPrompt(tokens, conventions, opens_reasoning(text, messages, params), documents_used=count)
-        if not breakpoints or len(tokens) > context_length:
+        if not breakpoints or len(tokens) > self._context_length:
             return prompt
-        later = replace(params, continue_final_message=False)
-        render = partial(write_chat, self._tokenizer, conventions, params=later, passages=passages)
+        render = partial(write, params=amended(params, continue_final_message=False), passages=passages)
         positions = []
-        for part in shared_beginnings(text, messages, render):
-            own = (
-                tokens
-                if part == text
-                else self._with_bos(await self._ids(part, "messages", context_length, special=False), params)
-            )
+        for part in await self._lane.run(partial(shared_beginnings, render=render), text, messages):
+            own = tokens if part == text else self._with_bos(await self._ids(part, "messages", special=False), params)
             positions.append(common_length(tokens, own))
         return replace(prompt, breakpoints=tuple(sorted(positions)))
 
-    async def _plain(self, prompt: Sequence[Any], params: SamplingParams, context_length: int) -> EncodedPrompt:
+    async def _passages(self, documents: Sequence[Any]) -> list[Passage]:
+        if sum(len(each) for each in documents if isinstance(each, tuple)) > self._most_tokens:
+            raise self._too_long(f"more than {self._most_tokens} tokens", "documents")
+        passages: list[Passage] = []
+        async for each in paced(documents):
+            if isinstance(each, tuple) and id(each) not in self._texts:
+                self._texts[id(each)] = await self._tokenizer.decode(each)
+            passages.append(each if isinstance(each, Mapping) else {"text": self._texts.get(id(each), each)})
+        return passages
+
+    async def _plain(self, prompt: Sequence[Any], params: SamplingParams) -> EncodedPrompt:
         for name in ("chat_template_kwargs", "continue_final_message", *["tools"] * bool(offered_tools(params))):
             if getattr(params, name):
                 raise RequestError(f"{name} needs the messages of a chat, not a plain prompt.", name)
@@ -118,36 +136,56 @@ class PromptEncoder:
         if len(prompt) == 0 and not params.add_bos:
             raise RequestError("The prompt is empty.", "prompt")
         if isinstance(prompt, str):
-            tokens = await self._ids(prompt, "prompt", context_length, special=params.add_bos is not False)
+            tokens = await self._ids(prompt, "prompt", special=params.add_bos is not False)
         else:
-            tokens = checks.in_vocabulary("prompt", prompt, self._tokenizer.vocab_size)
+            tokens = await self._lane.run(checks.in_vocabulary, "prompt", prompt, self._tokenizer.vocab_size)
         return EncodedPrompt(self._with_bos(tokens, params), end_ids=end_ids)
 
-    async def _with_passages(
-        self, prompt: EncodedPrompt, params: SamplingParams, context_length: int, count: int
-    ) -> EncodedPrompt:
+    async def _with_passages(self, prompt: EncodedPrompt, params: SamplingParams, count: int) -> EncodedPrompt:
         """Each part is encoded alone, so that the prompt keeps its tokens and a document keeps its ids."""
-        encode = partial(self._ids, field="documents", context_length=context_length, special=False)
         block: list[int] = []
-        for number, each in enumerate(params.documents[:count], 1):
-            if isinstance(each, tuple):
-                block += [*await encode(passage_heading(number, {})), *each, *await encode("\n\n")]
-            else:
-                passage = each if isinstance(each, Mapping) else {"text": str(each)}
-                block += await encode(f"{passage_heading(number, passage)}{passage['text']}\n\n")
-            if len(block) > context_length:
+        async for number, each in paced(enumerate(params.documents[:count], 1)):
+            if (key := (number, id(each))) not in self._blocks:
+                try:
+                    self._blocks[key] = await self._block(number, each)
+                except RequestError as error:
+                    self._blocks[key] = error
+            if isinstance(known := self._blocks[key], RequestError):
+                raise RequestError(str(known), known.param, known.code)
+            block += known
+            if len(block) > self._context_length:
                 break
         start = int(bool(block) and prompt.tokens[:1] == (self._first_token,))
         tokens = (*prompt.tokens[:start], *block, *prompt.tokens[start:])
         return replace(prompt, tokens=tokens, passages=range(start, start + len(block)), documents_used=count)
 
-    async def _ids(self, text: str, field: str, context_length: int, *, special: bool) -> list[int]:
-        if len(text) > context_length * _CHARACTERS_PER_TOKEN:
-            message = f"The prompt has {len(text)} characters, and the context holds {context_length} tokens."
-            raise RequestError(f"{message} Shorten it.", field, _TOO_LONG)
-        tokens = await self._tokenizer.encode(checks.text(field, text), add_special_tokens=special)
+    async def _block(self, number: int, document: Any) -> list[int]:
+        encode = partial(self._ids, field="documents", special=False)
+        if isinstance(document, tuple):
+            return [*await encode(passage_heading(number, {})), *document, *await encode("\n\n")]
+        passage = document if isinstance(document, Mapping) else {"text": str(document)}
+        return await encode(f"{passage_heading(number, passage)}{passage['text']}\n\n")
+
+    async def _ids(self, text: str, field: str, *, special: bool) -> list[int]:
+        if len(text) > self._context_length * _CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text)} characters", field)
+        encode = partial(self._tokenizer.encode, add_special_tokens=special)
+        if len(checks.text(field, text)) <= _SLICE:
+            tokens = await encode(text)
+        else:
+            # A tokenizer takes hundreds of bytes for each token, so text that may be too long is counted in slices.
+            count = 0
+            for start in range(0, len(text), _SLICE) if len(text.encode()) > 2 * self._most_tokens else ():
+                count += len(await self._lane.take(partial(encode, text[start : start + _SLICE]))) - _TOKENS_A_CUT
+                if count > self._most_tokens:
+                    raise self._too_long(f"more than {self._most_tokens} tokens", field)
+            tokens = await self._lane.take(partial(encode, text))
         is_sound = max(tokens, default=0) < self._tokenizer.vocab_size and min(tokens, default=0) >= 0
         return tokens if is_sound else checks.in_vocabulary(field, tokens, self._tokenizer.vocab_size)
+
+    def _too_long(self, size: str, field: str) -> RequestError:
+        message = f"The prompt has {size}, and the context holds {self._context_length} tokens. Shorten it."
+        return RequestError(message, field, _TOO_LONG)
 
     @property
     def _first_token(self) -> int | None:

@@ -1,21 +1,23 @@
 """The one path that every request takes."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import replace
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from infercore.contract import ConfigError, Message, RequestError, SamplingParams, Tokenizer, UnavailableError, checks
+from infercore.contract.params import amended
 from infercore.frontend.generation import Generation
 from infercore.frontend.input_processor import Request
 from infercore.frontend.meter import Meter
-from infercore.frontend.pieces import paced, spelt_out
+from infercore.frontend.pieces import spelt_out
 from infercore.frontend.prompts import Prompt
 from infercore.frontend.results import Delta, Result, Score, score_of
+from infercore.frontend.totals import Totals
 from infercore.llm.draft_model import load_draft
 from infercore.llm.loaded import LoadedModel
 from infercore.llm.local import load
@@ -51,6 +53,7 @@ class AsyncLLM:
         self._cluster: Replicas | None = None
         self._absence = ""
         self._meter = Meter()
+        self._process_id = os.getpid()
 
     async def __aenter__(self) -> "AsyncLLM":
         await self.start()
@@ -63,6 +66,7 @@ class AsyncLLM:
         """Load the model, downloading it first if need be. A head node waits until its nodes can hold the model."""
         async with self._changing:
             try:
+                self._process_id = self._process_id if self._model else os.getpid()
                 self._model = self._model or await self._load()
                 self._absence = ""
             except BaseException as error:
@@ -119,7 +123,8 @@ class AsyncLLM:
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
         """Return a result for each prompt, in order. However many there are, they do not overfill the queue."""
         batch = _listed(prompts)
-        requests = await self._requests(batch, _for_each(params, batch))
+        pairs = zip(batch, _for_each(params, batch), strict=True)
+        requests = [request async for request in self._loaded.process(pairs)]
         results: dict[int, Result] = {}
         pending = enumerate(requests)
 
@@ -139,15 +144,22 @@ class AsyncLLM:
     async def score(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Score]:
         """Return each prompt's tokens with their log-probabilities. Of `params`, only what shapes a prompt counts."""
         batch = _listed(prompts)
-        only_scores = [replace(each, **_ONLY_SCORES) for each in _for_each(params, batch)]
+        only_scores = [amended(each, **_ONLY_SCORES) for each in _for_each(params, batch)]
         return [await score_of(result, self.tokenizer) for result in await self.generate(batch, only_scores)]
 
-    async def tokenize(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
-        """Return the ids that the model would be given, even if they are more than the context holds."""
+    async def tokenize(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, limit: int | None = None
+    ) -> list[int]:
+        """Return the ids that the model would be given, even if they are more than the context holds.
+
+        Text of far more than `limit` tokens, and twice the context, is refused without being encoded.
+        """
         (checked,) = _for_each(params, [prompt])
         if isinstance(prompt, str) and not (prompt or checked.add_bos or checked.suffix or checked.documents):
             return []
-        return list((await self._loaded.input_processor.encoder.encode(prompt, checked, self.context_length)).tokens)
+        most = math.inf if limit is None else max(limit, 2 * self.context_length)
+        encoder = self._loaded.input_processor.encoder(self.context_length, most)
+        return list((await encoder.encode(prompt, checked)).tokens)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         """Return the text of `tokens`, with any special ones."""
@@ -170,13 +182,19 @@ class AsyncLLM:
     async def submit(self, prompts: Sequence[Prompt], params: Params = None) -> Generation:
         """Check and queue all the prompts, or none, and return at once. A full queue raises OverloadedError."""
         each = _for_each(params, prompts)
-        self._loaded.fleet.check_room(sum(own.n for own in each))
-        return self._queue(await self._requests(prompts, each))
+        requests, totals = [], Totals()
+        with self._loaded.fleet.reserved(sum(own.n for own in each)):
+            async with aclosing(self._loaded.process(zip(prompts, each, strict=True))) as processed:
+                async for request in processed:
+                    totals.add(request)
+                    requests.append(request)
+        return self._queue(requests)
 
     @property
     def _loaded(self) -> LoadedModel:
         if self._model is None:
             raise UnavailableError(self.waiting_for)
+        check_process(self._process_id)
         return self._model
 
     async def _load(self) -> LoadedModel:
@@ -197,11 +215,17 @@ class AsyncLLM:
 
         return await load_cluster(placement, self._options, self._resources, partial(setattr, self, "_cluster"))
 
-    async def _requests(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Request]:
-        return [await self._loaded.process(*pair) async for pair in paced(zip(prompts, params, strict=True))]
-
     def _queue(self, requests: list[Request]) -> Generation:
         return Generation(self._loaded.fleet, self._meter, self.tokenizer, requests)
+
+
+def check_process(owner: int) -> None:
+    """A forked child has the model's memory, but none of its threads or connections, and would wait for ever."""
+    if os.getpid() != owner:
+        raise ConfigError(
+            "This model was loaded before the process forked, and works only in the parent. Load it in the child, "
+            "with multiprocessing's 'spawn' start method, or share it between threads."
+        )
 
 
 def _for_each(params: Params, prompts: Sequence[Prompt]) -> Sequence[SamplingParams]:

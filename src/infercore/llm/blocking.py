@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from infercore.contract import Message, SamplingParams, UnavailableError
 from infercore.frontend.prompts import Prompt
 from infercore.frontend.results import Delta, Result, Score
-from infercore.llm.asynchronous import AsyncLLM, Params
+from infercore.llm.asynchronous import AsyncLLM, Params, check_process
 
 _Result = TypeVar("_Result")
 
@@ -23,7 +23,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._llm = AsyncLLM(model, **options)
-        self._closed = False
+        self._closed, self._process_id = False, os.getpid()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="infercore", daemon=True)
         self._thread.start()
@@ -80,7 +80,7 @@ class LLM:
 
     def close(self) -> None:
         """Free the model. Unfinished requests raise UnavailableError."""
-        if not self._closed:
+        if not self._closed and self._process_id == os.getpid():  # a forked child must leave the parent's alone
             self._closed = True
             asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
@@ -94,8 +94,9 @@ class LLM:
         await self._loop.shutdown_asyncgens()
 
     def _wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        if self._closed:
+        if self._closed or self._process_id != os.getpid():
             work.close()
+            check_process(self._process_id)
             raise UnavailableError("The model has been closed.")
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:

@@ -1,5 +1,6 @@
 """A model that is ready for requests, wherever its stages are."""
 
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, replace
 
 from infercore.contract import SamplingParams, Tokenizer
@@ -27,11 +28,11 @@ class LoadedModel:
     def context_length(self) -> int:
         return min(self.max_context, *(driver.limits.kv_tokens for driver in self.fleet.usable))
 
-    async def process(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def process(self, prompts: Iterable[tuple[Prompt, SamplingParams]]) -> AsyncGenerator[Request, None]:
         driver = self.fleet.usable[0]
         last = driver.stages[-1].capabilities
         able = replace(last, logits=last.logits and self.model.has_logits, cache=driver.limits.cache)
-        return await self.input_processor.process(prompt, params, able, self.context_length)
+        return self.input_processor.process(prompts, able, self.context_length)
 
 
 async def read_small_files(placement: Placement) -> SamplingParams:

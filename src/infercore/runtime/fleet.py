@@ -1,6 +1,7 @@
 """Several pipelines of one model, behind one door."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from infercore.contract import OverloadedError, UnavailableError
 from infercore.runtime.dispatch import cheapest
@@ -20,7 +21,8 @@ class Fleet:
 
     def __init__(self) -> None:
         self.drivers: list[Driver] = []
-        self.moves = 0
+        self.moves = self._reserved = 0
+        self._held: set[Sequence] = set()
         self._prepare: Callable[[Driver], None] = lambda _: None
 
     @property
@@ -49,7 +51,27 @@ class Fleet:
         usable = self.usable
         if (room := sum(each.room for each in usable)) < count <= sum(each.room for each in self.drivers):
             raise OverloadedError(f"While replicas are away, the queue holds only {room} answers. Try again soon.")
-        check_room(count, sum(each.load for each in usable), room)
+        outside = self._reserved + sum([sequence.finished for sequence in self._held])
+        check_room(count, sum(each.load for each in usable) + outside, room)
+
+    @contextmanager
+    def reserved(self, count: int) -> Iterator[None]:
+        """Take places in the queue for a request that is still being read, or refuse it before that work is done."""
+        self.check_room(count)
+        self._reserved += count
+        try:
+            yield
+        finally:
+            self._reserved -= count
+
+    @contextmanager
+    def holding(self, sequences: list[Sequence]) -> Iterator[None]:
+        """Count these against the queue even once they have finished."""
+        self._held.update(sequences)
+        try:
+            yield
+        finally:
+            self._held.difference_update(sequences)
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queue all of a request's sequences, or none."""

@@ -60,7 +60,7 @@ class AccessLog:
 
 def _log(fields: dict[str, Any], scope: Scope) -> None:
     usual = "done" if fields["status"] < 400 else "refused" if fields["status"] < 500 else "failed"
-    fields |= scope.get(GENERATION) or {"outcome": usual}
+    fields |= scope.get(GENERATION) or {"outcome": "cancelled" if fields["status"] == _HUNG_UP else usual}
     detail = _SUMMARY.format_map(fields) if GENERATION in scope else f" with {fields['status']}"
     parts = fields["request_id"], fields["route"], fields["outcome"], detail, fields["seconds"]
     logger.info("[%s] %s %s%s, %.2f s", *parts, extra={"fields": fields})

@@ -19,10 +19,9 @@ from infercore.plugins import Registry
 from infercore.server import metrics, openapi, page, state
 from infercore.server.access import Access
 from infercore.server.access_log import AccessLog
-from infercore.server.bodies import parse
 from infercore.server.dialects import RouteTable
-from infercore.server.errors import json_response
-from infercore.server.json_body import read_json
+from infercore.server.endpoint import Endpoint
+from infercore.server.ledger import Ledger
 from infercore.server.routes import METHODS, Operation, Service
 
 
@@ -35,21 +34,13 @@ def create_app(
     origins: Sequence[str] = (),
 ) -> ASGIApp:
     """`llm` may still be loading, and routes then answer 503. With no `registry`, the installed plugins are used."""
-    service = Service(llm, served_name, int(time.time()))
+    service, ledger = Service(llm, served_name, int(time.time())), Ledger()
 
     async def describe(*_: object) -> dict[str, Any]:
         return openapi.document(operations, has_key=api_key is not None)
 
     def route(operation: Operation) -> Route:
-        async def endpoint(request: Request) -> Response:
-            if operation.body is None:
-                given: object = Request(request.scope)  # with no way to read a body, past the limits
-            else:
-                given = parse(operation.body, await read_json(request) | request.path_params)
-            reply = await operation.answer(service, given)
-            return reply if isinstance(reply, Response) else json_response(reply)
-
-        return Route(operation.path, endpoint, methods=[operation.method])
+        return Route(operation.path, Endpoint(operation, service, ledger), methods=[operation.method])
 
     async def handle(request: Request, error: Exception) -> Response:
         return table.error_response(error, request.scope["path"])

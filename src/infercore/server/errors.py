@@ -1,7 +1,7 @@
 """Errors as HTTP statuses, and as the bodies that a dialect's clients expect."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,15 +42,12 @@ OPENAI_ERRORS = ErrorFormat(
 )
 
 
-def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    # ASCII escapes can carry any string, even a lone surrogate that an error quotes from a request.
-    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
-
-
 def error_response(error: Exception, errors: ErrorFormat) -> Response:
     status, body = describe(error, errors)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}.get(status)
-    return json_response(body, status, error.headers if isinstance(error, HTTPException) else headers)
+    # ASCII escapes can carry any string, even a lone surrogate that an error quotes from a request.
+    text = json.dumps(body, separators=(",", ":"))
+    return Response(text, status, error.headers if isinstance(error, HTTPException) else headers, "application/json")
 
 
 def describe(error: Exception, errors: ErrorFormat = OPENAI_ERRORS) -> tuple[int, dict[str, Any]]:

@@ -8,24 +8,31 @@ from starlette.requests import ClientDisconnect, Request
 
 from infercore.contract import RequestError, UnavailableError
 from infercore.server.errors import HttpError
+from infercore.server.ledger import Claim
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_NESTING = 32
+MAX_BRACKETS, MAX_COMMAS = 2**18, 2**20
 BODY_TIMEOUT_S = 60
+_PARSED_BYTES, _CONTAINER_BYTES, _VALUE_BYTES = 8, 400, 100  # with the copies that checking and rendering make
 
 
-async def read_json(request: Request) -> dict[str, Any]:
+async def read_body(request: Request, claim: Claim) -> bytearray:
+    """`claim` gets the body's bytes as they come, and then what they may grow to once they are parsed."""
     _check_size(int(request.headers.get("content-length", 0)))
     try:
-        raw = await asyncio.wait_for(_read(request), BODY_TIMEOUT_S)
+        raw = await asyncio.wait_for(_read(request, claim), BODY_TIMEOUT_S)
     except (asyncio.TimeoutError, ClientDisconnect):
         raise HttpError(408, f"The whole body did not arrive within {BODY_TIMEOUT_S} s.") from None
     except asyncio.CancelledError:  # only the end of a shutdown cancels a request
         raise UnavailableError("The server stopped before the whole body arrived.") from None
-    return parse_json(raw, "The body")
+    brackets, commas = _punctuation(raw, "The body")
+    claim.add(len(raw) * _PARSED_BYTES + brackets * _CONTAINER_BYTES + commas * _VALUE_BYTES)
+    return raw
 
 
 def parse_json(raw: str | bytearray, what: str) -> dict[str, Any]:
+    _punctuation(raw.encode(errors="replace") if isinstance(raw, str) else raw, what)
     too_deep = f"{what} is nested deeper than the limit of {MAX_NESTING} levels."
     try:
         value = json.loads(raw, parse_constant=_refuse_constant)
@@ -43,12 +50,25 @@ def parse_json(raw: str | bytearray, what: str) -> dict[str, Any]:
     raise RequestError(too_deep)
 
 
-async def _read(request: Request) -> bytearray:
+async def _read(request: Request, claim: Claim) -> bytearray:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         _check_size(len(body))
+        claim.add(len(chunk))
     return body
+
+
+def _punctuation(raw: bytes | bytearray, what: str) -> tuple[int, int]:
+    """Count the opening brackets and the commas, which bound the cost of parsing.
+
+    Those inside strings count too, since a tool call's arguments are JSON in a string.
+    """
+    brackets, commas = raw.count(b"[") + raw.count(b"{"), raw.count(b",")
+    for count, most, name in ((brackets, MAX_BRACKETS, "opening brackets"), (commas, MAX_COMMAS, "commas")):
+        if count > most:
+            raise HttpError(413, f"{what} has {count} {name}, and the limit is {most}.", code="body_too_large")
+    return brackets, commas
 
 
 def _check_size(size: int) -> None:

@@ -1,33 +1,33 @@
 """Sends a generation's answer, and stops the work if the client hangs up."""
 
 import asyncio
-import json
 import logging
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from json.encoder import encode_basestring_ascii
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from infercore.contract import InfercoreError
+from infercore.contract import InfercoreError, OverloadedError
 from infercore.frontend import Generation
 from infercore.server.access_log import GENERATION
 from infercore.server.chunks import chunk_writer
-from infercore.server.errors import describe, json_response
+from infercore.server.encoding import encode, send_json
+from infercore.server.errors import describe
+from infercore.server.ledger import Claim
 
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 2
 
+_Result = TypeVar("_Result")
 _Event: TypeAlias = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _HOLE = uuid.uuid4().hex
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class EventTemplate:
@@ -59,33 +59,47 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if isinstance(self._content, AsyncIterator):
-            respond = partial(_send_events, self._content, self._failure, scope, send)
+            responding = _send_events(self._content, self._failure, scope, send)
         else:
-            respond = partial(_send_whole, self._content, scope, receive, send)
-        responding, hang_up = asyncio.create_task(respond()), asyncio.create_task(_disconnection(receive))
+            responding = _send_whole(self._content, send)
+        outcome = None
         # Only the end of a shutdown cancels a reply, and then only one whose client has stopped reading.
-        with self._generation, suppress(asyncio.CancelledError):
-            try:
-                await asyncio.wait((responding, hang_up), return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                hang_up.cancel()
-                responding.cancel()
-        outcome = responding.result() if responding.done() else "cancelled"
-        scope[GENERATION] = {"outcome": outcome, **asdict(self._generation.usage)}
+        with self._generation, self._generation.undelivered(), suppress(asyncio.CancelledError):
+            outcome = await unless_hung_up(responding, receive)
+        scope[GENERATION] = {"outcome": outcome or "cancelled", **asdict(self._generation.usage)}
+
+    def count_in(self, claim: Claim) -> None:
+        """Add what its generation holds to its request's claim. If that is refused, the generation never starts."""
+        try:
+            claim.add(self._generation.held_bytes)
+        except OverloadedError:
+            self._generation.cancel()
+            raise
+
+
+async def unless_hung_up(work: Coroutine[Any, Any, _Result], receive: Receive) -> _Result | None:
+    """Return what `work` does, or cancel it and return None if the client hangs up first. The body has been read."""
+    working, hang_up = asyncio.create_task(work), asyncio.create_task(_disconnection(receive))
+    try:
+        await asyncio.wait((working, hang_up), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        hang_up.cancel()
+        working.cancel()
+    return working.result() if working.done() else None
 
 
 def finite(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
 
 
-async def _send_whole(content: Callable[[], Awaitable[object]], scope: Scope, receive: Receive, send: Send) -> str:
-    await json_response(await content())(scope, receive, send)
+async def _send_whole(content: Callable[[], Awaitable[object]], send: Send) -> str:
+    await send_json(await content(), send)
     return "done"
 
 
 def _framed(event: _Event, is_named: bool) -> str:
     name = f"event: {event['type']}\n" if is_named else ""
-    return f"{name}data: {_encode(event)}\n\n"
+    return f"{name}data: {''.join(encode(event))}\n\n"
 
 
 async def _send_events(

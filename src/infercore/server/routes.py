@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import compile_path
 
 from infercore.contract import EngineError, UnavailableError
+from infercore.frontend.offload import Lane
 from infercore.llm import AsyncLLM
 from infercore.server.bodies import Body
 from infercore.server.errors import OPENAI_ERRORS, ErrorFormat, HttpError
@@ -19,12 +20,19 @@ METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
 @dataclass(frozen=True)
 class Service:
-    """What every route is given. `llm` may still be loading. `requests` counts them by route and status."""
+    """What every route is given.
+
+    Attributes:
+        llm: It may still be loading.
+        requests: Counts them by route and status.
+        lane: `await lane.run(function, body)` keeps work on a large body off the event loop.
+    """
 
     llm: AsyncLLM
     served_name: str | None
     created: int
     requests: Counter[tuple[str, int]] = field(default_factory=Counter)
+    lane: Lane = field(default_factory=Lane)
 
     def name(self, requested: str | None = None) -> str:
         """Return the model's name in the API, or raise the reason that it cannot answer."""

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 
 from infercore.contract import ConfigError, UnavailableError
 from infercore.llm import AsyncLLM
+from infercore.server.connections import limited_protocol
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ async def serve(
     loop = asyncio.get_running_loop()
     config = uvicorn.Config(
         app,
+        http=limited_protocol(),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -104,6 +106,7 @@ async def serve(
         has_started.set()
         async with llm:
             hint.cancel()
+            gc.freeze()  # or a full collection would trace all that the libraries and the model have made
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             logger.info("Serving on %s", url)
             await cut_off.wait()

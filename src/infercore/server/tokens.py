@@ -4,11 +4,15 @@ from typing import Any
 
 from pydantic import SkipValidation
 
-from infercore.contract import RequestError
+from infercore.contract import RequestError, SamplingParams
 from infercore.contract.params import CONTROLS, PROMPT_CONTROLS
+from infercore.frontend.prompts import Prompt
 from infercore.server.bodies import Body
+from infercore.server.encoding import EncodedList
 from infercore.server.openai.chat import Messages
 from infercore.server.routes import Operation, Service
+
+MAX_TOKENS = 2**18
 
 
 class TokenizeRequest(Body):
@@ -17,6 +21,12 @@ class TokenizeRequest(Body):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool = True
+
+    def translate(self) -> tuple[Prompt, SamplingParams]:
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("Give either prompt or messages.", "prompt")
+        prompt = self.prompt if self.prompt is not None else [dict(message) for message in self.messages or ()]
+        return prompt, self.params(add_bos=None if self.add_special_tokens else False)
 
 
 class DetokenizeRequest(Body):
@@ -27,11 +37,13 @@ class DetokenizeRequest(Body):
 
 async def _tokenize(service: Service, body: TokenizeRequest) -> dict[str, Any]:
     service.name(body.model)
-    if (body.prompt is None) == (body.messages is None):
-        raise RequestError("Give either prompt or messages.", "prompt")
-    prompt = body.prompt if body.prompt is not None else [dict(message) for message in body.messages or ()]
-    tokens = await service.llm.tokenize(prompt, body.params(add_bos=None if body.add_special_tokens else False))
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": service.llm.context_length}
+    prompt, params = await service.lane.run(TokenizeRequest.translate, body)
+    tokens = await service.llm.tokenize(prompt, params, limit=MAX_TOKENS)
+    return {
+        "tokens": await EncodedList.of_scalars(tokens),
+        "count": len(tokens),
+        "max_model_len": service.llm.context_length,
+    }
 
 
 async def _detokenize(service: Service, body: DetokenizeRequest) -> dict[str, Any]:

@@ -7,13 +7,16 @@ from typing import Any
 
 from infercore.contract import RequestError
 
-MAX_MESSAGES = 4096
+MAX_MESSAGES = MAX_CALLS = 4096
 
 
 def checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
     """Return copies whose `content` is a string, and whose calls have their arguments parsed, as templates expect."""
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"There are {len(messages)} messages, and the limit is {MAX_MESSAGES}.", "messages")
+    listed = (message.get("tool_calls") for message in messages if isinstance(message, Mapping))
+    if (calls := sum(len(each) for each in listed if isinstance(each, list | tuple))) > MAX_CALLS:
+        raise RequestError(f"The messages have {calls} tool calls, and the limit is {MAX_CALLS}.", "messages")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 

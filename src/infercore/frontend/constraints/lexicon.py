@@ -1,11 +1,13 @@
 """A whole vocabulary as bytes, for finding tokens by their text."""
 
+import asyncio
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
 from infercore.contract import Tokenizer
-from infercore.frontend.pieces import is_special, paced
+from infercore.frontend.offload import paced
+from infercore.frontend.pieces import is_special
 
 
 class Lexicon:
@@ -14,14 +16,16 @@ class Lexicon:
     def __init__(self, pieces: Sequence[bytes]) -> None:
         self.pieces = pieces
         self.special = frozenset(token for token, piece in enumerate(pieces) if not piece)
+        self.longest = max(map(len, pieces), default=0)
         self._ranked = sorted(range(len(pieces)), key=pieces.__getitem__)
         self._joined = b"\xff".join(pieces)  # no UTF-8 has that byte, so no match spans two pieces
         self._starts = list(accumulate((len(piece) + 1 for piece in pieces), initial=0))
 
     @classmethod
     async def of(cls, tokenizer: Tokenizer) -> "Lexicon":
-        tokens = paced(range(tokenizer.vocab_size), 128)
-        return cls([b"" if await is_special(tokenizer, i) else await tokenizer.token_bytes(i) async for i in tokens])
+        tokens = paced(range(tokenizer.vocab_size))
+        pieces = [b"" if await is_special(tokenizer, i) else await tokenizer.token_bytes(i) async for i in tokens]
+        return await asyncio.to_thread(cls, pieces)
 
     def starting_with(self, text: bytes) -> list[int]:
         first, end = (bisect_left(self._ranked, each, key=self.pieces.__getitem__) for each in (text, text + b"\xff"))

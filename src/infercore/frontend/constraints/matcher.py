@@ -5,16 +5,16 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import partial
 
 import llguidance
 import numpy as np
 
-from infercore.contract import Array, RequestError
+from infercore.contract import Array, OverloadedError, RequestError
 from infercore.frontend.constraints import trial
 from infercore.frontend.constraints.grammar import Grammar
 from infercore.frontend.constraints.lexicon import Lexicon
+from infercore.frontend.offload import Lane
 
 _GRAMMARS_KEPT = 32
 _COMPILED_AT_ONCE = 2
@@ -58,24 +58,37 @@ class GrammarCompiler:
     def __init__(self, lexicon: Lexicon) -> None:
         self._size = len(lexicon.pieces)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(lexicon)))
-        self._threads = ThreadPoolExecutor(_COMPILED_AT_ONCE, thread_name_prefix="infercore-grammar")
-        self._outcomes = lru_cache(_GRAMMARS_KEPT)(self._begin)
+        self._lanes = {True: Lane(_COMPILED_AT_ONCE), False: Lane(_COMPILED_AT_ONCE)}  # by `is_simple`
+        self._outcomes: dict[Grammar, asyncio.Future[GrammarMatcher | str]] = {}  # the last used last
 
     async def start(self, grammar: Grammar) -> GrammarMatcher:
-        """Requests with the same grammar share its compilation, and its refusal."""
-        outcome = await asyncio.shield(self._outcomes(grammar))
+        """Requests with the same grammar share its compilation, and a fault that is the grammar's own."""
+        begin = partial(self._outcome, grammar)
+        outcome = await (
+            asyncio.shield(begin()) if grammar in self._outcomes else self._lanes[grammar.is_simple].take(begin)
+        )
         if isinstance(outcome, str):
             raise RequestError(outcome, grammar.param)
         return outcome
 
-    def _begin(self, grammar: Grammar) -> "asyncio.Future[GrammarMatcher | str]":
-        threads = None if grammar.is_simple else self._threads  # so that a simple one does not wait for the others
-        return asyncio.get_running_loop().run_in_executor(threads, self._compile, grammar)
+    def _outcome(self, grammar: Grammar) -> "asyncio.Future[GrammarMatcher | str]":
+        def forget_failure(done: "asyncio.Future[GrammarMatcher | str]") -> None:
+            if done.cancelled() or done.exception():
+                self._outcomes.pop(grammar, None)
+
+        if (outcome := self._outcomes.pop(grammar, None)) is None:
+            outcome = asyncio.get_running_loop().run_in_executor(None, self._compile, grammar)
+            outcome.add_done_callback(forget_failure)
+        self._outcomes[grammar] = outcome
+        if len(self._outcomes) > _GRAMMARS_KEPT:
+            del self._outcomes[next(iter(self._outcomes))]
+        return outcome
 
     def _compile(self, grammar: Grammar) -> GrammarMatcher | str:
+        """Return a fault of the grammar's own. Raise one that a busy machine may have caused."""
+        if not grammar.is_simple and (fault := _try_out(grammar)):
+            return str(_refusal(grammar.param, fault))
         try:
-            if not grammar.is_simple:
-                _try_out(grammar)
             limits = llguidance.LLParserLimits(verbose_errors=False)
             matcher = llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=limits)
             return GrammarMatcher(matcher, self._size, grammar.param)
@@ -97,7 +110,7 @@ class _Vocabulary:
         return []  # only forcing would encode text
 
 
-def _try_out(grammar: Grammar) -> None:
+def _try_out(grammar: Grammar) -> str:
     try:
         done = subprocess.run(
             [sys.executable, trial.__file__],
@@ -106,10 +119,11 @@ def _try_out(grammar: Grammar) -> None:
             timeout=_TRIAL_S,
             check=True,
         )
-    except (subprocess.TimeoutExpired, subprocess.CalledProcessError):
+    except (subprocess.TimeoutExpired, OSError):
+        raise OverloadedError(f"The machine is too busy to compile {grammar.param}. Try again soon.") from None
+    except subprocess.CalledProcessError:
         raise _refusal(grammar.param, "It is too large or too intricate to compile") from None
-    if done.stdout:
-        raise _refusal(grammar.param, done.stdout.decode())
+    return done.stdout.decode()
 
 
 def _refusal(param: str, fault: str) -> RequestError:

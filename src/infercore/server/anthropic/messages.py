@@ -10,6 +10,7 @@ from infercore.server.anthropic.requests import CountRequest, MessageRequest
 from infercore.server.parts import Block, Blocks
 from infercore.server.replies import Reply
 from infercore.server.routes import Operation, Service
+from infercore.server.tokens import MAX_TOKENS
 
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -20,7 +21,7 @@ _DELTAS = {
 
 
 async def _answer(service: Service, body: MessageRequest) -> Reply:
-    model, (messages, params) = service.name(body.model), body.translate()
+    model, (messages, params) = service.name(body.model), await service.lane.run(CountRequest.translate, body)
     generation = await service.llm.submit([messages], params)
     blocks = Blocks(generation)
     head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
@@ -57,7 +58,8 @@ async def _answer(service: Service, body: MessageRequest) -> Reply:
 
 async def _count(service: Service, body: CountRequest) -> dict[str, Any]:
     service.name(body.model)
-    return {"input_tokens": len(await service.llm.tokenize(*body.translate()))}
+    messages, params = await service.lane.run(CountRequest.translate, body)
+    return {"input_tokens": len(await service.llm.tokenize(messages, params, limit=MAX_TOKENS))}
 
 
 def _content(block: Block) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from pydantic import Field
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, TokenLogprob
 from infercore.frontend import Generation
 from infercore.frontend.chat.messages import MAX_MESSAGES
-from infercore.frontend.pieces import paced
+from infercore.frontend.offload import paced
 from infercore.server.bodies import Count, Object, Text
+from infercore.server.encoding import EncodedList
 from infercore.server.openai.envelope import Alternatives, Envelope, GenerationRequest, sketch, token_text
 from infercore.server.replies import EventTemplate, Reply, finite
 from infercore.server.routes import Operation, Service
@@ -48,7 +49,7 @@ def effort_variables(effort: str | None) -> dict[str, Any] | None:
 
 
 async def _chat(service: Service, body: ChatRequest) -> Reply:
-    model, (messages, params) = service.name(body.model), body.translate({})
+    model, (messages, params) = service.name(body.model), await service.lane.run(ChatRequest.translate, body, {})
     tokenizer = service.llm.tokenizer if body.logprobs else None
     generation = await service.llm.submit([messages], params)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -108,12 +109,11 @@ async def _logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer | Non
         raw = await tokenizer.token_bytes(token)
         return {"token": token_text(raw), "logprob": finite(logprob), "bytes": list(raw)}
 
-    content = []
-    async for each in paced(logprobs):
-        content.append(
-            await entry(each.token, each.logprob) | {"top_logprobs": [await entry(*top) for top in each.top]}
-        )
-    return {"content": content, "refusal": None}
+    entries = (
+        await entry(each.token, each.logprob) | {"top_logprobs": [await entry(*top) for top in each.top]}
+        async for each in paced(logprobs)
+    )
+    return {"content": await EncodedList.of(entries), "refusal": None}
 
 
 _CALL = {"id": str, "type": "function", "function": {"name": str, "arguments": str}}

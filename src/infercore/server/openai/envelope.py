@@ -10,6 +10,7 @@ from pydantic import Field
 from infercore.contract.params import MAX_LOGPROBS
 from infercore.frontend import Generation
 from infercore.server.bodies import Body, Object
+from infercore.server.encoding import EncodedList
 from infercore.server.replies import EventTemplate
 
 Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -62,11 +63,11 @@ class Envelope:
 
     def whole(self, choices: AsyncIterator[dict[str, Any]]) -> Callable[[], Awaitable[object]]:
         async def content() -> object:
-            return self._with_usage([choice async for choice in choices])
+            return self._with_usage(await EncodedList.of(choices))
 
         return content
 
-    def _with_usage(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+    def _with_usage(self, choices: object) -> dict[str, Any]:
         return {**self._head, "choices": choices, "usage": _usage(self._generation)}
 
 

@@ -115,7 +115,7 @@ class _Writer:
 
 
 async def _respond(service: Service, body: ResponseRequest) -> Reply:
-    model, (messages, params) = service.name(body.model), body.translate()
+    model, (messages, params) = service.name(body.model), await service.lane.run(ResponseRequest.translate, body)
     generation = await service.llm.submit([messages], params)
     writer = _Writer(body, params, generation, model)
     return Reply(generation, writer.events() if body.stream else writer.whole, failure=writer.failure)

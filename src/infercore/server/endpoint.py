@@ -1,0 +1,44 @@
+"""The life of one request: its body is read and counted, answered unless the client hangs up, and sent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from infercore.server.bodies import Body, parse
+from infercore.server.encoding import send_json
+from infercore.server.json_body import parse_json, read_body
+from infercore.server.ledger import Claim, Ledger
+from infercore.server.replies import Reply, unless_hung_up
+from infercore.server.routes import Operation, Service
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The ASGI app of one operation."""
+
+    operation: Operation
+    service: Service
+    ledger: Ledger
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with Claim(self.ledger) as claim:
+            if (kind := self.operation.body) is None:
+                # With no way to read a body, past the limits.
+                reply: Any = await self.operation.answer(self.service, Request(scope))
+            else:
+                raw = await read_body(Request(scope, receive), claim)
+                reply = await unless_hung_up(self._answer(kind, raw, scope["path_params"], claim), receive)
+            if isinstance(reply, Response):
+                await reply(scope, receive, send)
+            elif reply is not None:
+                await send_json(reply, send)
+
+    async def _answer(self, kind: type[Body], raw: bytearray, fields: dict[str, Any], claim: Claim) -> object:
+        body = await self.service.lane.run(lambda text: parse(kind, parse_json(text, "The body") | fields), raw)
+        reply = await self.operation.answer(self.service, body)
+        if isinstance(reply, Reply):
+            reply.count_in(claim)
+        return reply
