@@ -12,7 +12,7 @@ from infercore.engine import Store, checksums
 from infercore.engine.checksums import verify
 from tests.support.damage import damage
 
-DATA = random.Random(0).randbytes(13 * 2**19 + 5)  # enough for three threads, with a ragged end
+DATA = random.Random(0).randbytes(25 * 2**19 + 5)  # enough for three threads, with a ragged end
 
 
 def is_written(folder):
@@ -35,7 +35,7 @@ def record(path):
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_the_record_has_the_documented_format_on_any_threads(path, record, threads, monkeypatch):
-    monkeypatch.setattr(checksums, "default_threads", lambda: threads)
+    monkeypatch.setattr(checksums, "_threads", lambda: threads)
     digests = b"".join(xxh3_64(DATA[start : start + 2**19]).digest() for start in range(0, len(DATA), 2**19))
     assert record.read_text() == f"{xxh3_64(digests).hexdigest()}\n"
     assert verify(path) == "sound"
@@ -46,6 +46,24 @@ def test_one_changed_bit_is_made_good_with_one_warning(path, offset, caplog):
     damage(path, offset)
     assert [is_written(path.parent), is_written(path.parent)] == [True, False]
     assert caplog.messages == [f"{path} is damaged, so it will be made again."]
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_file_is_read_into_memory_only_if_its_size_is_right(path, record, has_record):
+    if not has_record:
+        record.unlink()
+    assert (store := Store(path.parent)).has(path.name, len(DATA))
+    assert not store.read(path.name, memoryview(bytearray(len(DATA) - 1)))
+    assert store.read(path.name, memoryview(room := bytearray(len(DATA))))
+    assert room == DATA
+
+
+def test_a_read_that_meets_damage_says_so_and_works_once_the_file_is_made_again(path, caplog):
+    damage(path)
+    store, room = Store(path.parent), memoryview(bytearray(len(DATA)))
+    assert not store.read(path.name, room)
+    store.ensure(path.name, lambda file: file.write(DATA), len(DATA))
+    assert (store.read(path.name, room), room.tobytes() == DATA, len(caplog.messages)) == (True, True, 1)
 
 
 def test_a_file_is_read_once_however_often_it_is_asked_for(path, monkeypatch):

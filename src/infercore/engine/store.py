@@ -38,6 +38,10 @@ class Store:
         """Whether the file is there, `size` bytes long and undamaged. The first call for a file reads all of it."""
         return self._checker.has(self.folder / name, size)
 
+    def read(self, name: str, into: memoryview) -> bool:
+        """Fill these bytes from the file, and return what `has` would. It takes little longer than a plain read."""
+        return self._checker.has(self.folder / name, into.nbytes, into.cast("B"))
+
     def ensure(self, name: str, write: Callable[[BinaryIO], object], size: int) -> Path:
         """Return the file's path, having called `write` if it was missing, damaged or not `size` bytes long."""
         if not self.has(name, size):

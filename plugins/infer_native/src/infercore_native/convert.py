@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from infercore.contract import Array
+from infercore.contract import Array, EngineError
 from infercore.engine import Store
 from infercore.models import Affine, Checkpoint, level_outliers
 from infercore_native.layout import Entry, Part
@@ -31,6 +31,16 @@ class Converter:
             read = (self.checkpoint.weights.read(name, part.layer, expert) for name, expert in part.entries)
             first = next(read)  # it may have to be downloaded, which should not hold the store's lock
             store.ensure(part.file_name, partial(self._write, part, chain([first], read)), part.size)
+
+    def load(self, store: Store, part: Part, room: Array) -> None:
+        """Read a part's file into `room`, and convert it again if it proves to be damaged."""
+        if not store.read(part.file_name, room.data):
+            self.ensure(part, store)
+            if not store.read(part.file_name, room.data):
+                raise EngineError(
+                    f"{store.folder / part.file_name} does not read back as it was written. "
+                    "Check that disk, or set INFERCORE_CACHE_DIR to a folder on another."
+                )
 
     def _write(self, part: Part, tensors: Iterable[Affine], file: BinaryIO) -> None:
         gains: dict[str, Array] = {}

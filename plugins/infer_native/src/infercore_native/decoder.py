@@ -1,14 +1,13 @@
 """Describes a stage to the kernels, and owns all the memory that the description points to."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from infercore import EngineError, Row
+from infercore import Row
 from infercore.contract import Array
 from infercore.models import DecoderSpec, LayerSpec
 from infercore_native import memory, structures
@@ -17,6 +16,9 @@ from infercore_native.layers import Settings, ffn, mixer_of
 from infercore_native.layout import OF_EACH_EXPERT, Part
 from infercore_native.rope import RopeTables
 from infercore_native.structures import BLOCK_BYTES, BUNDLE, GROUP, filled, rounded_up
+
+Reader = Callable[[Part, Array], None]
+"""Fills an array with the bytes of a part."""
 
 
 def workspace_widths(spec: DecoderSpec, settings: Settings) -> dict[str, int]:
@@ -32,7 +34,7 @@ def workspace_widths(spec: DecoderSpec, settings: Settings) -> dict[str, int]:
 
 class Decoder:
     def __init__(
-        self, kernels: ctypes.CDLL, spec: DecoderSpec, parts: Sequence[Part], folder: Path, settings: Settings
+        self, kernels: ctypes.CDLL, spec: DecoderSpec, parts: Sequence[Part], read: Reader, settings: Settings
     ) -> None:
         self._kernels, self._widths = kernels, workspace_widths(spec, settings)
         self._weights = memory.zeros(sum(part.size for part in parts), huge=True)
@@ -40,7 +42,7 @@ class Decoder:
         self._buffers: dict[str, Array] = {}
         self._room = 0
         offsets = accumulate((part.size for part in parts), initial=0)
-        loaded = {part.layer: self._load(part, folder, offset) for part, offset in zip(parts, offsets, strict=False)}
+        loaded = {part.layer: self._load(part, read, offset) for part, offset in zip(parts, offsets, strict=False)}
         layers = [(spec.layers[index], weights) for index, weights in loaded.items() if index is not None]
         self._model = filled(
             structures.Model,
@@ -74,11 +76,8 @@ class Decoder:
     def close(self) -> None:
         self._kernels.close_pool(self._pass.pool)
 
-    def _load(self, part: Part, folder: Path, offset: int) -> dict[str, Any]:
-        room = self._weights[offset : offset + part.size]
-        with (folder / part.file_name).open("rb") as file:
-            if file.readinto(room.data) != part.size:
-                raise EngineError(f"{file.name} was cut short while it was read. Start again.")
+    def _load(self, part: Part, read: Reader, offset: int) -> dict[str, Any]:
+        read(part, room := self._weights[offset : offset + part.size])
         fields: dict[str, Any] = {}
         for (name, _), entry in part.entries.items():
             described = entry.described(room.ctypes.data + entry.offset)

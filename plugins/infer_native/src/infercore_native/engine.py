@@ -1,7 +1,9 @@
 """The engine: converts a shard, loads it, and hands each batch to the kernels in one call."""
 
 import logging
+import os
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -63,13 +65,14 @@ class NativeEngine(TunedEngine):
         capabilities = self._footprint.capabilities(self.costs(), shard, config)
         kernels, store = load_kernels(self._toolchain, config.cache_dir), Store.for_model(config, FORMAT_VERSION)
         parts = [Part(spec, layer, self._bits) for layer in (*shard.layers, *[None] * shard.is_last_layer())]
-        if not all(store.has(part.file_name, part.size) for part in parts):
+        if absent := [part for part in parts if not os.path.exists(store.folder / part.file_name)]:
             logger.info("Converting the weights, once, into %s", store.folder)
         if shard.is_first_layer():
             self._embeddings = Embeddings(self.checkpoint, store)
-        for part in parts:
-            Converter(self.checkpoint, kernels, config.threads).ensure(part, store)
-        self._decoder = Decoder(kernels, spec, parts, store.folder, self._settings)
+        converter = Converter(self.checkpoint, kernels, config.threads)
+        for part in absent:  # before any is loaded, which keeps the peak of memory low
+            converter.ensure(part, store)
+        self._decoder = Decoder(kernels, spec, parts, partial(converter.load, store), self._settings)
         chosen = max(layer.ffn.experts.chosen if layer.ffn.experts else 1 for layer in spec.layers)
         return replace(
             capabilities,

@@ -64,13 +64,12 @@ class Mirror:
 
     async def fetch(self, files: Mapping[str, str], origin: Origin, tell: Callable[[int, int], None]) -> None:
         """Get whichever of these tensors is missing, and `tell` the bytes so far and in all."""
-        missing = {}
+        entries = {}
         for tensor, file in files.items():
             if (entry := (await self._header(file, origin)).get(tensor)) is None:
                 raise ModelError(f"{file} has no tensor {tensor}, though the checkpoint's index says so.")
-            size = len(entry.header_alone(tensor)) + entry.size
-            if not await asyncio.to_thread(self._checker.has, self._path(tensor), size):
-                missing[tensor] = entry
+            entries[tensor] = entry
+        missing = await asyncio.to_thread(self._missing, entries)
         done, total = 0, sum(entry.size for entry in missing.values())
         if total > (free := shutil.disk_usage(self.folder).free):
             raise self._no_room(f"they need {format_size(total)}, and the disk has {format_size(free)}")
@@ -94,6 +93,13 @@ class Mirror:
             self._headers[file] = parse_header(file, header)
             self._keep(path, header)
         return self._headers[file]
+
+    def _missing(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+        return {
+            tensor: entry
+            for tensor, entry in entries.items()
+            if not self._checker.has(self._path(tensor), len(entry.header_alone(tensor)) + entry.size)
+        }
 
     def _path(self, tensor: str) -> Path:
         return self.folder / f"{_digest(tensor)}.safetensors"  # nothing that the head chose is part of a file's name
