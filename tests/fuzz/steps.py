@@ -6,6 +6,7 @@ A steering inside a message can hardly be mutated, since three lengths around it
 from contextlib import suppress
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -22,7 +23,7 @@ WORDS = [
     *(kind(edge).tobytes() for kind in (np.float32, np.float64) for edge in (np.nan, np.inf, -np.inf, 3e38, 1e-45)),
     b"\xff" * 4,
 ]
-PROCESSORS = {"last": LogitProcessor("last", lambda logits, *_: logits[::-1])}
+PROCESSORS = {"last": LogitProcessor("last", lambda logits, _, start, step: logits[::step])}
 BOUNDS = Bounds(vocab_size=130, hidden_size=2, max_context=50, max_sequences=2, processors=PROCESSORS)
 LOGITS = np.linspace(-30, 30, BOUNDS.vocab_size, dtype=np.float32)
 
@@ -34,13 +35,20 @@ def seeds():
     penalties = Steering(repeated=ids, repetition_penalty=1.5, biased=ids, biases=biases)
     steerings = [
         replace(penalties, advances=True, counts=np.array([2]), presence_penalty=0.5, frequency_penalty=0.25),
-        replace(penalties, processors={"last": [1]}, history=ids),
+        replace(penalties, processors={"last": -1}, history=ids),
         Steering(allowed=np.array([0] * 16 + [3], np.uint8)),
+        Steering(allowed=np.full(17, 0x55, np.uint8), processors={"last": 0}),
     ]
     rows = (Row("a", 5, 2, NumpySampler(settings, 7), (9,), 0, 2), Row("b", 4, 1, restore="s", save="t"))
     steps = [
         Step(1, 2, rows, np.arange(3), np.ones((3, 2), np.float32), (Fork("c", "a", 5),), ("d",)),
-        Step(1, 2, (Row("a", 5, 3, NumpySampler(SamplerSettings(), 6), drafts=2),), np.arange(3)),
+        Step(
+            1,
+            2,
+            (Row("a", 5, 3, NumpySampler(SamplerSettings(), 6), drafts=2),),
+            np.arange(3),
+            np.ones((3, 2), ml_dtypes.bfloat16),
+        ),
         Step(1, 2, outputs=(RowOutput((7,), (score,), (score,)), RowOutput(error="No.")), tallies=(Tally(0.5, 2),)),
     ]
     messages = [encode(step, "a").SerializeToString() for step in (*steps, steps[0].failed("No."))]
