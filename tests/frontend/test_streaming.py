@@ -54,6 +54,33 @@ async def test_a_continuation_keeps_its_leading_space(sentencepiece):
     assert await streamed(sentencepiece, word, prompt=await sentencepiece.encode("b😀")) == [" a"]
 
 
+@pytest.mark.parametrize("run", ["special", "invalid"])
+async def test_a_long_run_of_tokens_without_text_takes_linear_work(byte_level, run):
+    lengths = []
+
+    async def decode(tokens):
+        lengths.append(len(tokens))
+        return await byte_level.decode(tokens)
+
+    first, *rest = await byte_level.encode("😀", add_special_tokens=False)
+    repeated = min(byte_level.eos_token_ids) if run == "special" else rest[0]
+    tokens = [*await byte_level.encode("a"), *[repeated] * 3000, first, *rest]
+    assert "".join(await streamed(SimpleNamespace(decode=decode), tokens)) == await byte_level.decode(tokens)
+    assert max(lengths) < 64
+
+
+@given(st.lists(st.tuples(st.sampled_from([0x80, 0xF0, 0x9F, 0xE4, 0x61, 256]), st.integers(1, 70)), max_size=8))
+def test_runs_of_broken_bytes_stream_as_they_decode(byte_level, runs):
+    async def check():
+        ids = {await byte_level.token_bytes(token): token for token in range(256)}
+        tokens = [
+            ids[bytes([byte])] if byte < 256 else byte for byte, count in [*runs, (0x61, 1)] for _ in range(count)
+        ]
+        assert "".join(await streamed(byte_level, tokens)) == await byte_level.decode(tokens)
+
+    asyncio.run(check())
+
+
 async def test_token_bytes_spell_the_text(byte_level, sentencepiece):
     for tokenizer, spelt in ((byte_level, "<s>a é😀\n"), (sentencepiece, " a é😀\n")):
         pieces = [await tokenizer.token_bytes(token) for token in await tokenizer.encode("a é😀\n")]

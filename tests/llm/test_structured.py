@@ -6,7 +6,7 @@ import threading
 import jsonschema
 import pytest
 
-from infercore import LLM, RequestError, SamplingParams
+from infercore import LLM, OverloadedError, RequestError, SamplingParams
 from infercore.frontend.constraints import matcher
 from tests.support.engines import Stateful, until
 
@@ -100,7 +100,7 @@ def test_a_bad_schema_is_refused(llm, schema, message):
 
 async def test_other_answers_go_on_while_a_schema_compiles(monkeypatch):
     began, may_end = threading.Event(), threading.Event()
-    monkeypatch.setattr(matcher, "_try_out", lambda _: began.set() or may_end.wait(60))
+    monkeypatch.setattr(matcher, "_try_out", lambda _: began.set() or (may_end.wait(60) and ""))
     async with Stateful() as llm:
         slow = asyncio.create_task(llm.generate("Go", SamplingParams(**shaped({"type": "null"}))))
         await until(began.is_set)
@@ -108,3 +108,26 @@ async def test_other_answers_go_on_while_a_schema_compiles(monkeypatch):
         assert not slow.done()
         may_end.set()
         assert (await slow)[0].text == "null"
+
+
+async def test_a_compilation_that_a_busy_machine_timed_out_is_tried_again(monkeypatch):
+    params = SamplingParams(**shaped({"type": "null"}))
+    async with Stateful() as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr(matcher, "_TRIAL_S", 1e-6)
+            with pytest.raises(OverloadedError, match="too busy to compile response_format"):
+                await llm.generate("Go", params)
+        assert (await llm.generate("Go", params))[0].text == "null"
+
+
+async def test_a_grammar_whose_request_has_gone_is_not_compiled(monkeypatch):
+    tried, may_end = [], threading.Event()
+    monkeypatch.setattr(matcher, "_try_out", lambda grammar: tried.append(grammar) or (may_end.wait(60) and ""))
+    async with Stateful() as llm:
+        gone = [asyncio.create_task(llm.generate("Go", SamplingParams(regex=text))) for text in "abcdef"]
+        await until(lambda: len(tried) == 2)
+        for request in gone:
+            request.cancel()
+        may_end.set()
+        assert (await llm.generate("Go", SamplingParams(regex="z")))[0].text == "z"
+    assert len(tried) == 3

@@ -72,6 +72,8 @@ def biases(name: str, value: object) -> dict[int, float]:
 
 
 def in_vocabulary(name: str, tokens: Sequence[Any], vocab_size: int) -> list[int]:
+    if set(map(type, tokens)) == {int} and 0 <= min(tokens) <= max(tokens) < vocab_size:  # at the speed of C
+        return list(tokens)
     for token in tokens:
         is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
         if not (is_integer and 0 <= token < vocab_size):

@@ -164,7 +164,8 @@ class AsyncLLM:
     async def detokenize(self, tokens: Sequence[int]) -> str:
         """Return the text of `tokens`, with any special ones."""
         checked = checks.listed("tokens", tokens, _MAX_DETOKENIZED)
-        return await spelt_out(self.tokenizer, checks.in_vocabulary("tokens", checked, self.tokenizer.vocab_size))
+        ids = await asyncio.to_thread(checks.in_vocabulary, "tokens", checked, self.tokenizer.vocab_size)
+        return await spelt_out(self.tokenizer, ids)
 
     async def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
         """Return the assistant's next turn."""

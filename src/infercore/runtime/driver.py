@@ -259,6 +259,6 @@ class Driver:
                 if output.error is not None:
                     logger.error("%s", output.error)
                 self._scheduler.complete(sequence, row, output)
-                if sequence.logits_state is not None and time.perf_counter() > due:
+                if time.perf_counter() > due:
                     await asyncio.sleep(0)
                     due = time.perf_counter() + _SLICE_S

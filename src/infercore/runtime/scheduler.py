@@ -15,6 +15,8 @@ from infercore.sampling import NumpySampler
 _HEADROOM = 4
 # Going back to a snapshot computes the accepted drafts again.
 _COST_WITH_SNAPSHOTS = 1.5
+# A new drafter indexes its prompt, so many long ones begin a step apart.
+_INDEXED_A_STEP = 8192
 
 
 class Scheduler:
@@ -224,14 +226,17 @@ class Scheduler:
             return {}
         load = Load(len(decoding), len(decoding) + sum(length for _, _, length in chunks), limits.draft_cost)
         spare = limits.kv_tokens - manager.usage.running_tokens - MAX_DRAFTS * (len(self.running) - 1)
-        room = min(spare, limits.prefill_chunk - load.positions)
+        room, indexed = min(spare, limits.prefill_chunk - load.positions), 0
         for sequence in decoding if load.has_room_for_drafts else ():
             steering, length = sequence.steering, len(sequence.tokens)
             if (steering and not (steering.advances and limits.steered_drafts)) or length - 1 in sequence.snapshot_at:
                 continue
             can_rewind = limits.cache.is_trimmable(length + MAX_DRAFTS)
             own_load = load if can_rewind else replace(load, cost=load.cost * _COST_WITH_SNAPSHOTS)
-            sequence.drafter = sequence.drafter or Drafter(sequence.tokens, self.speculation)
+            if sequence.drafter is None:
+                if indexed >= _INDEXED_A_STEP:
+                    continue
+                sequence.drafter, indexed = Drafter(sequence.tokens, self.speculation), indexed + length
             draft = sequence.drafter.draft(own_load, min(room, sequence.max_length - length - 1))
             if not (draft and manager.grow([sequence], len(draft))):
                 continue

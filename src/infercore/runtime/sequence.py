@@ -11,7 +11,7 @@ from infercore.sampling import Steering
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
-_STRIDE = 64  # comparing slices runs at the speed of C
+_STRIDES = (1024, 32, 1)  # comparing slices runs at the speed of C
 
 
 class Steerer(Protocol):
@@ -147,9 +147,8 @@ class Sequence:
 
 def common_length(one: Listed[object], other: Listed[object]) -> int:
     """Count the leading items that two sequences of the same type have in common."""
-    limit = min(len(one), len(other))
-    for start in range(0, limit, _STRIDE):
-        end = min(start + _STRIDE, limit)
-        if one[start:end] != other[start:end]:
-            return next(i for i in range(start, end) if one[i] != other[i])
-    return limit
+    start, limit = 0, min(len(one), len(other))
+    for stride in _STRIDES:
+        while start < limit and one[start : (end := min(start + stride, limit))] == other[start:end]:
+            start = end
+    return start

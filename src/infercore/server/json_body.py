@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,7 +15,16 @@ MAX_BODY_BYTES = 4 * 2**20
 MAX_NESTING = 32
 MAX_BRACKETS, MAX_COMMAS = 2**18, 2**20
 BODY_TIMEOUT_S = 60
+_MANY_VALUES = 2**16
 _PARSED_BYTES, _CONTAINER_BYTES, _VALUE_BYTES = 8, 400, 100  # with the copies that checking and rendering make
+
+
+class _Yielding(json.JSONDecoder):
+    """The parser in Python is slower than the one in C, but lets the event loop's thread have the GIL meanwhile."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.scan_once = py_make_scanner(self)  # type: ignore[arg-type]
 
 
 async def read_body(request: Request, claim: Claim) -> bytearray:
@@ -32,10 +42,10 @@ async def read_body(request: Request, claim: Claim) -> bytearray:
 
 
 def parse_json(raw: str | bytearray, what: str) -> dict[str, Any]:
-    _punctuation(raw.encode(errors="replace") if isinstance(raw, str) else raw, what)
+    count = sum(_punctuation(raw.encode(errors="replace") if isinstance(raw, str) else raw, what))
     too_deep = f"{what} is nested deeper than the limit of {MAX_NESTING} levels."
     try:
-        value = json.loads(raw, parse_constant=_refuse_constant)
+        value = json.loads(raw, cls=_Yielding if count > _MANY_VALUES else None, parse_constant=_refuse_constant)
     except RecursionError:
         raise RequestError(too_deep) from None
     except ValueError as error:

@@ -15,7 +15,7 @@ from infercore.tokenization.template import ChatTemplate
 
 logger = logging.getLogger(__name__)
 
-# More characters are encoded on a thread, and more tokens decoded there, so that it does not hold up other requests' streams.
+# More characters or tokens go to a thread, so that it does not hold up other requests' streams.
 _INLINE_LENGTH = 2000
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

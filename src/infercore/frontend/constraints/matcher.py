@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 
 import llguidance
@@ -32,15 +33,18 @@ class GrammarMatcher:
 
     def __init__(self, matcher: llguidance.LLMatcher, size: int, param: str) -> None:
         self._matcher, self._size, self._param = matcher, size, param
+        self._is_shared = False
         self.allowed: Array
         self._look_ahead()
 
     def copy(self) -> "GrammarMatcher":
-        copied = object.__new__(GrammarMatcher)
-        vars(copied).update(vars(self), _matcher=self._matcher.deep_copy())
-        return copied
+        """A large grammar is slow to copy, so that waits until one of the two moves."""
+        self._is_shared = True
+        return copy(self)
 
     def accept(self, token: int) -> None:
+        if self._is_shared:
+            self._matcher, self._is_shared = self._matcher.deep_copy(), False
         self._matcher.consume_token(token)
         self._look_ahead()
 
