@@ -2,9 +2,11 @@
 
 import random
 import signal
+import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import takewhile
 
 import pytest
 
@@ -75,7 +77,7 @@ class Chaos:
                 loader.kill()
                 kills_loader = False
                 events.add("kills during loading")
-            elif "does not fit" in (status["waiting_for"] or ""):
+            elif "Waiting for" in (status["waiting_for"] or ""):
                 self.heal()
                 events.add("needed nodes")
             time.sleep(0.02 if kills_loader else 0.1)
@@ -127,10 +129,12 @@ def test_every_answer_outlives_random_faults(alone, request):
     while len(deck) < count:
         deck += dice.sample(list(FAULTS), sum(FAULTS.values()), counts=FAULTS.values())
 
+    is_over = threading.Event()
+
     def work(index):
         with Network() as network, Cluster() as cluster:
             chaos = Chaos(network, cluster, random.Random(f"{seed} {index}"))
-            for number in range(index, count, CLUSTERS):
+            for number in takewhile(lambda _: not is_over.is_set(), range(index, count, CLUSTERS)):
                 fault, moment = deck[number], MOMENTS[number % len(MOMENTS)]
                 words = chaos.dice.randrange(30, 40) if moment == "prefill" else chaos.dice.randrange(6)
                 bodies = requests(8, TOKENS, prompt=f"{number} {{}} {'long ' * words}:")
@@ -138,6 +142,10 @@ def test_every_answer_outlives_random_faults(alone, request):
             return chaos.seen + Counter(recoveries=chaos.head.cluster()["recoveries"])
 
     with ThreadPoolExecutor(CLUSTERS) as pool:
-        seen = sum(pool.map(work, range(CLUSTERS)), Counter(deck[:count]))
+        try:
+            ended = as_completed([pool.submit(work, index) for index in range(CLUSTERS)])
+            seen = sum((each.result() for each in ended), Counter(deck[:count]))
+        finally:
+            is_over.set()
     print(f"{dict(seen)}: {8 * count} answers unchanged")
     assert all(seen[each] for each in ("needed nodes", "faults during prefill", "kills during loading"))

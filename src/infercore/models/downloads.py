@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from infercore.contract import ModelError
 
@@ -73,6 +72,8 @@ def beginning_of(repository: str, revision: str, file: str) -> Iterator[Callable
 @contextmanager
 def _get(repository: str, revision: str, file: str, **headers: str) -> Iterator[Any]:
     """The client keeps the user's token from the host that a redirect leads to."""
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # it is slow to import
+
     url = huggingface_hub.hf_hub_url(repository, file, revision=revision)
     headers |= build_hf_headers() | {"Accept-Encoding": "identity"}
     with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=_PATIENCE_S) as response:

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from infercore.contract import ConfigError, UnavailableError
 from infercore.llm import AsyncLLM
-from infercore.server.connections import limited_protocol
+from infercore.server.connections import HEADERS_TIMEOUT_S, limited_protocol
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +69,8 @@ async def serve(
     config = uvicorn.Config(
         app,
         http=limited_protocol(),
+        # Its default is httpx's 5 s too, so a client would now and then reuse a connection that was being closed.
+        timeout_keep_alive=HEADERS_TIMEOUT_S,
         lifespan="off",
         ws="none",
         log_config=None,

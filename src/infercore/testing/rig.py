@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from infercore.contract import Array, Batch, Fork, Row, SamplerSettings, Shard, StepResult
+from infercore.contract import Array, Batch, EngineError, Fork, Row, SamplerSettings, Shard, StepResult
 from infercore.llm import EngineFactory
 from infercore.runtime.stage import Stage, open_stage
 from infercore.sampling import NumpySampler, Steering
@@ -60,7 +60,10 @@ class Rig:
     ) -> StepResult:
         tokens = np.array([token for piece in pieces for token in piece.text[piece.start :]], np.int64)
         batch = Batch(self.stage.shard, tuple(map(self._row, pieces)), tokens, hidden, tuple(forks), tuple(releases))
-        return self.wait(self.stage.step(batch, self.vocab_size))
+        result = self.wait(self.stage.step(batch, self.vocab_size))
+        if faults := [output.error for output in result.outputs if output.error is not None]:
+            raise EngineError(faults[0])
+        return result
 
     def answers(self, *pieces: Piece, **changes: Any) -> list[Answer]:
         return [
