@@ -167,6 +167,7 @@ class Worker:
             return replace(step.failed(str(error)), is_fatal=True)
         if stage.shard.is_last_layer():
             return Step(step.epoch, step.number, outputs=result.outputs, tallies=step.tallies)
-        if len(step.rows) == 1 and result.hidden is not None and not np.isfinite(result.hidden).all():
+        hidden = result.hidden if step.rows else None
+        if len(step.rows) == 1 and hidden is not None and "float" in hidden.dtype.name and np.isnan(hidden).any():
             return step.failed(f"On {self._name}: {NOT_A_NUMBER}")  # or the last stage would be blamed
-        return replace(step, hidden=result.hidden if step.rows else None)
+        return replace(step, hidden=hidden)
