@@ -84,3 +84,23 @@ def test_a_forked_child_is_told_what_to_do_and_the_parent_goes_on():
         process.join(60)
         assert process.exitcode == 0
         assert llm.generate("a", ONE)[0].tokens
+
+
+@pytest.mark.parametrize("length", [3, 100])
+@pytest.mark.parametrize("max_tokens", [0, 4])
+async def test_a_prompt_is_scored_once_for_all_its_answers(length, max_tokens):
+    scored = []
+
+    class Counting(StatefulEngine):
+        def forward(self, batch, wanted):
+            scored.extend(target for row in batch.rows for target in row.targets)
+            return super().forward(batch, wanted)
+
+    prompts, params = ["ab" * length, "c" * length], SamplingParams(max_tokens=max_tokens, prompt_logprobs=1, n=5)
+    async with Stateful(Counting, prefill_chunk=8) as llm:
+        firsts = {}
+        async for delta in await llm.submit(prompts, params):
+            firsts.setdefault(delta.index, delta.prompt_logprobs)
+        assert len(scored) == 3 * length - 2
+        alone = await llm.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=1))
+    assert firsts == {index: alone[index // 5].prompt_logprobs for index in range(10)}

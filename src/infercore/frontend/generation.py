@@ -3,12 +3,12 @@
 import asyncio
 import time
 import uuid
-from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager
 from functools import partial
 
-from infercore.contract import Tokenizer, UnavailableError
+from infercore.contract import Tokenizer, TokenLogprob, UnavailableError
+from infercore.frontend.inbox import Inbox
 from infercore.frontend.input_processor import Request
 from infercore.frontend.meter import Meter
 from infercore.frontend.offload import paced
@@ -20,27 +20,6 @@ from infercore.runtime.sequence import Progress, Sequence
 
 _READS_A_TURN = 32
 _NOTHING = Progress()
-
-
-class _Inbox:
-    """Each answer's progress with its time of arrival, for one reader. It costs a fraction of an `asyncio.Queue`.
-
-    It is unbounded, but a sequence puts in no more than a context of tokens, however slow its reader is.
-    """
-
-    def __init__(self) -> None:
-        self.items: deque[tuple[int, Progress, float]] = deque()
-        self._loop = asyncio.get_running_loop()
-        self._waiter: asyncio.Future[None] | None = None
-
-    def put(self, index: int, progress: Progress) -> None:
-        self.items.append((index, progress, time.perf_counter()))
-        if (waiter := self._waiter) is not None and not waiter.done():
-            waiter.set_result(None)
-
-    def arrival(self) -> "asyncio.Future[None]":
-        self._waiter = waiter = self._loop.create_future()
-        return waiter
 
 
 class Generation:
@@ -62,15 +41,18 @@ class Generation:
         self.prompts = [request.prompt.own_tokens for request in requests]
         self.documents_used = [request.prompt.documents_used for request in requests]
         self._fleet, self._meter = fleet, meter
-        self._inbox = _Inbox()
+        self._inbox = Inbox()
         self._answers: list[OutputProcessor] = []
         self._sequences: list[Sequence] = []
         self._spans: list[range] = []  # each prompt's answers
         request_id = uuid.uuid4().hex
         for request in requests:
             self._spans.append(span := range(len(self._answers), len(self._answers) + request.params.n))
+            scores: list[TokenLogprob] = []
+            if request.params.prompt_logprobs is not None:
+                self._inbox.order(span)
             for index, settings in zip(span, request.settings, strict=True):
-                self._answers.append(OutputProcessor(index, request, tokenizer))
+                self._answers.append(OutputProcessor(index, request, tokenizer, scores))
                 sequence = Sequence(
                     id=f"{request_id}-{index}",
                     tokens=list(request.prompt.tokens),
@@ -79,7 +61,7 @@ class Generation:
                     notify=partial(self._inbox.put, index),
                     end_ids=request.end_ids,
                     logprobs=request.params.logprobs,
-                    prompt_logprobs=request.params.prompt_logprobs,
+                    prompt_logprobs=request.params.prompt_logprobs if index == span.start else None,
                     scored=request.prompt.unscored,
                     breakpoints=request.prompt.breakpoints,
                     logits_state=request.logits_state.copy() if request.logits_state else None,

@@ -14,12 +14,12 @@ class OutputProcessor:
     """Tokens are decoded, and in a chat divided into reasoning, content and calls. Stop strings apply to the content.
 
     Attributes:
-        scores: Of the prompt, as far as they have come.
+        scores: Of the prompt, as far as they have come. Its answers share them.
         length: How many tokens have been read.
     """
 
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
-        self.scores: list[TokenLogprob] = []
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, scores: list[TokenLogprob]) -> None:
+        self.scores = scores
         self.length = 0
         self.is_done = False
         self._index, self._request = index, request
