@@ -16,6 +16,7 @@ from infercore.cluster.wire import node_pb2 as pb
 from infercore.models import Checkpoint
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cluster import complete, layout
+from tests.support.damage import damage
 from tests.support.hub import small_hub
 from tests.support.processes import infercore, wait_until
 
@@ -66,6 +67,20 @@ def test_nodes_get_only_their_own_layers_from_the_head_and_keep_them(cluster, ti
     assert complete(head, BODY) == expected
     assert "fetching" not in nodes[0].log.read_text()
     nodes[1].logged("from the head: 256 B of 256 B")
+
+
+def test_damaged_tensors_are_fetched_again_when_the_engine_comes_to_read_them(cluster, tiny_llama, expected, tmp_path):
+    node = cluster.node("a", *ONNX, env=own(tmp_path))
+    head = cluster.head([node], "--model", tiny_llama, *EXACT, "--split", "0,4", "--memory", 0)
+    node.kill()
+    wait_until(lambda: not layout(head))
+    for layer in (1, 3):
+        damage(stored(tmp_path)[f"model.layers.{layer}.mlp.up_proj.weight"])
+    shutil.rmtree(tmp_path / "cache" / "onnx")
+    node.start()
+    wait_until(lambda: layout(head))
+    assert complete(head, BODY) == expected
+    assert node.log.read_text().count("is damaged, so it will be fetched again") == 2
 
 
 @pytest.mark.parametrize("indexed", [False, True], ids=["one file", "indexed"])

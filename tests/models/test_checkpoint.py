@@ -1,3 +1,4 @@
+import json
 import os
 
 import ml_dtypes
@@ -124,3 +125,14 @@ def test_a_multimodal_model_may_state_its_dtype_and_end_token_only_for_its_text(
     edit_json(tmp_path / "config.json", model_type="qwen3_5", text_config=text)
     checkpoint = Checkpoint(str(tmp_path), random_weights=True)
     assert (checkpoint.dtype, checkpoint.end_ids) == ("bfloat16", [9])
+
+
+def test_a_shape_that_no_array_can_have_is_damage(tmp_path):
+    data = (path := write_checkpoint(tmp_path) / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    header["model.norm.weight"]["shape"] += [1] * 80
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    with pytest.raises(ModelError, match="truncated or damaged"):
+        Checkpoint(str(tmp_path)).weights.head()

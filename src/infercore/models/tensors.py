@@ -102,7 +102,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="numpy") as file:
             yield file
-    except SafetensorError as error:
+    except (SafetensorError, ValueError) as error:  # the second is numpy's, for a shape that no array can have
         refuse_lfs_pointer(path)
         raise ModelError(f"{path} is truncated or damaged ({error}). Delete it and fetch it again.") from None
     except OSError as error:

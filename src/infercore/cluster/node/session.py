@@ -14,7 +14,7 @@ from infercore.cluster.weights.origins import HeadOrigin
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire import steps
 from infercore.cluster.worker import Worker
-from infercore.contract import Capabilities, Shard
+from infercore.contract import Capabilities, InfercoreError, Shard
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +48,12 @@ class Session:
         shard = await self.fetch(layers)
         with self._busy():
             self._tell(f"loading layers {shard.start_layer} to {shard.end_layer}")
+            try:
+                return await self.worker.load(shard)
+            except InfercoreError:  # perhaps for a damaged tensor
+                fetcher = self._accepted.fetcher
+                if fetcher is None or not await fetcher.fetch(shard, self.head_origin, self._tell, verify=True):
+                    raise
             return await self.worker.load(shard)
 
     async def unload(self) -> None:

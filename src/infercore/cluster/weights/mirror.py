@@ -62,14 +62,19 @@ class Mirror:
         self._keep(self.folder / WEIGHTS_INDEX, json.dumps(index).encode())
         return files
 
-    async def fetch(self, files: Mapping[str, str], origin: Origin, tell: Callable[[int, int], None]) -> None:
-        """Get whichever of these tensors is missing, and `tell` the bytes so far and in all."""
+    async def fetch(
+        self, files: Mapping[str, str], origin: Origin, tell: Callable[[int, int], None], *, verify: bool = True
+    ) -> bool:
+        """Get whichever of these tensors is missing, `tell` the bytes so far and in all, and return whether any was.
+
+        Without `verify`, a damaged one is left for `check` to find.
+        """
         entries = {}
         for tensor, file in files.items():
             if (entry := (await self._header(file, origin)).get(tensor)) is None:
                 raise ModelError(f"{file} has no tensor {tensor}, though the checkpoint's index says so.")
             entries[tensor] = entry
-        missing = await asyncio.to_thread(self._missing, entries)
+        missing = await asyncio.to_thread(self._missing, entries, verify)
         done, total = 0, sum(entry.size for entry in missing.values())
         if total > (free := shutil.disk_usage(self.folder).free):
             raise self._no_room(f"they need {format_size(total)}, and the disk has {format_size(free)}")
@@ -81,6 +86,11 @@ class Mirror:
                     await asyncio.to_thread(target.write, await origin.read(files[tensor], entry.start + offset, size))
                     tell(done := done + size, total)
                 await asyncio.to_thread(_finish, target, path)  # so that a slow disk does not hold up a running stage
+        return bool(missing)
+
+    def check(self, path: Path) -> None:
+        if not self._checker.has(path):
+            raise ModelError(f"{path} is damaged.")
 
     async def _header(self, file: str, origin: Origin) -> dict[str, Entry]:
         path = self._original / f"{_digest(file)}.json"
@@ -94,11 +104,12 @@ class Mirror:
             self._keep(path, header)
         return self._headers[file]
 
-    def _missing(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    def _missing(self, entries: Mapping[str, Entry], verify: bool) -> dict[str, Entry]:
+        has = self._checker.has if verify else _has_size
         return {
             tensor: entry
             for tensor, entry in entries.items()
-            if not self._checker.has(self._path(tensor), len(entry.header_alone(tensor)) + entry.size)
+            if not has(self._path(tensor), len(entry.header_alone(tensor)) + entry.size)
         }
 
     def _path(self, tensor: str) -> Path:
@@ -125,6 +136,10 @@ class Mirror:
 
     def _no_room(self, why: str) -> ConfigError:
         return ConfigError(f"Cannot keep weights in {self.folder}: {why}. Make room, or set INFERCORE_CACHE_DIR.")
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
 
 
 def _finish(file: BinaryIO, path: Path) -> None:

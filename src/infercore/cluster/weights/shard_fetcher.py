@@ -30,14 +30,21 @@ _TELL_EVERY_S = 2
 
 @dataclass(frozen=True)
 class _Copy:
-    """A folder that stands for the head node's revision of a checkpoint."""
+    """A folder that stands for the head node's revision of a checkpoint.
+
+    A mirror's tensor is checked only when it is read, since an engine that has converted weights reads few or none.
+    """
 
     folder: Path
     revision: str
     fingerprint: str
+    mirror: Mirror | None
 
     def fetch(self, name: str) -> Path:
-        return FolderSource(self.folder).fetch(name)
+        path = FolderSource(self.folder).fetch(name)
+        if self.mirror is not None:
+            self.mirror.check(path)
+        return path
 
     def index(self) -> Mapping[str, str] | None:
         return read_index(self.folder)
@@ -64,14 +71,15 @@ class ShardFetcher:
         if (folder := _whole_in_hub_cache(offered)) is None:
             self._mirror = Mirror(machine.cache_dir(), label, revision, offered.config)
             folder = self._mirror.folder
-        self.checkpoint = Checkpoint(_Copy(folder, revision, fingerprint), families)
+        self.checkpoint = Checkpoint(_Copy(folder, revision, fingerprint, self._mirror), families)
         self.model_id = repository if repository and not os.path.exists(repository) else str(folder)
         self._opened: tuple[Origin, Mapping[str, str]] | None = None
         self._turn = asyncio.Lock()
 
-    async def fetch(self, shard: Shard, head: Origin, tell: Callable[[str], None]) -> None:
+    async def fetch(self, shard: Shard, head: Origin, tell: Callable[[str], None], *, verify: bool = False) -> bool:
+        """Return whether any tensor was missing, or with `verify`, damaged."""
         if (mirror := self._mirror) is None:
-            return
+            return False
         offered, spec, told = self._offered, self.checkpoint.spec, -float(_TELL_EVERY_S)
 
         def progress(done: int, total: int) -> None:
@@ -91,7 +99,7 @@ class ShardFetcher:
             if absent := [tensor for tensor in tensors if tensor not in files]:
                 problem = f"The weights have no tensor {absent[0]}, which {CONFIG} implies."
                 raise ModelError(f"{problem} {why_absent(absent[0], files)}".strip())
-            await mirror.fetch({tensor: files[tensor] for tensor in tensors}, origin, progress)
+            return await mirror.fetch({tensor: files[tensor] for tensor in tensors}, origin, progress, verify=verify)
 
 
 def _whole_in_hub_cache(offered: pb.Checkpoint) -> Path | None:
