@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -89,7 +90,7 @@ def test_files_that_another_program_did_not_cache_are_fetched_once(hub):
     hub.refusals["c" * 40] = [403]
     unanswered = python(show, hub.env)
     assert unanswered.stdout == f"<s>[assistant] [{EOS}]\n"
-    assert "The Hub did not say whether org/tiny has" in unanswered.stderr
+    assert "Of org/tiny, the Hub did not give" in unanswered.stderr
     assert python(show, hub.env).stdout == f"its own [5, {EOS}]\n"
     hub.requests.clear()
     assert (python(show, hub.env).stdout, hub.requests) == (f"its own [5, {EOS}]\n", [])
@@ -128,3 +129,12 @@ def test_a_repository_with_other_safetensors_says_what_it_has(hub, name, cause):
     for path in hub.folder.glob("*.safetensors*"):
         path.replace(hub.folder / name)
     assert cause in error_of(hub.run())
+
+
+def test_a_cached_model_starts_although_the_hub_lists_a_further_file_and_refuses_it(hub):
+    expected = hub.run().stdout
+    (hub.folder / "chat_template.json").write_text("{}")
+    shutil.rmtree(next(Path(hub.env["HF_HUB_CACHE"]).glob("*/.no_exist")))
+    hub.withheld.add("chat_template.json")
+    assert (done := hub.run()).stdout == expected != ""
+    assert "The cached files are used as they are" in done.stderr

@@ -1,14 +1,16 @@
 """Which replica gets an answer. Their pipelines never return a step, so answers stay where they are put."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
-from infercore import OverloadedError, SamplerSettings, UnavailableError
+from infercore import OverloadedError, RowOutput, SamplerSettings, UnavailableError
 from infercore.runtime.driver import Driver
 from infercore.runtime.fleet import Fleet
 from infercore.runtime.plan import Limits
 from infercore.runtime.sequence import Sequence
+from tests.support.engines import until
 
 LIMITS = Limits(kv_tokens=10_000, max_sequences=8, max_queue=2, prefill_chunk=10_000, fork=True)
 SHARED = [7] * 200
@@ -83,3 +85,19 @@ async def test_answers_fail_only_when_no_replica_may_serve_them(fleet):
     assert str(sequences[1].told[0].error) == "Gone."
     with pytest.raises(UnavailableError, match="Gone"):
         submit(fleet, [1, 2])
+
+
+async def test_an_answer_that_outgrows_its_replica_moves_to_one_with_room(fleet):
+    class Counting:
+        async def run(self, plan):
+            return tuple(RowOutput((1,) if row.sampler else ()) for row in plan.rows)
+
+    roomy, small = fleet.drivers
+    for driver in fleet.drivers:
+        driver.pause()
+    small.resume(Counting(), replace(LIMITS, kv_tokens=100))
+    sequence = submit(fleet, [1, 2])
+    roomy.resume(Counting(), LIMITS)
+    assert homes(fleet, [sequence]) == [1]
+    await until(lambda: sequence.finished)
+    assert (len(sequence.tokens), fleet.moves) == (999, 1)

@@ -10,9 +10,10 @@ import httpx
 import pytest
 import uvicorn
 
-from infercore.server import connections, ledger
+from infercore.server import connections, ledger, replies
 from infercore.server.app import create_app
 from infercore.server.encoding import EncodedList, encode
+from infercore.server.serving import listen
 from infercore_dummy import StatefulEngine
 from tests.support import processes
 from tests.support.engines import Stateful, until
@@ -55,8 +56,7 @@ async def served(*arguments, **options):
         server = uvicorn.Server(
             uvicorn.Config(create_app(llm), http=protocol, lifespan="off", ws="none", log_config=None)
         )
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        with listen("127.0.0.1", 0) as listener:
             address, serving = listener.getsockname(), asyncio.create_task(server.serve([listener]))
             try:
                 async with httpx.AsyncClient(
@@ -125,7 +125,7 @@ async def test_large_requests_share_a_limit_on_memory_that_leaves_room_for_small
     monkeypatch.setattr(ledger, "MAX_HELD_BYTES", 2**23)
     books = ledger.Ledger()
     monkeypatch.setattr("infercore.server.app.Ledger", lambda: books)
-    large, scored = SMALL | {"user": "x" * 2**19}, SMALL | {"max_tokens": 1000, "logprobs": 20, "stop": "a"}
+    large, scored = SMALL | {"user": "x" * 2**19}, SMALL | {"prompt": "x" * 800, "logprobs": 20, "echo": True}
     async with served() as server:
         assert [await server.status(each) for each in (large, scored)] == [200, 200]
         unfinished = await server.post(SMALL | {"user": "x" * 3 * 2**20}, missing=1)
@@ -135,6 +135,20 @@ async def test_large_requests_share_a_limit_on_memory_that_leaves_room_for_small
         unfinished.close()
         await until(lambda: books.held == 0)
         assert await server.status(large) == 200
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_generated_tokens_count_as_they_come_and_until_they_are_sent(monkeypatch, stream):
+    books, body = ledger.Ledger(), {"prompt": "hi", "max_tokens": 30_000, "logprobs": 20, "stream": stream}
+    monkeypatch.setattr("infercore.server.app.Ledger", lambda: books)
+    monkeypatch.setattr(replies, "COUNT_EVERY_S", 0.01)
+    async with served() as server:
+        client = await server.post(body)
+        await until(lambda: books.held)
+        assert books.held < 2**22
+        await until(lambda: books.held > 2**22)
+        client.close()
+        await until(lambda: books.held == 0)
 
 
 @pytest.mark.parametrize("data", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\nhost: x\r\n\r\nGET /"], ids=repr)

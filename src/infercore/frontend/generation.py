@@ -14,7 +14,7 @@ from infercore.frontend.meter import Meter
 from infercore.frontend.offload import paced
 from infercore.frontend.output_processor import OutputProcessor
 from infercore.frontend.results import Choice, Delta, Result, Usage
-from infercore.frontend.totals import Totals
+from infercore.frontend.totals import Totals, held_bytes
 from infercore.runtime.fleet import Fleet
 from infercore.runtime.sequence import Progress, Sequence
 
@@ -30,14 +30,13 @@ class Generation:
     Attributes:
         prompts: The token ids of each prompt, as in its `Result`.
         documents_used: For each prompt, how many of the documents fitted.
-        held_bytes: An estimate of the memory that its prompts and log-probabilities take.
     """
 
     def __init__(self, fleet: Fleet, meter: Meter, tokenizer: Tokenizer, requests: list[Request]) -> None:
         totals = Totals()
         for request in requests:
             totals.add(request)
-        self.held_bytes = totals.bytes
+        self._requests = requests
         self.prompts = [request.prompt.own_tokens for request in requests]
         self.documents_used = [request.prompt.documents_used for request in requests]
         self._fleet, self._meter = fleet, meter
@@ -117,6 +116,16 @@ class Generation:
     def cancel(self) -> None:
         """Stop all unfinished answers, and free their caches."""
         self._end("cancelled")
+
+    def held_bytes(self, *, with_read: bool) -> int:
+        """Estimate the memory of its prompts and its unread tokens, and if its reader keeps them, of those read too."""
+
+        def new_tokens(index: int) -> int:
+            sequence = self._sequences[index]
+            return len(sequence.tokens) - sequence.prompt_length - (0 if with_read else self._answers[index].length)
+
+        pairs = zip(self._requests, self._spans, strict=True)
+        return sum(held_bytes(request, sum(map(new_tokens, span))) for request, span in pairs)
 
     def undelivered(self) -> AbstractContextManager[None]:
         """For as long as the block lasts, its finished answers keep their places in the queue."""

@@ -8,21 +8,18 @@ from infercore.frontend.input_processor import Request
 MAX_PROMPT_TOKENS = 2**21
 MAX_LOGPROBS = 1_000_000
 MAX_BIASES = 2**20  # each answer's travel with every step
-_TOKEN_BYTES, _LOGPROB_BYTES, _BIAS_BYTES = 64, 256, 24  # as objects, and again in a reply
+# As objects, and again in a reply:
+_TOKEN_BYTES, _DELTA_BYTES, _LOGPROB_BYTES, _BIAS_BYTES = 64, 512, 256, 24
 
 
 @dataclass
 class Totals:
-    """What a request would have the head node hold."""
+    """What a request asks for, so far."""
 
     answers: int = 0
     tokens: int = 0
     logprobs: int = 0
     biases: int = 0
-
-    @property
-    def bytes(self) -> int:
-        return self.tokens * _TOKEN_BYTES + self.logprobs * _LOGPROB_BYTES + self.biases * _BIAS_BYTES
 
     def add(self, request: Request) -> None:
         """Count one more prompt, and raise a RequestError as soon as the whole is over a limit."""
@@ -39,6 +36,16 @@ class Totals:
         if self.logprobs > MAX_LOGPROBS:
             remedy = "max_tokens, n or the number of alternatives"
             raise _over(f"could return {self.logprobs} log-probabilities", MAX_LOGPROBS, remedy, "logprobs")
+
+
+def held_bytes(request: Request, new_tokens: int) -> int:
+    """Estimate the memory of a prompt's answers, while they hold so many generated tokens between them."""
+    params = request.params
+    scored, reported = (0 if each is None else 1 + each for each in (params.prompt_logprobs, params.logprobs))
+    prompt = len(request.prompt.tokens) * (_TOKEN_BYTES + scored * _LOGPROB_BYTES)
+    return params.n * (prompt + len(params.logit_bias) * _BIAS_BYTES) + new_tokens * (
+        _DELTA_BYTES + reported * _LOGPROB_BYTES
+    )
 
 
 def _over(amount: str, limit: int, remedy: str, param: str) -> RequestError:

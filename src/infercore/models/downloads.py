@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import huggingface_hub
+from huggingface_hub import constants, errors
 
 from infercore.contract import ModelError
 
@@ -87,9 +88,9 @@ def _take(chunks: Iterator[bytes], received: bytearray, length: int) -> bytes:
 
 
 def _reason(error: BaseException) -> str:
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
+    if constants.HF_HUB_OFFLINE:
         return "it is not in the cache, and HF_HUB_OFFLINE is set"
-    if isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError):  # its own words only guess at the cause
+    if isinstance(error, errors.LocalEntryNotFoundError):  # its own words only guess at the cause
         error = error.__cause__ or error
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):

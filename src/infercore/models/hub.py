@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub import constants
 
 from infercore.contract import ModelError
 from infercore.models.downloads import ask, beginning_of
@@ -41,7 +42,7 @@ class HubSource:
         problem = f"{model_id!r} is not a folder, and cannot be fetched from Hugging Face"
         self._remote = remote = _Repository(model_id, problem)
         self.repository, self._is_dry_run = remote.name, dry_run
-        self.may_download = not (dry_run or huggingface_hub.constants.HF_HUB_OFFLINE)
+        self.may_download = not (dry_run or constants.HF_HUB_OFFLINE)
         if config_only:
             self.folder = remote.cached(CONFIG) or remote.download([CONFIG])
         else:
@@ -115,15 +116,19 @@ class _Repository:
             return folder
         is_usable = any((folder / name).is_file() for name in (TOKENIZER, MERGES))
         try:
-            listed = self.listing(is_needed=not is_usable)
+            return self._fetch(wanted, self.listing(is_needed=not is_usable))
         except ModelError:
             if not is_usable:
                 raise
-            if not huggingface_hub.constants.HF_HUB_OFFLINE:
+            if not constants.HF_HUB_OFFLINE:
                 advice = "The cached files are used as they are. Set HF_HUB_OFFLINE=1 to skip the question."
-                logger.warning("The Hub did not say whether %s has %s. %s", self.name, " or ".join(missing), advice)
+                logger.warning(
+                    "Of %s, the Hub did not give %s, or say that there is none. %s",
+                    self.name,
+                    " or ".join(missing),
+                    advice,
+                )
             return folder
-        return self._fetch(wanted, listed)
 
     def lacks(self, folder: Path, name: str) -> bool:
         if (folder / name).is_file():

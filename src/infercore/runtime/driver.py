@@ -90,7 +90,7 @@ class Driver:
         return self._gives_up
 
     def watch(self, on_change: Callable[[], None]) -> None:
-        """Call `on_change` whenever it pauses or resumes, and before it fails any answers."""
+        """Call `on_change` whenever it pauses or resumes, when an answer outgrows it, and before it gives up."""
         self._on_change = on_change
 
     def speculate(self, speculation: Speculation | None, draft_model: DraftModel | None) -> None:
@@ -221,7 +221,7 @@ class Driver:
             self._loop.call_soon(self._launch)
 
     def _launch(self) -> None:
-        self._waking = False
+        self._waking, preemptions = False, self._scheduler.preemptions
         while not self._is_paused and len(self._flights) < self._scheduler.limits.depth:
             try:
                 plan = self._scheduler.schedule()
@@ -232,6 +232,8 @@ class Driver:
             if plan is None:
                 break
             self._flights.add(self._loop.create_task(self._fly(plan)))
+        if self._scheduler.preemptions != preemptions and self.outgrown:
+            self._on_change()
 
     async def _fly(self, plan: Plan) -> None:
         try:

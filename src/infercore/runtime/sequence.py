@@ -1,5 +1,6 @@
 """One answer in the making. The head node holds its tokens, and stages hold only caches of them."""
 
+import uuid
 from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from infercore.sampling import Steering
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
+_RECURRING = 4  # tokens after its last isolation
 _STRIDES = (1024, 32, 1)  # comparing slices runs at the speed of C
 
 
@@ -58,7 +60,6 @@ class Sequence:
         reused: Prompt tokens that came from another sequence's cache at first admission.
         origins: The names of the sequence and the snapshot that its present cache was forked from, if any.
         isolated_until: After a fault that may have been another's, it shares no step and no cache up to here.
-        retries: How often that has happened.
     """
 
     id: str
@@ -83,9 +84,9 @@ class Sequence:
     reused: int | None = field(init=False, default=None)
     origins: tuple[str, ...] = field(init=False, default=())
     isolated_until: int = 0
-    retries: int = field(init=False, default=0)
     drafter: Drafter | None = field(init=False, default=None)
     finished: bool = field(init=False, default=False)
+    _isolation: range | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -136,13 +137,14 @@ class Sequence:
         self.restore, self.snapshot_at, self.origins = None, frozenset(), ()
 
     def isolate(self, position: int) -> None:
-        """Keep it apart up to `position`, and further each time, so that it ends even if every shared step fails.
+        """Keep it apart up to `position`, or further if faults recur at once, as when every shared step fails.
 
         It takes a new id, so that its rows and its release that are still in flight are not taken for new ones.
         """
-        self.isolated_until = position + 4**self.retries - 1
-        self.retries += 1
-        self.id = f"{self.id.partition('/')[0]}/{self.retries}"
+        last = self._isolation
+        span = 4 * len(last) + 3 if last is not None and position <= last.stop + _RECURRING else 0
+        self._isolation, self.isolated_until = range(position, position + span), position + span
+        self.id = f"{self.id.partition('/')[0]}/{uuid.uuid4().hex[:8]}"
 
 
 def common_length(one: Listed[object], other: Listed[object]) -> int:

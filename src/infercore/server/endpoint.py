@@ -1,5 +1,6 @@
 """The life of one request: its body is read and counted, answered unless the client hangs up, and sent."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,15 +31,13 @@ class Endpoint:
                 reply: Any = await self.operation.answer(self.service, Request(scope))
             else:
                 raw = await read_body(Request(scope, receive), claim)
-                reply = await unless_hung_up(self._answer(kind, raw, scope["path_params"], claim), receive)
+                reply = await unless_hung_up(self._answer(kind, raw, scope["path_params"]), receive)
             if isinstance(reply, Response):
-                await reply(scope, receive, send)
+                with reply.counted_in(claim) if isinstance(reply, Reply) else nullcontext():
+                    await reply(scope, receive, send)
             elif reply is not None:
                 await send_json(reply, send)
 
-    async def _answer(self, kind: type[Body], raw: bytearray, fields: dict[str, Any], claim: Claim) -> object:
+    async def _answer(self, kind: type[Body], raw: bytearray, fields: dict[str, Any]) -> object:
         body = await self.service.lane.run(lambda text: parse(kind, parse_json(text, "The body") | fields), raw)
-        reply = await self.operation.answer(self.service, body)
-        if isinstance(reply, Reply):
-            reply.count_in(claim)
-        return reply
+        return await self.operation.answer(self.service, body)

@@ -29,5 +29,9 @@ class Claim:
         most = MAX_HELD_BYTES * (1 if self._size + size <= _SMALL_BYTES else _FOR_LARGE)
         if self._ledger.held + size > most and self._ledger.held > self._size:
             raise OverloadedError("Other requests hold all the memory that the server has for them. Try again soon.")
-        self._ledger.held += size
-        self._size += size
+        self.adjust(size)
+
+    def adjust(self, change: int) -> None:
+        """Count what cannot be refused, or give some back."""
+        self._ledger.held += change
+        self._size += change

@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from json.encoder import encode_basestring_ascii
 from typing import Any, TypeAlias, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from infercore.contract import InfercoreError, OverloadedError
+from infercore.contract import InfercoreError
 from infercore.frontend import Generation
 from infercore.server.access_log import GENERATION
 from infercore.server.chunks import chunk_writer
@@ -23,6 +24,7 @@ from infercore.server.ledger import Claim
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 2
+COUNT_EVERY_S = 2.0
 
 _Result = TypeVar("_Result")
 _Event: TypeAlias = dict[str, Any]
@@ -68,13 +70,24 @@ class Reply(Response):
             outcome = await unless_hung_up(responding, receive)
         scope[GENERATION] = {"outcome": outcome or "cancelled", **asdict(self._generation.usage)}
 
-    def count_in(self, claim: Claim) -> None:
-        """Add what its generation holds to its request's claim. If that is refused, the generation never starts."""
-        try:
-            claim.add(self._generation.held_bytes)
-        except OverloadedError:
-            self._generation.cancel()
-            raise
+    @contextmanager
+    def counted_in(self, claim: Claim) -> Iterator[None]:
+        """Keep what its generation holds in its request's claim. If there is no room, the generation is cancelled."""
+        size = partial(self._generation.held_bytes, with_read=not isinstance(self._content, AsyncIterator))
+        loop = asyncio.get_running_loop()
+
+        def recount(before: int) -> None:
+            nonlocal timer
+            claim.adjust((now := size()) - before)
+            timer = loop.call_later(COUNT_EVERY_S, recount, now)
+
+        with self._generation:
+            claim.add(first := size())
+            timer = loop.call_later(COUNT_EVERY_S, recount, first)
+            try:
+                yield
+            finally:
+                timer.cancel()
 
 
 async def unless_hung_up(work: Coroutine[Any, Any, _Result], receive: Receive) -> _Result | None:

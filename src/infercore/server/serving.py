@@ -25,6 +25,7 @@ _LAST_WRITES_S = 2  # for a client that has stopped reading
 _SLOW_START_S = 2
 _RETRY_S = 1
 _CLEAN_UP_S = 15
+_UNSENT_BYTES = 2**16
 # A step of 256 rows makes thousands of objects that die with it. Python's default of 700 would trace them all.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
@@ -41,6 +42,8 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it, a token can wait 40 ms for the client to acknowledge the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # or the system buffers megabytes, and hides a slow reader's progress
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener
 
 
