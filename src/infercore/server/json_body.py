@@ -24,7 +24,7 @@ class _Yielding(json.JSONDecoder):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.scan_once = py_make_scanner(self)  # type: ignore[arg-type]
+        self.scan_once = py_make_scanner(self)
 
 
 async def read_body(request: Request, claim: Claim) -> bytearray:

@@ -75,6 +75,7 @@ class Reply(Response):
         """Keep what its generation holds in its request's claim. If there is no room, the generation is cancelled."""
         size = partial(self._generation.held_bytes, with_read=not isinstance(self._content, AsyncIterator))
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def recount(before: int) -> None:
             nonlocal timer
