@@ -78,6 +78,7 @@ REPORTED = {
     "tool calls": (lambda: chat_with_calls(320_000), 1, 413),
     "fewer tool calls": (lambda: chat_with_calls(200_000), 1, 400),
     "empty prompts": (lambda: {"prompt": [[]] * 1_390_000}, 1, 413),
+    "many documents of ids": (lambda: {"prompt": "a", "documents": [[100] * 1024] * 256}, 1, 200),
     "a document for every answer": (lambda: {"prompt": "a", "n": 128, "documents": ["b " * 16_000]}, 1, 200),
 }
 

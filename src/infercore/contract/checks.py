@@ -35,7 +35,8 @@ def text(name: str, value: object, shortest: int = 0, longest: float = math.inf)
 
 def listed(name: str, value: object, most: int) -> Sequence[Any]:
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
-        raise RequestError(f"{name} must be a list, not {value!r:.40}.", name)
+        shown = "an object" if isinstance(value, Mapping) else f"{value!r:.40}"  # a large one is slow to write out
+        raise RequestError(f"{name} must be a list, not {shown}.", name)
     if len(value) > most:
         raise RequestError(f"{name} has {len(value)} items, and the limit is {most}.", name)
     return value

@@ -45,7 +45,8 @@ def is_light(value: object) -> bool:
     """Whether data holds few values and little text, through its containers and attributes. It stops at the limit."""
     pending, left = [value], _LIGHT_VALUES
     while pending:
-        item = pending.pop()
+        if isinstance(item := pending.pop(), int | float | None):
+            continue
         members: Collection[object] = ()
         if isinstance(item, str | bytes | bytearray):
             left -= len(item) // _CHARACTERS_PER_VALUE

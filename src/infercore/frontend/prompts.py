@@ -81,7 +81,7 @@ class PromptEncoder:
         if isinstance(prompt, Mapping | bytes) or not hasattr(prompt, "__len__"):
             raise RequestError("A prompt must be text, a list of token ids or a list of messages.", "prompt")
         items: Sequence[Any] = prompt
-        for document in params.documents:
+        async for document in paced(params.documents):
             if isinstance(document, tuple) and id(document) not in self._checked:
                 await self._lane.run(checks.in_vocabulary, "documents", document, self._tokenizer.vocab_size)
                 self._checked.add(id(document))
