@@ -38,7 +38,10 @@ class Lane:
 
         await self._places.acquire()
         (work := asyncio.ensure_future(start())).add_done_callback(leave)
-        return await asyncio.shield(work)
+        try:
+            return await asyncio.shield(work)
+        finally:
+            del work  # or an error and this frame would hold each other, and the arguments, until a collection
 
 
 def is_light(value: object) -> bool:

@@ -23,7 +23,8 @@ class _Yielding(json.JSONDecoder):
     """The parser in Python is slower than the one in C, but lets the event loop's thread have the GIL meanwhile."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        # `dict` would take a large object's pairs in one call.
+        super().__init__(**options, object_pairs_hook=lambda pairs: {name: value for name, value in pairs})  # noqa: C416
         self.scan_once = py_make_scanner(self)
 
 

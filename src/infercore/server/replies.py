@@ -6,7 +6,6 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from functools import partial
 from json.encoder import encode_basestring_ascii
 from typing import Any, TypeAlias, TypeVar
 
@@ -73,22 +72,23 @@ class Reply(Response):
     @contextmanager
     def counted_in(self, claim: Claim) -> Iterator[None]:
         """Keep what its generation holds in its request's claim. If there is no room, the generation is cancelled."""
-        size = partial(self._generation.held_bytes, with_read=not isinstance(self._content, AsyncIterator))
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def recount(before: int) -> None:
-            nonlocal timer
-            claim.adjust((now := size()) - before)
-            timer = loop.call_later(COUNT_EVERY_S, recount, now)
-
         with self._generation:
-            claim.add(first := size())
-            timer = loop.call_later(COUNT_EVERY_S, recount, first)
+            claim.add(size := self._held_bytes())
+            self._recount_later(claim, size)
             try:
                 yield
             finally:
-                timer.cancel()
+                self._timer.cancel()
+
+    def _held_bytes(self) -> int:
+        return self._generation.held_bytes(with_read=not isinstance(self._content, AsyncIterator))
+
+    def _recount_later(self, claim: Claim, before: int) -> None:
+        def recount() -> None:
+            claim.adjust((now := self._held_bytes()) - before)
+            self._recount_later(claim, now)
+
+        self._timer = asyncio.get_running_loop().call_later(COUNT_EVERY_S, recount)
 
 
 async def unless_hung_up(work: Coroutine[Any, Any, _Result], receive: Receive) -> _Result | None:
@@ -96,10 +96,11 @@ async def unless_hung_up(work: Coroutine[Any, Any, _Result], receive: Receive) -
     working, hang_up = asyncio.create_task(work), asyncio.create_task(_disconnection(receive))
     try:
         await asyncio.wait((working, hang_up), return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else None
     finally:
         hang_up.cancel()
         working.cancel()
-    return working.result() if working.done() else None
+        del working  # or an error and this frame would hold each other, and the request's body, until a collection
 
 
 def finite(logprob: float) -> float:

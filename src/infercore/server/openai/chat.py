@@ -92,7 +92,7 @@ async def _streamed(
 
 async def _whole(generation: Generation, tokenizer: Tokenizer | None) -> AsyncIterator[dict[str, Any]]:
     (result,) = await generation.results()
-    for index, choice in enumerate(result.choices):
+    async for index, choice in paced(enumerate(result.choices)):
         yield {
             "index": index,
             "message": choice.message | {"refusal": None},
