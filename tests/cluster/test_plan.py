@@ -37,7 +37,7 @@ def test_plan_loads_and_fetches_nothing(cluster, tiny_llama, tmp_path):
     node = cluster.node("a", "--engine", "onnx", env=env)
     planned = infercore("plan", "--engine", "onnx", "--model", tiny_llama, "--split", "1,3", *peers([node]), env=env)
     assert rows(planned)["a"]["LAYERS"] == "1-3"
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["config.json"]
+    assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {"config.json", "config.json.v1"}
 
 
 def test_a_peer_that_is_not_what_it_seems_is_explained(cluster):
