@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from infercore.engine import EngineConfig, TunedEngine
-    from infercore.frontend import Choice, Delta, Generation, Result, Score, ToolCall, Usage
+    from infercore.frontend import Choice, Delta, Generation, Result, Score, ToolCall, ToolCallDelta, Usage
     from infercore.llm import LLM, AsyncLLM
     from infercore.plugins import EngineSpec, hookimpl
     from infercore.sampling import LogitProcessor
@@ -67,6 +67,7 @@ __all__ = [
     "TokenLogprob",
     "Tokenizer",
     "ToolCall",
+    "ToolCallDelta",
     "TunedEngine",
     "UnavailableError",
     "Usage",

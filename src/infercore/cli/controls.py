@@ -18,6 +18,7 @@ def _json(name: str, text: str) -> Any:
 def control_settings(
     max_tokens: Annotated[int | None, option("max-tokens", "By default, to the end of the context.", "N")] = None,
     min_tokens: Annotated[int | None, option("min-tokens", "Do not stop before this many.", "N")] = None,
+    thinking_budget: Annotated[int | None, option("thinking-budget", "The most tokens of reasoning.", "N")] = None,
     temperature: Annotated[float | None, option("temperature", "0 is greedy.", "X")] = None,
     top_k: Annotated[int | None, option("top-k", "Keep the N likeliest tokens.", "N")] = None,
     top_p: Annotated[float | None, option("top-p", "Keep the likeliest tokens up to this probability.", "X")] = None,
@@ -50,10 +51,11 @@ def control_settings(
     suffix: Annotated[str | None, option("suffix", "With --raw, the text after the answer.", "TEXT")] = None,
     add_bos: Annotated[bool | None, either("add-bos", "Begin with the beginning-of-sequence token.")] = None,
     chat_template_kwargs: Annotated[str | None, _json("chat-template-kwargs", "The template's variables.")] = None,
+    parse_special: Annotated[bool, option("parse-special", "Read special tokens in messages as tokens.")] = False,
 ) -> dict[str, Any]:
     """Return those that were given, under the one key `controls`."""
     given = {name: value for name, value in locals().items() if value not in (None, [])}
-    for name in ("stop_on_eol", "stop_on_double_eol", "ignore_eos"):
+    for name in ("stop_on_eol", "stop_on_double_eol", "ignore_eos", "parse_special"):
         if not given[name]:
             del given[name]
     for name, value in given.items():

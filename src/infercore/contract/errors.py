@@ -26,6 +26,17 @@ class RequestError(InfercoreError, ValueError):
         self.code = code
 
 
+class ContextLengthError(RequestError):
+    """A prompt does not fit the context. `tokens` is its length, or a lower bound if it was too long to count."""
+
+    def __init__(self, message: str, param: str | None, tokens: int, context_length: int) -> None:
+        super().__init__(message, param, "context_length_exceeded")
+        self.tokens, self.context_length = tokens, context_length
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.param, self.tokens, self.context_length)
+
+
 class OverloadedError(InfercoreError):
     """The queue is full. The same request may succeed later."""
 

@@ -24,6 +24,7 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
     "min_tokens": (int, 0, math.inf),
+    "thinking_budget": (int, 0, math.inf),
     "repetition_penalty": (float, 0.01, 100),
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
@@ -40,6 +41,7 @@ _SWITCHES = (
     "add_bos",
     "parallel_tool_calls",
     "continue_final_message",
+    "parse_special",
 )
 _LISTS = {
     "stop": lambda name, value: checks.strings(name, value, most=16, longest=256),
@@ -77,6 +79,7 @@ class SamplingParams:
         stop_on_double_eol: Ends an answer at its first empty line.
         ignore_eos: Carries on past end-of-sequence tokens.
         min_tokens: No end token or stop string ends an answer that has fewer tokens.
+        thinking_budget: The most tokens of reasoning. It is then closed, and the answer follows.
         repetition_penalty: Divides the logit of each token in the prompt or the answer, or multiplies a negative one.
         presence_penalty: Is taken from the logit of each token in the answer.
         frequency_penalty: The same, once for each time that it is there.
@@ -93,13 +96,14 @@ class SamplingParams:
         regex: A regular expression that the whole answer matches.
         choices: Strings of which the answer is one.
         tools: Functions that the model may call, in OpenAI's form.
-        tool_choice: `auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
+        tool_choice: `auto`, `none`, `required`, `{"type": "function", "function": {"name": ...}}`, or `allowed_tools`.
         parallel_tool_calls: Whether an answer may have several calls.
         documents: Passages for the prompt, best first: text, token ids, or objects with a `text` and a `title`.
         suffix: The text that follows the answer, for a model that can fill in the middle.
         add_bos: Whether to put a beginning-of-sequence token before a prompt that lacks one. None is up to the model.
         chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
         continue_final_message: Carries on the last message, which is the assistant's, and begins no new one.
+        parse_special: Reads special tokens that are spelled in messages, tools and documents as tokens, not as text.
     """
 
     max_tokens: int | None = None
@@ -118,6 +122,7 @@ class SamplingParams:
     stop_on_double_eol: bool = False
     ignore_eos: bool = False
     min_tokens: int = 0
+    thinking_budget: int | None = None
 
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
@@ -144,6 +149,7 @@ class SamplingParams:
     add_bos: bool | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     continue_final_message: bool = False
+    parse_special: bool = False
 
     def __post_init__(self) -> None:
         for name, default in _DEFAULTS.items():
@@ -168,6 +174,7 @@ PROMPT_CONTROLS = (
     "add_bos",
     "chat_template_kwargs",
     "continue_final_message",
+    "parse_special",
 )
 """Those that change what the model is given."""
 

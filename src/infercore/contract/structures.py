@@ -55,10 +55,15 @@ def tool_choice(value: object, offered: Sequence[Mapping[str, Any]]) -> str | di
             return "required"
         case {"function": {"name": name}} if any(name == tool["function"]["name"] for tool in offered):
             return {"type": "function", "function": {"name": name}}
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
+            named = [tool_choice(each, offered) for each in checks.listed("tool_choice", listed, _MAX_TOOLS)]
+            if all(isinstance(each, dict) and "function" in each for each in named) and (named or mode == "auto"):
+                return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": named}}
         case "required" | {"function": {"name": _}}:
             raise RequestError("tool_choice asks for a tool that is not among tools.", "tool_choice")
     raise RequestError(
-        'tool_choice must be auto, none, required, or like {"type": "function", "function": {"name": "..."}}.',
+        'tool_choice must be auto, none, required, like {"type": "function", "function": {"name": "..."}}, '
+        'or like {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [...]}}.',
         "tool_choice",
     )
 

@@ -1,7 +1,7 @@
 """Chat rendering, output parsers, grammars, and the processing of inputs and outputs: all that handles text."""
 
-from infercore.frontend.chat.parser import ToolCall
+from infercore.frontend.chat.parser import ToolCall, ToolCallDelta
 from infercore.frontend.generation import Generation
 from infercore.frontend.results import Choice, Delta, Result, Score, Usage
 
-__all__ = ["Choice", "Delta", "Generation", "Result", "Score", "ToolCall", "Usage"]
+__all__ = ["Choice", "Delta", "Generation", "Result", "Score", "ToolCall", "ToolCallDelta", "Usage"]

@@ -45,7 +45,7 @@ class OutputProcessor:
         fields = self._usual.copy()
         if self._is_filtered:
             self._take(text, reading := Reading(), is_last=False)
-            if reading.calls or self._is_over:
+            if reading.pieces or self._is_over:
                 return self._delta(progress, reading, 1)
             text, fields["reasoning_content"] = reading.content, reading.reasoning
         fields["text"], fields["tokens"], fields["logprobs"] = text, tokens, output.logprobs
@@ -84,6 +84,7 @@ class OutputProcessor:
             reason,
             reasoning_content=reading.reasoning,
             tool_calls=tuple(reading.calls),
+            tool_call_deltas=tuple(reading.pieces),
             stop_string=self._stops.matched,
             end_logprob=None if self._is_over else progress.end_logprob,
             documents_used=self._request.prompt.documents_used,
@@ -101,6 +102,7 @@ class OutputProcessor:
                 reading.reasoning + part.reasoning,
                 reading.calls + part.calls,
             )
+            reading.pieces += part.pieces
             if self._reader.is_transparent:
                 self._reader, self._is_filtered = None, self._has_stops
         reading.content += text if self.length <= self._request.params.min_tokens else self._stops.push(text)

@@ -1,11 +1,13 @@
 """Turns what a caller sent into token ids that the model can take."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, checks
+from infercore.contract.errors import ContextLengthError
 from infercore.contract.params import amended
 from infercore.frontend.chat.breakpoints import shared_beginnings
 from infercore.frontend.chat.conventions import Conventions
@@ -22,7 +24,6 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 _CHARACTERS_PER_TOKEN = 128
 _SLICE, _TOKENS_A_CUT = 2**14, 16  # characters, and the most that a cut between two slices is taken to add
 _USUAL_ANSWER = 256
-_TOO_LONG = "context_length_exceeded"
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,8 @@ class PromptEncoder:
         return replace(prompt, breakpoints=tuple(sorted(positions)))
 
     async def _passages(self, documents: Sequence[Any]) -> list[Passage]:
-        if sum(len(each) for each in documents if isinstance(each, tuple)) > self._most_tokens:
-            raise self._too_long(f"more than {self._most_tokens} tokens", "documents")
+        if (count := sum(len(each) for each in documents if isinstance(each, tuple))) > self._most_tokens:
+            raise self._too_long(f"more than {self._most_tokens} tokens", "documents", count)
         passages: list[Passage] = []
         async for each in paced(documents):
             if isinstance(each, tuple) and id(each) not in self._texts:
@@ -151,7 +152,7 @@ class PromptEncoder:
                 except RequestError as error:
                     self._blocks[key] = error
             if isinstance(known := self._blocks[key], RequestError):
-                raise RequestError(str(known), known.param, known.code)
+                raise copy(known)
             block += known
             if len(block) > self._context_length:
                 break
@@ -168,7 +169,7 @@ class PromptEncoder:
 
     async def _ids(self, text: str, field: str, *, special: bool) -> list[int]:
         if len(text) > self._context_length * _CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"{len(text)} characters", field)
+            raise self._too_long(f"{len(text)} characters", field, -(-len(text) // _CHARACTERS_PER_TOKEN))
         encode = partial(self._tokenizer.encode, add_special_tokens=special)
         if len(checks.text(field, text)) <= _SLICE:
             tokens = await encode(text)
@@ -178,14 +179,14 @@ class PromptEncoder:
             for start in range(0, len(text), _SLICE) if len(text.encode()) > 2 * self._most_tokens else ():
                 count += len(await self._lane.take(partial(encode, text[start : start + _SLICE]))) - _TOKENS_A_CUT
                 if count > self._most_tokens:
-                    raise self._too_long(f"more than {self._most_tokens} tokens", field)
+                    raise self._too_long(f"more than {self._most_tokens} tokens", field, count)
             tokens = await self._lane.take(partial(encode, text))
         is_sound = max(tokens, default=0) < self._tokenizer.vocab_size and min(tokens, default=0) >= 0
         return tokens if is_sound else checks.in_vocabulary(field, tokens, self._tokenizer.vocab_size)
 
-    def _too_long(self, size: str, field: str) -> RequestError:
+    def _too_long(self, size: str, field: str, least: int) -> RequestError:
         message = f"The prompt has {size}, and the context holds {self._context_length} tokens. Shorten it."
-        return RequestError(message, field, _TOO_LONG)
+        return ContextLengthError(message, field, least, self._context_length)
 
     @property
     def _first_token(self) -> int | None:
@@ -206,11 +207,12 @@ def check_length(prompt: EncodedPrompt, params: SamplingParams, context_length: 
     if not prompt.own_tokens:
         raise RequestError("The prompt has no tokens.", field)
     if len(prompt.tokens) + (params.max_tokens != 0) > context_length:
-        raise RequestError(
+        raise ContextLengthError(
             f"The prompt has {len(prompt.tokens)} tokens, and the context holds {context_length} including the answer. "
             "Shorten the prompt.",
             field,
-            _TOO_LONG,
+            len(prompt.tokens),
+            context_length,
         )
 
 
@@ -226,9 +228,7 @@ async def _with_most_documents(
     while best.documents_used < most:
         try:
             attempt = await write(count)
-        except RequestError as error:
-            if error.code != _TOO_LONG:
-                raise
+        except ContextLengthError:
             attempt = None
         if attempt is not None and len(attempt.tokens) <= room:
             best = attempt

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from infercore.contract import Tokenizer, TokenLogprob
-from infercore.frontend.chat.parser import ToolCall
+from infercore.frontend.chat.parser import ToolCall, ToolCallDelta
 from infercore.frontend.pieces import token_texts
 from infercore.runtime.sequence import FinishReason
 
@@ -18,6 +18,8 @@ class Delta:
         text: It may lag behind `tokens`, while a character, a possible stop string or a tool call is unfinished.
         finish_reason: Set on the answer's last piece, as `stop_string` and `end_logprob` may be.
         prompt_logprobs: On the answer's first piece, if asked for: one for each prompt token after the first.
+        tool_calls: The calls that are now whole.
+        tool_call_deltas: Their arguments as they are written. A call's last piece comes with the call.
     """
 
     index: int
@@ -32,6 +34,7 @@ class Delta:
     stop_string: str | None = None
     end_logprob: TokenLogprob | None = None
     documents_used: int = 0
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,25 @@ class ToolCall:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of a call's `arguments`. The pieces of one call come in a row, and `index` counts the calls begun.
+
+    A call that is cut off, or turns out to be broken, has pieces but no `ToolCall`. They never make up whole JSON.
+    """
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
 @dataclass
 class Reading:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+    pieces: list[ToolCallDelta] = field(default_factory=list)
 
 
 class OutputParser:
@@ -137,6 +151,8 @@ class OutputParser:
         for name, arguments in calls if self._parallel else calls[:1]:
             call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
             reading.calls.append(ToolCall(call_id, name, arguments))
+            reading.pieces.append(ToolCallDelta(self.call_count, call_id, name, arguments[:-1]))
+            reading.pieces.append(ToolCallDelta(self.call_count, call_id, name, "}"))
             self.call_count += 1
         self.is_done = bool(calls) and not self._parallel
         self._held, self._state, self._trims = rest + self._held[end:], self._content, True
