@@ -149,6 +149,11 @@ class StartsAfreshWithoutAState(RecurrentEngine):
             return await super().step(replace(batch, rows=rows))
 
 
+class ImportsNoState(RecurrentEngine):
+    def write_cache(self, sequence_id, part, data, length):
+        super().write_cache(sequence_id, part, np.zeros_like(data) if part.is_state else data, length)
+
+
 def suite(plugin):
     """`plugin` is an engine's class, or a module's name."""
 

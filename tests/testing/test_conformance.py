@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 DRAFTS = "drafts_are_accepted_as_far_as_they_are_what_single_steps_draw"
 GOING_BACK, GONE = "going_back_to_a_snapshot_equals_a_cold_run", "a_state_that_is_gone_is_not_made_up"
+IMPORTED = "an_imported_snapshot_equals_a_cold_run"
 CAUGHT_BY = {
     "WrongNorm": "it_matches_the_reference",
     "NormsBetweenStages": "split_equals_whole",
@@ -24,6 +25,7 @@ CAUGHT_BY = {
     "NeverGoesBack": f"{GOING_BACK}[state]",
     "UsesUpASnapshot": f"{GOING_BACK}[state]",
     "StartsAfreshWithoutAState": f"{GONE}[state]",
+    "ImportsNoState": f"{IMPORTED}[state]",
     "IgnoresRelease": "a_released_sequence_is_forgotten",
     "Leaks": "release_frees_memory",
     "OwnDice": "seeds_repeat_and_draw_what_every_engine_draws",
@@ -57,7 +59,7 @@ def test_each_fault_is_caught_by_its_check_and_sound_engines_pass(verdicts):
     assert {name: verdicts.pop((name, check)) for name, check in CAUGHT_BY.items()} == dict.fromkeys(
         CAUGHT_BY, "FAILED"
     )
-    assert len(verdicts) == 2 * 19
+    assert len(verdicts) == 2 * 22
     assert {case: word for case, word in verdicts.items() if word != "PASSED"} == {
         ("FourMethods", check): "SKIPPED"
         for check in (
@@ -67,8 +69,10 @@ def test_each_fault_is_caught_by_its_check_and_sound_engines_pass(verdicts):
             DRAFTS,
         )
     } | {("Sound", DRAFTS): "SKIPPED"} | {
-        (name, f"{check}[{kind}]"): "SKIPPED"
+        (name, check): "SKIPPED"
         for name in ("Sound", "FourMethods")
-        for check in (GOING_BACK, GONE)
-        for kind in ("window", "state")
+        for check in (
+            "an_imported_cache_equals_a_cold_run",
+            *(f"{each}[{kind}]" for each in (GOING_BACK, GONE, IMPORTED) for kind in ("window", "state")),
+        )
     }

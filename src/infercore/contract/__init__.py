@@ -2,7 +2,7 @@
 
 from infercore.contract.arrays import Array
 from infercore.contract.batch import Batch, Fork, Row, RowOutput, StepResult
-from infercore.contract.cache import CacheLayout, MemoryPool
+from infercore.contract.cache import CacheLayout, CachePart, MemoryPool
 from infercore.contract.capabilities import Capabilities, DeviceFigures, ModelInfo
 from infercore.contract.costs import Costs, LayerCosts
 from infercore.contract.engine import InferenceEngine
@@ -26,6 +26,7 @@ __all__ = [
     "Array",
     "Batch",
     "CacheLayout",
+    "CachePart",
     "Capabilities",
     "ConfigError",
     "Costs",

@@ -47,3 +47,18 @@ class CacheLayout:
     def is_trimmable(self, length: int) -> bool:
         """Whether a sequence that has reached `length` can still be forked or rewound anywhere."""
         return self.trimmable_length is None or length <= self.trimmable_length
+
+
+@dataclass(frozen=True)
+class CachePart:
+    """What is exported or imported at once: the positions from `start` to `end`, in the layers that keep every one.
+
+    Attributes:
+        start: A multiple of `CacheLayout.block_size`.
+        is_state: The part is instead what a snapshot at `end` holds, the windows and the recurrent state. Only a cache
+            with a `trimmable_length` is asked for one, and `start` is then `end`.
+    """
+
+    start: int
+    end: int
+    is_state: bool = False

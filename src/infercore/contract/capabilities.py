@@ -46,6 +46,8 @@ class Capabilities:
         logit_processors: For an engine that samples in another process, the names of those installed there.
         steered_drafts: Whether a row with drafts may have a steered sampler, which `NumpySampler.after` advances.
         cache: What it shares between sequences, and where a sequence can be cut.
+        cache_format: Unless it is None, the engine has `export_cache` and `import_cache`. It differs whenever their
+            bytes would, for the same weights, layers and `precision`.
     """
 
     kv_tokens: int | None = None
@@ -64,6 +66,7 @@ class Capabilities:
     logit_processors: tuple[str, ...] | None = None
     steered_drafts: bool = False
     cache: CacheLayout = CacheLayout()  # noqa: RUF009
+    cache_format: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from infercore.contract.arrays import Array
 from infercore.contract.batch import Batch, Row, RowOutput, StepResult
+from infercore.contract.cache import CachePart
 from infercore.contract.capabilities import Capabilities, DeviceFigures
 from infercore.contract.costs import Costs
 from infercore.contract.errors import EngineError
@@ -56,6 +57,17 @@ class InferenceEngine(ABC):
 
     async def release(self, request_id: str) -> None:  # noqa: B027
         """Free the cache of `request_id`, if there is one."""
+
+    async def export_cache(self, name: str, part: CachePart) -> Array:
+        """Return a uint8 `[N]` copy of a sequence's positions or a snapshot's state. It is called between steps."""
+        raise EngineError(f"{type(self).__name__} must override export_cache, since it has a cache_format.")
+
+    async def import_cache(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
+        """Append an exported part to a sequence, which is new if the part starts at 0. It is called between steps.
+
+        The parts of a prefix of `length` positions come in order, with any state last. A row at `length` follows.
+        """
+        raise EngineError(f"{type(self).__name__} must override import_cache, since it has a cache_format.")
 
     async def measure_device(self) -> DeviceFigures | None:
         """Measure the loaded engine's device while it is idle, for benchmarks. None means that it is the host."""

@@ -20,14 +20,13 @@ class Snapshots:
         """Raise an EngineError unless each row has the state at its start. Until `finish`, their state is unknown."""
         for row in rows:
             if row.restore is not None:
-                if self._saved.get(row.restore) != row.start:
-                    raise EngineError(f"There is no snapshot {row.restore} at position {row.start}.")
+                self.require(row.restore, row.start)
             elif row.start and self._states.get(row.sequence_id, row.start) != row.start:
                 raise EngineError(f"Sequence {row.sequence_id} can go back to {row.start} only by a snapshot.")
             if row.save is not None and (row.save in self._saved or not row.start):
                 raise EngineError(f"A snapshot needs a new name and a position above 0, unlike {row.save}.")
         for row in rows:
-            self._states[row.sequence_id] = _UNKNOWN
+            self.lose(row.sequence_id)
             if row.save is not None:
                 self._saved[row.save] = _UNKNOWN
 
@@ -35,10 +34,23 @@ class Snapshots:
         for row in rows:
             if row.save is not None:
                 self._saved[row.save] = row.start
-            if self._layout.is_trimmable(end := row.start + row.length):
-                del self._states[row.sequence_id]
-            else:
-                self._states[row.sequence_id] = end
+            self.reach(row.sequence_id, row.start + row.length)
+
+    def reach(self, sequence_id: str, position: int) -> None:
+        """A sequence now has the state at `position`."""
+        if self._layout.is_trimmable(position):
+            self._states.pop(sequence_id, None)
+        else:
+            self._states[sequence_id] = position
+
+    def lose(self, sequence_id: str) -> None:
+        """A sequence's state is about to be overwritten, or no longer goes with its positions."""
+        if self.are_needed:
+            self._states[sequence_id] = _UNKNOWN
+
+    def require(self, name: str, position: int) -> None:
+        if self._saved.get(name) != position:
+            raise EngineError(f"There is no snapshot {name} at position {position}.")
 
     def fork(self, source: str, target: str) -> None:
         if source in self._states:

@@ -14,6 +14,7 @@ from infercore.contract import (
     Array,
     Batch,
     CacheLayout,
+    CachePart,
     Capabilities,
     Costs,
     DeviceFigures,
@@ -87,6 +88,14 @@ class TunedEngine(InferenceEngine):
 
     def drop_snapshot(self, name: str) -> None:
         """Free a snapshot. After a failed `save_snapshot` there may be none."""
+
+    def read_cache(self, name: str, part: CachePart) -> Array:
+        """What `export_cache` returns, for an engine with a `cache_format`. The sequence or snapshot has the part."""
+        raise EngineError(f"{type(self).__name__} must override read_cache, since it has a cache_format.")
+
+    def write_cache(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
+        """What `import_cache` does. The sequence has the positions before the part."""
+        raise EngineError(f"{type(self).__name__} must override write_cache, since it has a cache_format.")
 
     def answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
         """Run the last shard and return one output for each row. This default samples `forward`'s logits on the host.
@@ -164,6 +173,12 @@ class TunedEngine(InferenceEngine):
 
     async def release(self, request_id: str) -> None:
         await self.__call(self.__drop, request_id)
+
+    async def export_cache(self, name: str, part: CachePart) -> Array:
+        return await self.__call(self.__export, name, part)
+
+    async def import_cache(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
+        await self.__call(self.__import, sequence_id, part, data, length)
 
     async def measure_device(self) -> DeviceFigures | None:
         return await self.__call(self.probe_device)
@@ -271,6 +286,21 @@ class TunedEngine(InferenceEngine):
             else:
                 self.copy_cache(fork.source, fork.target, fork.length)
             self.__lengths[fork.target] = fork.length
+
+    def __export(self, name: str, part: CachePart) -> Array:
+        (self.__snapshots.require if part.is_state else self.__require)(name, part.end)
+        return self.read_cache(name, part)
+
+    def __import(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
+        self.__require(sequence_id, part.start)
+        if not part.end <= length <= self.config.max_context:
+            raise EngineError(f"{part} of {length} positions is outside a context of {self.config.max_context}.")
+        self.__lengths[sequence_id] = part.start  # all that is still valid if it fails
+        self.__snapshots.lose(sequence_id)
+        self.write_cache(sequence_id, part, data, length)
+        self.__lengths[sequence_id] = part.end
+        if part.is_state:
+            self.__snapshots.reach(sequence_id, part.end)
 
     def __require(self, sequence_id: str, length: int) -> None:
         cached = self.__lengths.get(sequence_id, 0)

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
-from infercore.contract import EngineError, Fork, ModelError, SamplerSettings, SamplingParams, TokenLogprob
+from infercore.contract import CachePart, EngineError, Fork, ModelError, SamplerSettings, SamplingParams, TokenLogprob
 from infercore.engine import machine
 from infercore.llm import LLM, EngineFactory
 from infercore.plugins import Registry
@@ -197,6 +197,15 @@ class EngineConformance:
                 rig.step(row)
             rig.step(releases=["a"])
 
+    def test_an_imported_cache_equals_a_cold_run(self, loaded: Rig) -> None:
+        able = loaded.stage.capabilities
+        _require(able.cache_format is not None and able.cache.trimmable_length is None, "It exports no plain cache.")
+        _check_export(loaded)
+
+    def test_an_imported_snapshot_equals_a_cold_run(self, snapshotting: Rig) -> None:
+        _require(snapshotting.stage.capabilities.cache_format is not None, "It exports no cache.")
+        _check_export(snapshotting)
+
     def test_drafts_are_accepted_as_far_as_they_are_what_single_steps_draw(self, loaded: Rig) -> None:
         able = loaded.stage.capabilities
         _require(able.rewind and able.draft_cost is not None, "It checks no drafts.")
@@ -299,6 +308,30 @@ class EngineConformance:
         command = [sys.executable, "-c", _LIST_NEW_MODULES, plugin.__name__, *sys.path]
         packages = {name.partition(".")[0] for name in subprocess.check_output(command, text=True).split()}
         assert packages - sys.stdlib_module_names - {plugin.__name__.partition(".")[0], "infercore", "numpy"} == set()
+
+
+def _check_export(rig: Rig) -> None:
+    """Exports from the middle of a sequence that has gone on, and imports into a new one and into a fork."""
+    able, text, length = rig.stage.capabilities, _text(rig, 260), 203
+    cut, has_state = 128 - 128 % able.cache.block_size, able.cache.trimmable_length is not None
+    rig.prefill(Piece("a", text[:length], settings=None))
+    rig.prefill(Piece("a", text, length, save="kept"))
+    first, rest = ({part: rig.export("a", part)} for part in (CachePart(0, cut), CachePart(cut, length)))
+    state = {part: rig.export("kept", part) for part in [CachePart(length, length, is_state=True)] * has_state}
+    rig.step(releases=["a", "kept"])
+    rig.cold(_text(rig, 270))  # what was exported is a copy, so this does not overwrite it
+    with pytest.raises(EngineError):
+        rig.export("a", CachePart(0, cut))
+    with pytest.raises(EngineError):
+        rig.restore("gap", rest, length)
+    b, c = text[:length] + _text(rig, 9), text[:length] + _text(rig, 1)
+    rig.restore("b", first | rest | state, length)
+    answers = rig.answers(Piece("b", b, length))
+    rig.step(forks=[Fork("b", "c", cut)] * able.fork)
+    rig.restore("c", ({} if able.fork else first) | rest | state, length)
+    answers += rig.answers(Piece("b", [*b, 1], len(b)), Piece("c", c, length))
+    rig.step(releases=["b", "c"])
+    _same(answers, [rig.cold(each) for each in (b, [*b, 1], c)])
 
 
 def _require(condition: bool, otherwise: str) -> None:

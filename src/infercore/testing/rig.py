@@ -1,14 +1,14 @@
 """Drives one engine as the runtime would, but from plain functions."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from infercore.contract import Array, Batch, EngineError, Fork, Row, SamplerSettings, Shard, StepResult
+from infercore.contract import Array, Batch, CachePart, EngineError, Fork, Row, SamplerSettings, Shard, StepResult
 from infercore.llm import EngineFactory
 from infercore.runtime.stage import Stage, open_stage
 from infercore.sampling import NumpySampler, Steering
@@ -99,6 +99,13 @@ class Rig:
         """`infer_tensor`, with the first dimension added and taken away."""
         inputs = np.asarray(data)[None]
         return np.array(self.wait(self.stage.engine.infer_tensor(request_id, self.stage.shard, inputs))[0])
+
+    def export(self, name: str, part: CachePart) -> Array:
+        return self.wait(self.stage.engine.export_cache(name, part))
+
+    def restore(self, sequence_id: str, parts: Mapping[CachePart, Array], length: int) -> None:
+        for part, data in parts.items():
+            self.wait(self.stage.engine.import_cache(sequence_id, part, data, length))
 
     def _row(self, piece: Piece) -> Row:
         length, position = len(piece.text) - piece.start, len(piece.text) - piece.drafts

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from infercore import Capabilities, EngineConfig, EngineError, Row, Shard
-from infercore.contract import MemoryPool
+from infercore.contract import Array, CachePart, MemoryPool
 from infercore_dummy.stateful import MODEL, MODULUS, StatefulEngine
 
 MODELS = {"dummy-recurrent": MODEL}
@@ -47,6 +49,16 @@ class RecurrentEngine(StatefulEngine):
 
     def drop_snapshot(self, name: str) -> None:
         self.states.pop(name, None)
+
+    def read_cache(self, name: str, part: CachePart) -> Array:
+        return np.array(self.states[name], np.int64).view(np.uint8) if part.is_state else super().read_cache(name, part)
+
+    def write_cache(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
+        if part.is_state:
+            self.states[sequence_id] = data.view(np.int64).tolist()
+            self._check_capacity()
+        else:
+            super().write_cache(sequence_id, part, data, length)
 
     def _earlier(self, row: Row, cache: list[list[int]], layers: int) -> list[int]:
         last = super()._earlier(row, cache, layers)

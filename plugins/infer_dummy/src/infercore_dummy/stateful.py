@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from infercore import Batch, Capabilities, ConfigError, EngineConfig, EngineError, ModelInfo, Row, Shard, TunedEngine
-from infercore.contract import Array, CacheLayout, Costs
+from infercore.contract import Array, CacheLayout, CachePart, Costs
 
 _Number = TypeVar("_Number", int, float)
 
@@ -65,6 +65,7 @@ class StatefulEngine(TunedEngine):
             rewind=True,
             draft_cost=0.1,
             cache=self._layout,
+            cache_format="int64",
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
@@ -97,6 +98,14 @@ class StatefulEngine(TunedEngine):
 
     def drop_cache(self, sequence_id: str) -> None:
         self.caches.pop(sequence_id, None)
+
+    def read_cache(self, name: str, part: CachePart) -> Array:
+        return np.array(self.caches[name][part.start : part.end], np.int64).ravel().view(np.uint8)
+
+    def write_cache(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
+        positions = data.view(np.int64).reshape(part.end - part.start, -1).tolist()
+        self.caches.setdefault(sequence_id, [])[part.start :] = positions
+        self._check_capacity()
 
     def _run(self, row: Row, shard: Shard, inputs: list[int]) -> list[int]:
         cache = self.caches.setdefault(row.sequence_id, [])

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from infercore import Row
+import numpy as np
+
+from infercore import EngineError, Row
+from infercore.contract import Array, CachePart
 from infercore_native import structures
 from infercore_native.memory import Arena
 from infercore_native.pages import Pages
 from infercore_native.states import States
+
+_FORMAT_VERSION = 1  # of what the kernels keep in a page or a state
 
 
 class CacheKind(IntEnum):
@@ -31,7 +36,7 @@ class CacheNeed:
 class Cache:
     """The layers of one kind lie side by side in each page or state, at their `offsets`.
 
-    A snapshot is held like a sequence that has no pages of full attention.
+    A snapshot is held like a sequence that has no pages of full attention. An exported part is whole pages and states.
     """
 
     def __init__(self, needs: Sequence[CacheNeed]) -> None:
@@ -39,6 +44,7 @@ class Cache:
         for need in needs:
             self.offsets.append(sizes[need.kind])
             sizes[need.kind] += need.size
+        self.format = f"{_FORMAT_VERSION} {[(need.kind.name, need.size, need.window) for need in needs]}"
         self._arena = Arena()
         windows = {CacheKind.FULL: 0, CacheKind.WINDOW: max(need.window for need in needs)}
         self._pages = {kind: Pages(self._arena, sizes[kind], window) for kind, window in windows.items() if sizes[kind]}
@@ -86,6 +92,29 @@ class Cache:
             pages.drop(name)
         if self._states:
             self._states.drop(name)
+
+    def read(self, name: str, part: CachePart) -> Array:
+        return np.concatenate([np.empty(0, np.uint8), *self._slots(name, part)])
+
+    def write(self, name: str, part: CachePart, data: Array) -> None:
+        if pages := self._pages_of(part):
+            pages.renew(name, part.start, part.end)
+        if part.is_state and self._states:
+            self._states.advance(name, is_empty=True)
+        slots = self._slots(name, part)
+        if (size := sum(map(len, slots))) != len(data):
+            raise EngineError(f"{part} takes {size} bytes, not {len(data)}.")
+        for slot in slots:
+            slot[:], data = data[: len(slot)], data[len(slot) :]
+
+    def _pages_of(self, part: CachePart) -> Pages | None:
+        return self._pages.get(CacheKind.WINDOW if part.is_state else CacheKind.FULL)
+
+    def _slots(self, name: str, part: CachePart) -> list[Array]:
+        addresses = list(pages.addresses(name, part.start, part.end)) if (pages := self._pages_of(part)) else []
+        if part.is_state and self._states:
+            addresses.append(self._states.address(name))
+        return [self._arena.view(address) for address in addresses]
 
     def _reserve(self, row: Row) -> structures.Row:
         tables: list[int | None] = [None, None]

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from infercore import Batch, Capabilities, EngineConfig, Shard, TunedEngine
-from infercore.contract import Array, Costs, LayerCosts
+from infercore.contract import Array, CachePart, Costs, LayerCosts
 from infercore.engine import Embeddings, Footprint, Store
 from infercore_native.cache import CacheKind
 from infercore_native.convert import Converter
@@ -79,6 +79,7 @@ class NativeEngine(TunedEngine):
             device=f"cpu with {self._toolchain.instructions}",
             precision="float32" if self._bits == FLOAT_BITS else f"int{self._bits}",
             draft_cost=_DRAFT_COSTS[self._toolchain.instructions] * chosen,
+            cache_format=f"{FORMAT_VERSION} {self._decoder.cache.format}",
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
@@ -103,6 +104,12 @@ class NativeEngine(TunedEngine):
 
     def drop_snapshot(self, name: str) -> None:
         self._decoder.cache.drop(name)
+
+    def read_cache(self, name: str, part: CachePart) -> Array:
+        return self._decoder.cache.read(name, part)
+
+    def write_cache(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
+        self._decoder.cache.write(sequence_id, part, data)
 
     def unload(self) -> None:
         for name in ("_decoder", "_embeddings"):

@@ -56,6 +56,11 @@ class Arena:
         ctypes.memmove(address := self.take(size), source, size)
         return address
 
+    def view(self, address: int) -> Array:
+        """Return a slot's bytes, not a copy of them."""
+        slab, offset, size = self._places[address]
+        return np.frombuffer(slab, np.uint8, size, offset)
+
     def free(self, address: int) -> None:
         size = self._places[address][2]
         self.used_bytes -= size

@@ -45,10 +45,22 @@ class Pages:
         table.length = end
         return pages
 
+    def addresses(self, name: str, start: int, end: int) -> "array[int]":
+        """Return those of the pages with these positions, or with a window, with the last ones before `end`."""
+        first = self._first_kept(end) if self._window else start // PAGE
+        return self._tables[name].addresses[first : -(-end // PAGE)]
+
+    def renew(self, name: str, start: int, end: int) -> None:
+        """Give a sequence pages of its own for all that `addresses` returns. `start` begins a page."""
+        self.cut(name, 0 if self._window else start)
+        if first := self._first_kept(end):
+            self._tables[name] = _Table(array("Q", [0] * first), first, first * PAGE)
+        self.extend(name, end)
+
     def trim(self, name: str) -> None:
         """Free the pages behind the window."""
         table = self._tables[name]
-        while self._window and (table.first + 1) * PAGE <= table.length - self._window:
+        while table.first < self._first_kept(table.length):
             self._let_go(table, table.addresses[table.first])
             table.addresses[table.first] = 0
             table.first += 1
@@ -68,6 +80,9 @@ class Pages:
     def drop(self, name: str) -> None:
         self.cut(name, 0)
         self._tables.pop(name, None)
+
+    def _first_kept(self, length: int) -> int:
+        return max(length - self._window, 0) // PAGE if self._window else 0
 
     def _held(self, table: _Table, address: int) -> int:
         self._holders.setdefault(address, set()).add(table)

@@ -20,6 +20,9 @@ class States:
             self._give(name, self._arena.take(self._size))
         return None if is_empty else before, self._addresses[name]
 
+    def address(self, name: str) -> int:
+        return self._addresses[name]
+
     def share(self, source: str, target: str) -> None:
         self._give(target, self._addresses[source])
 

@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from infercore import Batch, Capabilities, EngineConfig, EngineError, Shard, TunedEngine
-from infercore.contract import Array, Costs, DeviceFigures, LayerCosts
+from infercore.contract import Array, CachePart, Costs, DeviceFigures, LayerCosts
 from infercore.engine import Footprint
 from infercore.models import AttentionSpec
 from infercore_torch import devices
@@ -25,6 +26,7 @@ from infercore_torch.weights import Loader
 
 _Result = TypeVar("_Result")
 _SPARE_SEQUENCES = 256
+_CACHE_VERSION = 1  # of what `cache_views` returns
 
 
 class TorchEngine(TunedEngine):
@@ -66,6 +68,14 @@ class TorchEngine(TunedEngine):
     def compute(self, batch: Batch, wanted: Array) -> Tensor:
         """What `forward` returns, still on the device."""
 
+    @abstractmethod
+    def cache_views(self, name: str, part: CachePart) -> list[Tensor]:
+        """Return views of all that holds a part of a sequence or a snapshot."""
+
+    @abstractmethod
+    def renew_cache(self, sequence_id: str, part: CachePart, length: int) -> None:
+        """Give a sequence memory of its own for a part that is about to be imported."""
+
     def costs(self) -> Costs:
         costs = self._sizes()
         if costs.device_memory is None:
@@ -82,6 +92,25 @@ class TorchEngine(TunedEngine):
     def forward(self, batch: Batch, wanted: Array) -> Array:
         self.check_inputs(batch)
         return self.guarded(lambda: self.compute(batch, wanted).to("cpu", copy=True).float().numpy())
+
+    def read_cache(self, name: str, part: CachePart) -> Array:
+        def read() -> Array:
+            views = self.cache_views(name, part)
+            data = np.empty(sum(view.nbytes for view in views), np.uint8)
+            for view, flat in zip(views, _shaped_like(views, data), strict=True):
+                flat.copy_(view)
+            return data
+
+        return self.guarded(read)
+
+    def write_cache(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
+        def write() -> None:
+            self.renew_cache(sequence_id, part, length)
+            views = self.cache_views(sequence_id, part)
+            for view, flat in zip(views, _shaped_like(views, data), strict=True):
+                view.copy_(flat)
+
+        self.guarded(write)
 
     def probe_device(self) -> DeviceFigures | None:
         return self.guarded(devices.measure, self.device, self.config.free_memory)
@@ -112,7 +141,9 @@ class TorchEngine(TunedEngine):
         self.decoder = Decoder(loader, shard, self.kernels)
         mixers = Mixers.of(self.spec, shard, self.config, self.device)
         devices.return_unused_memory(self.device)
-        return self.start(shard, capabilities, mixers)
+        kept = [group.kept for group in mixers.attention]
+        cache_format = f"{_CACHE_VERSION} {type(self).__name__} {self.precision} {self.cache_dtype} {kept}"
+        return self.start(shard, replace(capabilities, cache_format=cache_format), mixers)
 
     def _sizes(self) -> Costs:
         config = self.config
@@ -124,3 +155,12 @@ class TorchEngine(TunedEngine):
             device=str(self.device),
             device_memory=devices.free_memory(self.device, int(config.free_memory / config.device_share)),
         )
+
+
+def _shaped_like(views: list[Tensor], data: Array) -> list[Tensor]:
+    """Cut bytes into tensors, with no copy."""
+    sizes = [view.nbytes for view in views]
+    if sum(sizes) != len(data):
+        raise EngineError(f"This part of a cache takes {sum(sizes)} bytes, not {len(data)}.")
+    pieces = torch.from_numpy(data).split_with_sizes(sizes)
+    return [piece.view(view.dtype).view(view.shape) for piece, view in zip(pieces, views, strict=True)]

@@ -20,6 +20,8 @@ PROTOCOL = 4
 
 SESSION_KEY = "infercore-session"
 
+_LOCAL_ONLY = ("generates", "cache_format")  # capabilities whose calls do not cross the wire
+
 
 def greeting(name: str) -> pb.Greeting:
     """Make this process's greeting. Its id is drawn here, so that copies of one disk are told apart."""
@@ -54,7 +56,7 @@ def encode_capabilities(capabilities: Capabilities, installed: Collection[str]) 
     """`installed` names this node's logit processors."""
     if capabilities.logit_processors is None:
         capabilities = replace(capabilities, logit_processors=tuple(installed))
-    return pb.Capabilities(**{name: value for name, value in asdict(capabilities).items() if name != "generates"})
+    return pb.Capabilities(**{name: value for name, value in asdict(capabilities).items() if name not in _LOCAL_ONLY})
 
 
 def decode_capabilities(capabilities: pb.Capabilities) -> Capabilities:

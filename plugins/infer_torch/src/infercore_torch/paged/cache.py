@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infercore import EngineError, Row
-from infercore.contract import Array
+from infercore.contract import Array, CachePart
 from infercore_torch.delta_rule import DeltaRule, State
 from infercore_torch.kernels import Kernels, Layout, Runs
 from infercore_torch.mixers import Mixers
@@ -101,6 +101,22 @@ class PagedCache:
     def load(self, name: str, sequence_id: str, length: int) -> None:
         self._share_state(name, self._slots[sequence_id], length)
 
+    def views(self, name: str, part: CachePart) -> list[Tensor]:
+        owner = self._slots.get(name, name)
+        views = [view for pool in self._pools_of(part) for view in pool.views(owner, part.start, part.end)]
+        if part.is_state and self.buffers is not None:
+            views += [tensor[self.buffers.held_by(owner)] for state in self.states.values() for tensor in state]
+        return views
+
+    def renew(self, sequence_id: str, part: CachePart) -> None:
+        slot = self._slots.get(sequence_id) or self._open(sequence_id)
+        for pool in self._pools_of(part):
+            pool.pages.renew(slot, part.start, part.end)
+            pool.apply_changes()
+        if part.is_state and self.buffers is not None:
+            self.buffers.reserve(slot, 0, is_ahead=False)
+            self.buffers.commit(slot)
+
     def drop(self, sequence_id: str) -> None:
         if (slot := self._slots.pop(sequence_id, None)) is not None:
             self.free(slot)
@@ -111,6 +127,9 @@ class PagedCache:
             pool.pages.drop(owner)
         if self.buffers is not None:
             self.buffers.drop(owner)
+
+    def _pools_of(self, part: CachePart) -> list[PagePool]:
+        return [pool for pool in self.pools if bool(pool.pages.window) == part.is_state]
 
     def _share_state(self, source: Owner, target: Owner, length: int) -> None:
         for pages in self._windows:

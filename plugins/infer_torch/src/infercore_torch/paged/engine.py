@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infercore import Batch, Capabilities, EngineConfig, EngineError, Row, RowOutput, SamplerSettings, Shard
-from infercore.contract import Array, LayerCosts
+from infercore.contract import Array, CachePart, LayerCosts
 from infercore.sampling import NumpySampler
 from infercore_torch.devices import is_out_of_memory
 from infercore_torch.engine import TorchEngine
@@ -155,6 +155,13 @@ class PagedEngine(TorchEngine):
 
     def drop_snapshot(self, name: str) -> None:
         self._cache.free(name)
+
+    def cache_views(self, name: str, part: CachePart) -> list[Tensor]:
+        return self._cache.views(name, part)
+
+    def renew_cache(self, sequence_id: str, part: CachePart, length: int) -> None:
+        self._discard_ahead()  # it may hold room that the scheduler has since given to this sequence
+        self._cache.renew(sequence_id, part)
 
     def unload(self) -> None:
         if self.device.type == "cuda":

@@ -71,6 +71,19 @@ class Pages(_Pool):
             pages.append(self._take())
             self.entries[slot, index] = pages[-1]
 
+    def between(self, owner: Owner, start: int, end: int) -> list[int]:
+        """Return the pages with these positions, or with a window, with the last ones before `end`."""
+        skipped, pages = self._held[owner]
+        return pages[self._first(start, end) - skipped : pages_for(end) - skipped]
+
+    def renew(self, slot: int, start: int, end: int) -> None:
+        """Give a sequence pages of its own for all that `between` returns. `start` begins a page."""
+        first = self._first(start, end)
+        if self.window is not None:
+            self.drop(slot)
+            self._held[slot] = first, []
+        self.reserve(slot, first * PAGE_SIZE, end)
+
     def truncate(self, owner: Owner, length: int) -> tuple[int, list[int]]:
         skipped, pages = self._held.get(owner) or (0, [])
         kept = pages_for(length)
@@ -102,6 +115,9 @@ class Pages(_Pool):
     def drop(self, owner: Owner) -> None:
         self._give_back(reversed(self._held.pop(owner, (0, []))[1]))
 
+    def _first(self, start: int, end: int) -> int:
+        return (start if self.window is None else max(end - self.window, 0)) // PAGE_SIZE
+
 
 class StateBuffers(_Pool):
     """Forks and snapshots share a buffer, and no state is ever copied: a row reads one buffer and may write another."""
@@ -121,6 +137,9 @@ class StateBuffers(_Pool):
             return source, source
         self._pending[slot] = self._take()
         return source, self._pending[slot]
+
+    def held_by(self, owner: Owner) -> int:
+        return self._held[owner]
 
     def commit(self, slot: int) -> None:
         if (target := self._pending.pop(slot, None)) is not None:

@@ -7,7 +7,7 @@ import torch
 
 from infercore_torch.kernels import PAGE_SIZE
 from infercore_torch.mixers import AttentionGroup
-from infercore_torch.paged.pages import Pages
+from infercore_torch.paged.pages import Owner, Pages
 from infercore_torch.paged.transfers import upload
 
 
@@ -32,6 +32,9 @@ class PagePool:
             for group, tensor in zip(groups, self._tensors, strict=True)
             for layer, own in zip(group.layers, tensor.unbind(), strict=True)
         }
+
+    def views(self, owner: Owner, start: int, end: int) -> list[torch.Tensor]:
+        return [tensor[:, page] for page in self.pages.between(owner, start, end) for tensor in self._tensors]
 
     def apply_changes(self) -> None:
         # Each is forgotten only once it is queued, so that a failure here costs other sequences nothing.

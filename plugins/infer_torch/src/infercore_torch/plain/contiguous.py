@@ -80,6 +80,19 @@ class ContiguousCache:
     def drop(self, name: str) -> None:
         self._spans.pop(name, None)
 
+    def views(self, name: str, start: int, end: int) -> list[Tensor]:
+        """Return each layer's keys and values at these positions, or with a window, at the last ones before `end`."""
+        first = self._bounds(end, end)[0] if self.group.kept else start
+        return [span.between(first, end) for span in self._spans[name].values()]
+
+    def renew(self, name: str, start: int, length: int) -> None:
+        """Make room, once, for all that a sequence keeps of `length` positions. It has the first `start` of them."""
+        if start and not self.group.kept:
+            self._fit(self._spans[name], start, length)
+        else:
+            self.drop(name)
+            self._spans[name] = {layer: self._unset(*self._bounds(length, length)) for layer in self.group.layers}
+
     def _row(self, row: Row, heads: Tensor) -> Callable[[int], Tensor]:
         """Return one row's attention at any layer, of what its `heads` `[T, count, head_dim]` then hold."""
         spec, length, end = self.group.spec, row.length, row.start + row.length
@@ -119,10 +132,13 @@ class ContiguousCache:
 
     def _resized(self, span: _Span, cached: int, needed: int) -> _Span:
         first, stop = self._bounds(cached, needed)
-        resized = _Span(first, self._empty.new_empty(2, self._empty.shape[1], stop - first, self._empty.shape[3]))
+        resized = self._unset(first, stop)
         if (start := max(first, span.first)) < cached:  # what the window has lost, a snapshot is about to bring
             resized.between(start, cached).copy_(span.between(start, cached))
         return resized
+
+    def _unset(self, first: int, stop: int) -> _Span:
+        return _Span(first, self._empty.new_empty(2, self._empty.shape[1], stop - first, self._empty.shape[3]))
 
     def _bounds(self, cached: int, needed: int) -> tuple[int, int]:
         return max(cached - (self.group.kept or cached), 0), needed + -needed % GROWTH

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infercore import Batch, Capabilities, EngineConfig, Shard
-from infercore.contract import Array, LayerCosts
+from infercore.contract import Array, CachePart, LayerCosts
 from infercore_torch.delta_rule import DeltaRule
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import reference
@@ -101,6 +101,16 @@ class PlainEngine(TorchEngine):
     def drop_snapshot(self, name: str) -> None:
         self.drop_cache(name)
 
+    def cache_views(self, name: str, part: CachePart) -> list[Tensor]:
+        views = [view for cache in self._kv_of(part) for view in cache.views(name, part.start, part.end)]
+        return views + self._states.views(name) if part.is_state else views
+
+    def renew_cache(self, sequence_id: str, part: CachePart, length: int) -> None:
+        for cache in self._kv_of(part):
+            cache.renew(sequence_id, part.start, length)
+        if not part.start:  # a fork has brought a state of its own
+            self._states.renew(sequence_id)
+
     def unload(self) -> None:
         for name in ("_kv", "_states"):
             self.guarded(vars(self).pop, name, None)
@@ -109,6 +119,9 @@ class PlainEngine(TorchEngine):
     @property
     def _every_cache(self) -> list[ContiguousCache | StateCache]:
         return [*self._kv, self._states]
+
+    def _kv_of(self, part: CachePart) -> list[ContiguousCache]:
+        return [cache for cache in self._kv if bool(cache.group.kept) == part.is_state]
 
     def _copy_state(self, source: str, target: str, length: int) -> None:
         for cache in self._every_cache:

@@ -24,8 +24,7 @@ class StateCache:
         """Return the rows' `Caches.recur`."""
         for row in rows:
             if not row.start:
-                self.drop(row.sequence_id)
-                self._states[row.sequence_id] = {layer: self._zeros(spec) for layer, spec in self._layers.items()}
+                self.renew(row.sequence_id)
         held, lengths = [self._states[row.sequence_id] for row in rows], [row.length for row in rows]
 
         def recur(layer: int, qkv: Tensor, rates: Tensor, rule: DeltaRule) -> Tensor:
@@ -39,6 +38,14 @@ class StateCache:
             return torch.cat(results)
 
         return recur
+
+    def renew(self, name: str) -> None:
+        """Give a sequence the state at position 0."""
+        self.drop(name)
+        self._states[name] = {layer: self._zeros(spec) for layer, spec in self._layers.items()}
+
+    def views(self, name: str) -> list[Tensor]:
+        return [tensor for state in self._states[name].values() for tensor in state]
 
     def copy(self, source: str, target: str, length: int) -> None:
         self.drop(target)

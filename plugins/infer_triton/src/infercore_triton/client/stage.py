@@ -58,7 +58,8 @@ class RemoteStage:
             raise EngineError(f"{self._server} has come back with a smaller cache. Start infercore again to use it.")
         self._loss = None
         self._renewing = self._renewing or asyncio.create_task(self._renew(reply["lease_seconds"] / _RENEWALS_A_LEASE))
-        return replace(able, device=f"{able.device or 'a device'} of {self._server}", reads_checkpoint=True)
+        device = f"{able.device or 'a device'} of {self._server}"
+        return replace(able, device=device, reads_checkpoint=True, cache_format=None)  # its cache stays on the server
 
     async def step(self, batch: Batch) -> StepResult:
         if self._loss is not None:
