@@ -146,8 +146,16 @@ def log_settings(
 def speculation_settings(
     speculate: Annotated[bool | None, either("speculate", "Speculative decoding, which is on by default.")] = None,
     draft_model: Annotated[str | None, option("draft-model", "A small model that drafts tokens.", "ID_OR_PATH")] = None,
+    prefix_cache_dir: Annotated[
+        str | None, option("prefix-cache-dir", "Keep long prompts' caches here, across restarts.", "DIR")
+    ] = None,
+    prefix_cache_size: Annotated[
+        str | None, option("prefix-cache-size", "The most to keep there. By default 10GiB.", "SIZE")
+    ] = None,
 ) -> dict[str, Any]:
-    return {"speculate": speculate, "draft_model": draft_model}
+    """The ways to spare the model work, for the commands that answer requests."""
+    disk = {"prefix_cache_dir": prefix_cache_dir, "prefix_cache_size": prefix_cache_size}
+    return {"speculate": speculate, "draft_model": draft_model, **disk}
 
 
 def with_options(*groups: Callable[..., dict[str, Any]]) -> Callable[[_Command], _Command]:

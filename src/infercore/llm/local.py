@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from infercore.contract import ConfigError, Shard
 from infercore.engine import EngineConfig, machine
 from infercore.frontend.input_processor import InputProcessor
+from infercore.llm.disk_cache import disk_driver, open_folder
 from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
 from infercore.llm.placement import Placement
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 async def load(placement: Placement, options: Options, resources: AsyncExitStack) -> LoadedModel:
     """Load a model. Closing `resources` frees it, or whatever part of it had been loaded before an error."""
     model_config, device_config, wanted = placement.model_config, options.device_config, placement.local_stages(options)
-    defaults = await read_small_files(placement)
+    defaults, folder = await read_small_files(placement), await open_folder(options)
     # All are configured before any is loaded, so that they divide the same free memory.
     configs = [_share_of(device_config.configure(spec, model_config), shard) for spec, shard in wanted]
     stages = []
@@ -44,9 +45,11 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
         details = filter(None, (stage.capabilities.device, stage.capabilities.precision, f"context {context_length}"))
         logger.info("%s on the %s: %s", model_config.model_id, stage, ", ".join(details))
     tokenizer = tokenizer_of(placement, stages[0])
-    driver = (Driver if stages[0].capabilities.generates is None else Delegate)(
-        LocalPipeline(stages, tokenizer.vocab_size), limits
-    )
+    pipeline = LocalPipeline(stages, tokenizer.vocab_size)
+    if folder is None:
+        driver = (Driver if stages[0].capabilities.generates is None else Delegate)(pipeline, limits)
+    else:
+        driver = await disk_driver(pipeline, limits, folder, model_config)
     resources.push_async_callback(driver.close)
     (fleet := Fleet()).add(driver)
     return LoadedModel(

@@ -16,6 +16,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_REPLICAS, MAX_NODES = 256, 255
 
 _DAY_S = 86_400
+_PREFIX_CACHE_SIZE = "10GiB"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,8 @@ class Options:
         recovery_timeout: The seconds that answers wait for a new pipeline, after a node is lost.
         speculate: Speculative decoding: draft tokens, and verify several in one step. In float32, it changes no answer.
         draft_model: A small model with the same tokens, to draft where prompt lookup cannot.
+        prefix_cache_dir: A folder in which long prompts' caches outlast a restart. It then holds what they said.
+        prefix_cache_size: The most that is kept there, written like `memory`. By default 10 GiB.
         random_weights: Make up the weights, to time a model of which only `config.json` is at hand.
         registry: The plugins to use. By default those that are installed.
     """
@@ -73,6 +76,8 @@ class Options:
     recovery_timeout: float = 120
     speculate: bool = True
     draft_model: str | os.PathLike[str] | None = None
+    prefix_cache_dir: str | os.PathLike[str] | None = None
+    prefix_cache_size: int | str | None = None
     random_weights: bool = False
     registry: Registry | None = None
 
@@ -89,13 +94,14 @@ class Options:
             is_optional = name in ("threads", "max_context")
             if not (value is None and is_optional) and (type(value) is not int or not low <= value <= high):
                 raise ConfigError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
-        for name in ("tokenizer", "chat_template", "draft_model"):
+        for name in ("tokenizer", "chat_template", "draft_model", "prefix_cache_dir"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):
                 raise ConfigError(f"{name} must be a name or a path, not {value!r:.60}.")
         if not isinstance(self.device, str | None):
             raise ConfigError(f"device must be a name such as 'cpu', not {self.device!r}.")
-        if not isinstance(self.memory, str | None) and (type(self.memory) is not int or self.memory < 0):
-            raise ConfigError(f"memory must be a number of bytes or text such as '4GiB', not {self.memory!r}.")
+        for name in ("memory", "prefix_cache_size"):
+            if not isinstance(value := getattr(self, name), str | None) and (type(value) is not int or value < 0):
+                raise ConfigError(f"{name} must be a number of bytes or text such as '4GiB', not {value!r}.")
         for name in ("random_weights", "discover", "speculate"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, not {value!r}.")
@@ -111,6 +117,22 @@ class Options:
         if self.has_nodes and (self.random_weights or not isinstance(self.engine, str | None)):
             raise ConfigError("With nodes, a model has real weights, and this machine has one engine.")
         self._check_fleet()
+        self._check_prefix_cache()
+
+    def _check_prefix_cache(self) -> None:
+        if self.prefix_cache_dir is None:
+            if self.prefix_cache_size is not None:
+                raise ConfigError(
+                    "--prefix-cache-size is for a cache on disk. Name its folder with --prefix-cache-dir."
+                )
+        elif not self.prefix_cache_dir or not self.prefix_cache_bytes:
+            raise ConfigError("The prefix cache needs a folder and a size above 0. Or leave out --prefix-cache-dir.")
+        elif self.has_nodes:
+            raise ConfigError(
+                "--prefix-cache-dir does not work in a cluster. Leave it out, or --peer, --discover and --launcher."
+            )
+        elif self.random_weights:
+            raise ConfigError("--prefix-cache-dir needs real weights, since its files are keyed by them.")
 
     def _check_fleet(self) -> None:
         if not isinstance(self.launcher, str | None) or not isinstance(self.launcher_options, Mapping):
@@ -129,6 +151,11 @@ class Options:
     @property
     def has_nodes(self) -> bool:
         return bool(self.peers or self.discover or self.launcher is not None)
+
+    @property
+    def prefix_cache_bytes(self) -> int:
+        size = _PREFIX_CACHE_SIZE if self.prefix_cache_size is None else self.prefix_cache_size
+        return parse_size(size) if isinstance(size, str) else size
 
     @cached_property
     def device_config(self) -> DeviceConfig:

@@ -51,6 +51,11 @@ class KVCacheManager:
     def snapshots(self) -> list[str]:
         return list(self._snapshots)
 
+    def snapshots_of(self, sequence: Sequence) -> dict[int, str]:
+        """Return, by position, the snapshots of a sequence's tokens that the stages hold."""
+        snapshots = ((name, self._snapshots[name]) for name in self._index.snapshots(sequence))
+        return {snapshot.length: name for name, snapshot in snapshots if snapshot.is_saved}
+
     def cached_length(self, sequence: Sequence) -> int:
         """Return how many of a prompt's leading tokens some sequence has, or is computing."""
         return next((length for _, length in self._index.match(sequence.tokens, sequence.reusable)), 0)
@@ -107,7 +112,7 @@ class KVCacheManager:
         """Keep a finished sequence's cache for reuse."""
         self._abandon_restore(sequence)
         self._drop(self._index.insert(sequence, sequence.cached))
-        if (name := self._index.last_snapshot(sequence)) is not None:
+        if (name := next(self._index.snapshots(sequence), None)) is not None:
             self._touch(name)
         self.usage.park(self._allocations[sequence])
         self._idle[sequence] = next(self._clock)

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Protocol
 
 import numpy as np
@@ -59,6 +60,14 @@ class LocalPipeline:
         if failure is not None:
             raise failure
         return result.outputs
+
+    @asynccontextmanager
+    async def between_steps(self) -> AsyncIterator[None]:
+        """Have every stage to oneself, after the plans that have entered and before any that enter later."""
+        async with AsyncExitStack() as held:
+            for turn in self._turns:
+                await held.enter_async_context(turn)
+            yield
 
 
 def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: int, max_queue: int) -> Limits:

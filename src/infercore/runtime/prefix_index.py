@@ -64,8 +64,9 @@ class PrefixIndex:
         """Return the node that ends at one of a sequence's indexed positions."""
         return self._split(next(node for node in _upwards(self._leaves[sequence]) if node.start < position), position)
 
-    def last_snapshot(self, sequence: Sequence) -> str | None:
-        return next((node.snapshot for node in _upwards(self._leaves[sequence]) if node.snapshot), None)
+    def snapshots(self, sequence: Sequence) -> Iterator[str]:
+        """Yield those that lie within a sequence's indexed tokens, the last first."""
+        return (node.snapshot for node in _upwards(self._leaves[sequence]) if node.snapshot)
 
     def _leave(self, sequence: Sequence) -> list[Node]:
         nodes = list(_upwards(self._leaves.pop(sequence, self._root)))

@@ -25,6 +25,8 @@ class Hit:
     Attributes:
         matched: How many leading tokens any sequence has in common with the prompt. It branches off there.
         replaces_donor: The prompt is the donor's next turn or a retry, and takes over its cache with no copy.
+        stored: The disk cache supplies the positions from `length` up to here, with any state.
+        is_for_disk: The disk cache saves the prompt. It needs snapshots even of windows that are not yet full.
     """
 
     donor: Sequence | None = None
@@ -32,6 +34,8 @@ class Hit:
     snapshot: str | None = None
     matched: int = 0
     replaces_donor: bool = False
+    stored: int = 0
+    is_for_disk: bool = False
 
 
 def best_hit(path: Path, snapshots: Mapping[str, int], layout: CacheLayout) -> Hit:
@@ -73,14 +77,14 @@ def worth_waiting_for(path: Path, hit: Hit, layout: CacheLayout) -> tuple[Sequen
 
 def snapshot_positions(sequence: Sequence, hit: Hit, layout: CacheLayout) -> frozenset[int]:
     """Return where later prompts are likely to branch off this one."""
-    if layout.is_trimmable(sequence.max_length):
+    if layout.trimmable_length is None or (layout.is_trimmable(sequence.max_length) and not hit.is_for_disk):
         return frozenset()
-    last = sequence.prompt_length - 1  # a prompt's last token is always computed
+    first, last = max(hit.length, hit.stored), sequence.prompt_length - 1  # a prompt's last token is always computed
     positions = {*(min(each, last) for each in sequence.breakpoints), *range(_INTERVAL, last, _INTERVAL)}
     for position in (min(hit.matched, last), last):  # where it has just branched off, and for a retry
-        if position >= max([hit.length, *(each for each in positions if each <= position)]) + _WORTH_A_STEP:
+        if position >= max([first, *(each for each in positions if each <= position)]) + _WORTH_A_STEP:
             positions.add(position)
-    return frozenset(position for position in positions if position > hit.length)
+    return frozenset([position for position in positions if position > first] + [first] * bool(hit.stored))
 
 
 def _newest(node: Node) -> Iterator[Sequence]:

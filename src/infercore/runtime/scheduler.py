@@ -1,12 +1,14 @@
 """The scheduler: continuous batching, with chunked prefill, pre-emption and drafts. It does no I/O."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 
 from infercore.contract import EngineError, OverloadedError, RequestError, Row, RowOutput
 from infercore.runtime import prefill
 from infercore.runtime.cache_manager import KVCacheManager
 from infercore.runtime.plan import Limits, Plan
+from infercore.runtime.prefix_reuse import Hit
 from infercore.runtime.sequence import FinishReason, Progress, Sequence
 from infercore.runtime.speculation.policy import MAX_DRAFTS, Drafter, Load, Speculation
 from infercore.sampling import NumpySampler
@@ -24,6 +26,9 @@ class Scheduler:
 
     Plans must reach each stage in the order that `schedule` made them, and each must come back
     through `complete` or `fail`, in that order too, unless `restart` comes first.
+
+    Attributes:
+        extend_hit: Adds what a disk cache has of a waiting sequence, or returns None until that is known.
     """
 
     def __init__(self, limits: Limits, speculation: Speculation | None = None) -> None:
@@ -32,6 +37,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self.drafted = self.accepted = 0
+        self.extend_hit: Callable[[Sequence, Hit], Hit | None] = lambda _, hit: hit
         self._is_isolated_turn = False
 
     def __contains__(self, sequence: Sequence) -> bool:
@@ -96,7 +102,7 @@ class Scheduler:
             rows.append(self._row(sequence, start, length, None))
             tokens += sequence.tokens[start : start + length]
         forks, releases = self.cache_manager.take_changes()
-        if not rows and not releases:
+        if not (rows or forks or releases):
             return None
         to_draft = frozenset(each.id for each in drafts if each.drafter and each.drafter.asks_model)
         return Plan((*decoding, *(each for each, _, _ in chunks)), tuple(rows), tokens, forks, releases, to_draft)
@@ -114,6 +120,21 @@ class Scheduler:
             except Exception as error:  # such as a grammar that allows nothing more
                 self.stop(sequence, keep_cache=isinstance(error, RequestError))
                 sequence.notify(Progress(error=error))
+
+    def end_import(self, sequence: Sequence, *, is_whole: bool) -> None:
+        """Let a sequence go on from what was imported for it, or else wait to be admitted anew."""
+        sequence.is_importing = False
+        if sequence.finished:
+            return
+        if is_whole:
+            sequence.cached = sequence.reach = sequence.planned
+            sequence.origins += ("disk",)
+            sequence.reused = sequence.cached if sequence.reused is None else sequence.reused
+        else:
+            self.running.remove(sequence)
+            self.cache_manager.release(sequence)
+            sequence.rename()
+            self._requeue(sequence)
 
     def fail(self, plan: Plan, error: Exception) -> None:
         """A step has raised. If it had several rows, each is tried again alone."""
@@ -164,7 +185,7 @@ class Scheduler:
         # A prompt's next chunk may be sent before the last has come back, so that one prompt keeps every stage busy.
         # It travels alone: if the chunk before it fails, this one must too, and no other sequence should.
         ahead = (each for each in self.running if each.cached < each.planned < len(each.tokens))
-        lone = isolated[0] if isolated else next(ahead, None)
+        lone = isolated[0] if isolated else next((each for each in ahead if not each.is_importing), None)
         return [], [] if lone is None else self._chunk_alone(lone)
 
     def _prompt_budget(self) -> int:
@@ -208,15 +229,19 @@ class Scheduler:
         place = 0
         while place < len(self.waiting) and len(admitted) < most and len(self.running) < self.limits.max_sequences:
             is_outgrown = len((sequence := self.waiting[place]).tokens) > self.limits.kv_tokens
-            if is_outgrown or (hit := self.cache_manager.look_up(sequence)) is None:
+            hit = None if is_outgrown else self.cache_manager.look_up(sequence)
+            if hit is None or (hit := self.extend_hit(sequence, hit)) is None:
                 place += 1
             elif (start := self.cache_manager.admit(sequence, hit, _HEADROOM * len(self.running))) is None:
                 break
             else:
                 del self.waiting[place]
                 self.running.append(sequence)
-                admitted.append((sequence, start))
-                sequence.reused = start if sequence.reused is None else sequence.reused
+                if hit.stored:
+                    sequence.is_importing, sequence.planned = True, hit.stored
+                else:
+                    admitted.append((sequence, start))
+                    sequence.reused = start if sequence.reused is None else sequence.reused
         return admitted
 
     def _drafts(self, decoding: list[Sequence], chunks: list[tuple[Sequence, int, int]]) -> dict[Sequence, list[int]]:

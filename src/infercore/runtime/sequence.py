@@ -55,6 +55,7 @@ class Sequence:
         reach: The end of its last row, drafts and all. That is where the stages' windows and state are.
         restore: The snapshot that its next row goes back to.
         snapshot_at: The positions at which its rows save snapshots.
+        is_importing: It has room, and the disk cache is bringing its tokens up to `planned`. It gets no row meanwhile.
         awaited: While it waits, another that is computing the same beginning, and how far that must get.
         scored: Leading positions whose next prompt token has been scored, or need not be.
         reused: Prompt tokens that came from another sequence's cache at first admission.
@@ -80,6 +81,7 @@ class Sequence:
     reach: int = field(init=False, default=0)
     restore: str | None = field(init=False, default=None)
     snapshot_at: frozenset[int] = field(init=False, default=frozenset())
+    is_importing: bool = field(init=False, default=False)
     awaited: "tuple[Sequence, int] | None" = field(init=False, default=None)
     reused: int | None = field(init=False, default=None)
     origins: tuple[str, ...] = field(init=False, default=())
@@ -134,16 +136,17 @@ class Sequence:
     def forget_cache(self) -> None:
         """The stages no longer hold any of it. Replaying its tokens rebuilds that."""
         self.cached = self.planned = self.reach = 0
-        self.restore, self.snapshot_at, self.origins = None, frozenset(), ()
+        self.restore, self.snapshot_at, self.origins, self.is_importing = None, frozenset(), (), False
 
     def isolate(self, position: int) -> None:
-        """Keep it apart up to `position`, or further if faults recur at once, as when every shared step fails.
-
-        It takes a new id, so that its rows and its release that are still in flight are not taken for new ones.
-        """
+        """Keep it apart up to `position`, or further if faults recur at once, as when every shared step fails."""
         last = self._isolation
         span = 4 * len(last) + 3 if last is not None and position <= last.stop + _RECURRING else 0
         self._isolation, self.isolated_until = range(position, position + span), position + span
+        self.rename()
+
+    def rename(self) -> None:
+        """Take a new id, so that its rows and its release that are still in flight are not taken for new ones."""
         self.id = f"{self.id.partition('/')[0]}/{uuid.uuid4().hex[:8]}"
 
 
