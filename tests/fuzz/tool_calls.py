@@ -5,11 +5,13 @@ import re
 import time
 import zlib
 
-from infercore.frontend.chat.formats import END_THINK, FORMATS, THINK
-from infercore.frontend.chat.parser import OutputParser
+from infercore.frontend.chat.formats import FORMATS
+from infercore.frontend.chat.parser import FormatParser, Reasoning
 
 CUT = "\0"
-NAMES = ("f", "g")
+THINK, END_THINK = "<think>", "</think>"
+TYPES = {"x": {"type": "array"}, "s": {"type": ["string", "null"]}}
+NAMES = {"f": {"properties": TYPES}, "g": {}}
 WORDS = [
     *{marker for each in FORMATS for marker in each.markers},
     *(THINK, END_THINK, CUT, '"name": ', '"arguments": ', '"parameters": ', '"id": ', '"f"', "{}", "[]", "null"),
@@ -20,7 +22,7 @@ _PARALLEL, _IS_THINKING, _MAY_THINK, _NO_TOOLS, _TIMED = (1 << bit for bit in ra
 
 
 def seeds():
-    calls = [("f", {"x": ["é</tool_call>", 1.5, None]}), ("g", {})]
+    calls = [("f", {"x": ["é</tool_call>", 1.5, None], "s": "a", "n": 1}), ("g", {})]
     for index, each in enumerate(FORMATS):
         for text in (each.write(calls), f"{THINK}Hm {END_THINK} So{CUT}{each.write(calls[1:])}{CUT} and <to"):
             yield bytes([index, _PARALLEL | _MAY_THINK]) + text.encode()
@@ -39,7 +41,8 @@ def check(data):
         assert name in NAMES
         assert isinstance(json.loads(arguments.encode(), parse_constant=int), dict)  # `int` refuses NaN and Infinity
     assert switches & _PARALLEL or len(calls) <= 1
-    if not calls and not switches & (_IS_THINKING | _MAY_THINK) and not re.search(r"\[\s*\]", text):  # a list of none
+    is_plain = not (calls or switches & (_IS_THINKING | _MAY_THINK) or tool_format.filler)
+    if is_plain and not re.search(r"\[\s*\]", text):  # a list of no calls is left out
         assert (reasoning, content) == ("", text)
     if switches & _TIMED and len(pieces) > 1 and pieces[1] and zlib.crc32(data) % 256 == 0:  # it is slow, so it is rare
         short, long = (_seconds(tool_format, switches, pieces, length) for length in (2**13, 2**16))
@@ -47,12 +50,12 @@ def check(data):
 
 
 def _read(tool_format, switches, pieces):
-    parser = OutputParser(
+    parser = FormatParser(
         tool_format,
-        () if switches & _NO_TOOLS else NAMES,
+        Reasoning(*tool_format.reasoning or ()) if switches & (_MAY_THINK | _IS_THINKING) else None,
+        {} if switches & _NO_TOOLS else NAMES,
         parallel=bool(switches & _PARALLEL),
         is_thinking=bool(switches & _IS_THINKING),
-        may_think=bool(switches & _MAY_THINK),
     )
     parts = [*map(parser.push, pieces[:-1]), parser.push(pieces[-1], is_last=True)]
     calls = [(call.name, call.arguments) for part in parts for call in part.calls]

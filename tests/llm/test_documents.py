@@ -30,9 +30,10 @@ def test_by_default_they_come_before_the_prompt_or_the_last_question(llm):
 
 def test_a_template_with_a_place_for_them_gets_them(tmp_path):
     template = "{% for d in documents or [] %}({{ d.doc_id }} {{ d.title }} {{ d.text }}){% endfor %}"
-    template += "{{ messages[-1].content }}"
+    template += "{% for m in messages %}{{ m.content }}{% endfor %}"
     with LLM(write_with(tmp_path, template), engine="onnx", threads=1) as own:
-        assert prompt_of(own, CHAT, documents=DOCUMENTS) == "(1 Document 1 alpha)(2 Document 2 bc)(3 Third gamma)Why?"
+        prompt = prompt_of(own, CHAT, documents=DOCUMENTS)
+    assert prompt == "(1 Document 1 alpha)(2 Document 2 bc)(3 Third gamma)OneTwoWhy?"
 
 
 @pytest.mark.parametrize(

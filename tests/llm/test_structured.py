@@ -19,8 +19,9 @@ PAIR = {
 }
 
 
-def shaped(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "any", "schema": schema}}}
+def shaped(schema, strict=True):
+    described = {"name": "any", "schema": schema, "strict": strict}
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """Chat rendering, output parsers, grammars, and the processing of inputs and outputs: all that handles text."""
 
-from infercore.frontend.chat.parser import ToolCall, ToolCallDelta
+from infercore.frontend.chat.reading import ToolCall, ToolCallDelta
 from infercore.frontend.generation import Generation
 from infercore.frontend.results import Choice, Delta, Result, Score, Usage
 

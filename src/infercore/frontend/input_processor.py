@@ -14,8 +14,10 @@ from infercore.frontend.chat.conventions import Conventions, find_conventions
 from infercore.frontend.constraints.bad_words import BadWords
 from infercore.frontend.constraints.grammar import Grammar, write_grammar
 from infercore.frontend.constraints.lexicon import Lexicon
+from infercore.frontend.constraints.thinking_budget import ThinkingBudget
 from infercore.frontend.logits_state import LogitsRules, LogitsState, steering_controls
 from infercore.frontend.offload import Lane, is_light, paced
+from infercore.frontend.pieces import token_of
 from infercore.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder, check_length
 from infercore.plugins import Registry
 from infercore.runtime.delegation import check_honoured
@@ -92,6 +94,11 @@ class InputProcessor:
             await self._lane.run(checks.in_vocabulary, name, getattr(params, name), self._tokenizer.vocab_size)
         grammar = await self._lane.run(partial(write_grammar, chat=prompt.chat, is_thinking=prompt.is_thinking), params)
         needs_logits = steering_controls(params) + ([grammar.param] if grammar else [])
+        chat, can_steer = prompt.chat, able.logits and able.generates is None
+        has_budget = params.thinking_budget is not None and (
+            prompt.is_thinking or (chat is not None and chat.may_think(params) and (chat.thinks or can_steer))
+        )
+        needs_logits += ["thinking_budget"] * has_budget
         if able.generates is not None:
             check_honoured(able.generates, params, settings, needs_logits)
         elif not able.logits:
@@ -102,9 +109,26 @@ class InputProcessor:
             params = amended(params, repetition_penalty=self._defaults.repetition_penalty)
         self._check_processors(params, able)
         usual_ends = () if params.ignore_eos else self._tokenizer.eos_token_ids | prompt.end_ids
-        end_ids = frozenset((*usual_ends, *params.stop_token_ids))
-        is_steered = params.max_tokens != 0 and (grammar or steering_controls(params))
-        return _Controls(params, end_ids, await self._rules(params, grammar, end_ids) if is_steered else None)
+        end_ids = frozenset(usual_ends).difference(chat.inner_ids if chat else ()).union(params.stop_token_ids)
+        if params.max_tokens == 0 or not (grammar or has_budget or steering_controls(params)):
+            return _Controls(params, end_ids, None)
+        budget = (
+            await self._budget(params.thinking_budget or 0, chat, prompt.is_thinking) if chat and has_budget else None
+        )
+        return _Controls(params, end_ids, await self._rules(params, grammar, budget, end_ids))
+
+    async def _budget(self, tokens: int, chat: Conventions, is_open: bool) -> ThinkingBudget:
+        closer = chat.reasoning.closer
+        whole = await token_of(self._tokenizer, closer)
+        return ThinkingBudget(
+            left=tokens,
+            is_open=is_open,
+            opener=chat.reasoning.opener.encode(),
+            closer=closer.encode(),
+            closing=await self._tokenizer.encode(closer, add_special_tokens=False) if whole is None else [whole],
+            pieces=(await self._whole_vocabulary()).pieces,
+            markers={token: marker.encode() for marker, token in chat.special.items()},
+        )
 
     async def _chat_conventions(self) -> Conventions:
         self._conventions = self._conventions or await find_conventions(self._tokenizer, self._formats)
@@ -127,7 +151,9 @@ class InputProcessor:
                     f"The logit processor {name} refused its options: {error}", "logit_processors"
                 ) from None
 
-    async def _rules(self, params: SamplingParams, grammar: Grammar | None, end_ids: frozenset[int]) -> LogitsRules:
+    async def _rules(
+        self, params: SamplingParams, grammar: Grammar | None, budget: ThinkingBudget | None, end_ids: frozenset[int]
+    ) -> LogitsRules:
         reads_text = bool(grammar or params.bad_words or params.dry_multiplier)
         lexicon = await self._whole_vocabulary() if reads_text else Lexicon([])
         matcher = await self._compile(grammar, lexicon) if grammar else None
@@ -151,6 +177,7 @@ class InputProcessor:
                 bad_words=bad_words,
                 breakers=lexicon.special.union(*breakers),
                 matcher=matcher,
+                budget=budget,
                 processors=self._processors,
             )
 

@@ -12,6 +12,7 @@ from infercore.contract import Array, RequestError, SamplingParams
 from infercore.contract.params import MAX_DRY_RANGE
 from infercore.frontend.constraints.bad_words import BadWords
 from infercore.frontend.constraints.lexicon import Lexicon
+from infercore.frontend.constraints.thinking_budget import ThinkingBudget
 from infercore.sampling import LogitProcessor, Steering
 from infercore.sampling.dry import dry_penalties
 
@@ -50,6 +51,7 @@ class LogitsRules:
     bad_words: BadWords | None
     breakers: frozenset[int]
     matcher: "GrammarMatcher | None"
+    budget: ThinkingBudget | None = None
     processors: Mapping[str, LogitProcessor]
 
     @cached_property
@@ -68,7 +70,7 @@ class LogitsState:
     """One sequence's steering, kept up to date token by token. Each answer follows a copy of its prompt's.
 
     Attributes:
-        steering: For the next token. None leaves that token, and all later ones, to the plain sampler.
+        steering: For the next token. None leaves it to the plain sampler.
         is_complete: The grammar allows nothing more.
     """
 
@@ -77,7 +79,7 @@ class LogitsState:
         self.steering: Steering | None = None
         self.is_complete = False
         self._rules, self._params = rules, params
-        self._matcher = rules.matcher
+        self._matcher, self._budget = rules.matcher, rules.budget
         self._generated = 0
         self._window = list(prompt[-MAX_DRY_RANGE:]) if params.dry_multiplier else []
         self._history: Array = np.array(prompt if params.logit_processors else (), np.uint32)
@@ -104,10 +106,10 @@ class LogitsState:
 
     def accept(self, token: int) -> None:
         """Move past a token of the answer. It raises a RequestError if the request then allows no other."""
-        if self.steering is None:
-            return
-        if self.steering.advances:
-            self.steering = self.steering.after(token)
+        if self._budget is not None:
+            self._budget = self._budget.after(token)
+        elif self.steering is None or self.steering.advances:
+            self.steering = self.steering and self.steering.after(token)
             return
         self._generated += 1
         self._penalties = self._penalties.after(token)
@@ -126,7 +128,11 @@ class LogitsState:
         is_short = self._generated < params.min_tokens
         is_masked = is_short or self._matcher is not None or rules.permitted is not None
         allowed = self._allowed(is_short) if is_masked else penalties.allowed
-        if is_short or self._matcher or rules.bad_words or params.dry_multiplier or params.logit_processors:
+        is_near_budget = self._budget is not None and self._budget.is_near
+        if (forced := self._budget.forced_token if self._budget else None) is not None:
+            allowed = np.packbits(np.arange(rules.vocab_size) == forced, bitorder="little")
+        is_stepwise = is_short or is_near_budget or self._matcher or rules.bad_words
+        if is_stepwise or params.dry_multiplier or params.logit_processors:
             biased, biases = self._with_dry() if params.dry_multiplier else (penalties.biased, penalties.biases)
             self.steering = Steering(
                 repeated=penalties.repeated,

@@ -1,13 +1,16 @@
 """One answer's tokens, read back as text."""
 
 from infercore.contract import Tokenizer, TokenLogprob
-from infercore.frontend.chat.parser import OutputParser, Reading
-from infercore.frontend.chat.renderer import offered_tools
+from infercore.frontend.chat.parser import FormatParser, OutputParser
+from infercore.frontend.chat.reading import Reading
+from infercore.frontend.chat.response_template import TemplateParser
+from infercore.frontend.chat.tool_choice import has_shape, parameter_schemas
 from infercore.frontend.detokenizer import Detokenizer
 from infercore.frontend.input_processor import Request
 from infercore.frontend.results import Delta
 from infercore.frontend.stops import StopFilter, stop_strings
 from infercore.runtime.sequence import FinishReason, Progress
+from infercore.tokenization.traits import chat_traits
 
 
 class OutputProcessor:
@@ -27,12 +30,9 @@ class OutputProcessor:
         self._decoder, self._stops = Detokenizer(tokenizer), StopFilter(stops)
         self._reader = _reader(request)
         self._has_stops, self._is_filtered = bool(stops), bool(stops or self._reader)
+        self._has_calls = False
         self._usual = vars(Delta(index, "", documents_used=request.prompt.documents_used))
-        chat, has_tools = request.prompt.chat, bool(offered_tools(request.params))
-        markers = chat.special.items() if chat else ()
-        self._markers = {
-            token: text for text, token in markers if chat and (has_tools or text not in chat.format.markers)
-        }
+        self._markers = _markers(request, tokenizer)
 
     def read_plain(self, progress: Progress) -> Delta | None:
         """Do as `read` does for the usual step: one plain token in mid-answer. For any other, do nothing."""
@@ -72,7 +72,7 @@ class OutputProcessor:
             self._take("", reading, is_last=True)
         if reason:
             reading.content += self._stops.flush()
-        if self._reader and self._reader.call_count and reason == "stop":
+        if self._has_calls and reason == "stop":
             reason = "tool_calls"
         self.is_done = reason is not None
         return Delta(
@@ -103,20 +103,32 @@ class OutputProcessor:
                 reading.calls + part.calls,
             )
             reading.pieces += part.pieces
+            self._has_calls |= bool(part.calls)
             if self._reader.is_transparent:
                 self._reader, self._is_filtered = None, self._has_stops
         reading.content += text if self.length <= self._request.params.min_tokens else self._stops.push(text)
 
 
 def _reader(request: Request) -> OutputParser | None:
-    if (chat := request.prompt.chat) is None:
+    prompt, params = request.prompt, request.params
+    if (chat := prompt.chat) is None:
         return None
-    params = request.params
-    has_shape = bool(params.regex or params.choices)  # which may itself begin like reasoning
-    return OutputParser(
-        chat.format,
-        {tool["function"]["name"] for tool in offered_tools(params)},
-        parallel=params.parallel_tool_calls,
-        is_thinking=request.prompt.is_thinking,
-        may_think=not params.continue_final_message and (chat.thinks or not has_shape),
+    tools, parallel = parameter_schemas(params), params.parallel_tool_calls
+    if chat.response_template is not None:
+        return TemplateParser(chat.response_template, tools, parallel=parallel, reply_start=prompt.reply_start)
+    reasoning = chat.reasoning if prompt.is_thinking or chat.may_think(params) else None
+    if not (tools or reasoning or chat.format.filler):
+        return None
+    return FormatParser(
+        chat.format, reasoning, tools, parallel=parallel, is_thinking=prompt.is_thinking, is_shaped=has_shape(params)
     )
+
+
+def _markers(request: Request, tokenizer: Tokenizer) -> dict[int, str]:
+    """Return the special tokens that the parser must see, though decoding leaves them out."""
+    if (chat := request.prompt.chat) is None:
+        return {}
+    if chat.response_template is not None:
+        return {token: text for text, token in chat_traits(tokenizer).special_tokens.items()}
+    sees_all = chat.format.reasoning or (request.params.tools and request.params.tool_choice != "none")
+    return {token: text for text, token in chat.special.items() if sees_all or text not in chat.format.markers}

@@ -12,7 +12,8 @@ from infercore.contract.params import amended
 from infercore.frontend.chat.breakpoints import shared_beginnings
 from infercore.frontend.chat.conventions import Conventions
 from infercore.frontend.chat.messages import checked_messages
-from infercore.frontend.chat.renderer import Passage, offered_tools, opens_reasoning, passage_heading, write_chat
+from infercore.frontend.chat.renderer import Passage, escaper, opens_reasoning, passage_heading, write_chat
+from infercore.frontend.chat.tool_choice import offered_tools
 from infercore.frontend.infill import find_infill
 from infercore.frontend.offload import Lane, paced
 from infercore.runtime.sequence import common_length
@@ -33,6 +34,7 @@ class EncodedPrompt:
     Attributes:
         chat: None if the answer carries on plain text.
         is_thinking: The template has opened the model's reasoning.
+        reply_start: What the template has written of the answer, if a `response_template` is to read that.
         passages: Where documents were put into a plain prompt. Results leave those tokens out.
         end_ids: Tokens that end an answer to this kind of prompt, beside the usual ones.
         breakpoints: Where later prompts are likely to branch off, if that was asked for.
@@ -41,6 +43,7 @@ class EncodedPrompt:
     tokens: tuple[int, ...]
     chat: Conventions | None = None
     is_thinking: bool = False
+    reply_start: str = ""
     passages: range = range(0)
     documents_used: int = 0
     end_ids: frozenset[int] = frozenset()
@@ -74,7 +77,7 @@ class PromptEncoder:
         self._context_length, self._most_tokens = context_length, most_tokens
         # These go by identity, since comparing documents would cost as much as reading them.
         self._checked: set[int] = set()
-        self._blocks: dict[tuple[int, int], list[int] | RequestError] = {}
+        self._blocks: dict[tuple[int, int, bool], list[int] | RequestError] = {}
         self._texts: dict[int, str] = {}
 
     async def encode(self, prompt: Prompt, params: SamplingParams, *, breakpoints: bool = False) -> EncodedPrompt:
@@ -98,12 +101,19 @@ class PromptEncoder:
     ) -> EncodedPrompt:
         if params.suffix is not None:
             raise RequestError("suffix needs a plain prompt, not a chat.", "suffix")
-        conventions = await self._conventions()
+        conventions = (await self._conventions()).for_request(params)
         passages = await self._passages(params.documents[:count])
         write = partial(write_chat, self._tokenizer, conventions)
         text = await self._lane.run(write, messages, params, passages)
         tokens = self._with_bos(await self._ids(text, "messages", special=False), params)
-        prompt = EncodedPrompt(tokens, conventions, opens_reasoning(text, messages, params), documents_used=count)
+        is_thinking, template = (
+            opens_reasoning(text, messages, params, conventions.reasoning),
+            conventions.response_template,
+        )
+        start = template.reply_start(text) if template else ""
+        prompt = EncodedPrompt(
+            tokens, conventions, is_thinking, start, documents_used=count, end_ids=conventions.end_ids
+        )
         if not breakpoints or len(tokens) > self._context_length:
             return prompt
         render = partial(write, params=amended(params, continue_final_message=False), passages=passages)
@@ -124,8 +134,14 @@ class PromptEncoder:
         return passages
 
     async def _plain(self, prompt: Sequence[Any], params: SamplingParams) -> EncodedPrompt:
-        for name in ("chat_template_kwargs", "continue_final_message", *["tools"] * bool(offered_tools(params))):
-            if getattr(params, name):
+        given = {
+            "chat_template_kwargs": params.chat_template_kwargs,
+            "continue_final_message": params.continue_final_message,
+            "tools": offered_tools(params),
+            "thinking_budget": params.thinking_budget is not None,
+        }
+        for name, value in given.items():
+            if value:
                 raise RequestError(f"{name} needs the messages of a chat, not a plain prompt.", name)
         end_ids: frozenset[int] = frozenset()
         if params.suffix is not None:
@@ -146,9 +162,9 @@ class PromptEncoder:
         """Each part is encoded alone, so that the prompt keeps its tokens and a document keeps its ids."""
         block: list[int] = []
         async for number, each in paced(enumerate(params.documents[:count], 1)):
-            if (key := (number, id(each))) not in self._blocks:
+            if (key := (number, id(each), params.parse_special)) not in self._blocks:
                 try:
-                    self._blocks[key] = await self._block(number, each)
+                    self._blocks[key] = await self._block(number, each, params)
                 except RequestError as error:
                     self._blocks[key] = error
             if isinstance(known := self._blocks[key], RequestError):
@@ -160,12 +176,13 @@ class PromptEncoder:
         tokens = (*prompt.tokens[:start], *block, *prompt.tokens[start:])
         return replace(prompt, tokens=tokens, passages=range(start, start + len(block)), documents_used=count)
 
-    async def _block(self, number: int, document: Any) -> list[int]:
+    async def _block(self, number: int, document: Any, params: SamplingParams) -> list[int]:
         encode = partial(self._ids, field="documents", special=False)
         if isinstance(document, tuple):
             return [*await encode(passage_heading(number, {})), *document, *await encode("\n\n")]
         passage = document if isinstance(document, Mapping) else {"text": str(document)}
-        return await encode(f"{passage_heading(number, passage)}{passage['text']}\n\n")
+        text = f"{passage_heading(number, passage)}{passage['text']}\n\n"
+        return await encode(await self._lane.run(escaper(self._tokenizer, params), text))
 
     async def _ids(self, text: str, field: str, *, special: bool) -> list[int]:
         if len(text) > self._context_length * _CHARACTERS_PER_TOKEN:

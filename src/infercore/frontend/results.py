@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from infercore.contract import Tokenizer, TokenLogprob
-from infercore.frontend.chat.parser import ToolCall, ToolCallDelta
+from infercore.frontend.chat.reading import ToolCall, ToolCallDelta
 from infercore.frontend.pieces import token_texts
 from infercore.runtime.sequence import FinishReason
 

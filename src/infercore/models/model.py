@@ -11,6 +11,7 @@ from infercore.models.checkpoint import Checkpoint
 from infercore.models.spec import DecoderSpec
 from infercore.tokenization.engine import EngineTokenizer
 from infercore.tokenization.template import ChatTemplate
+from infercore.tokenization.traits import chat_traits
 
 
 class Model(ABC):
@@ -104,6 +105,7 @@ class CheckpointModel(Model):
             eos_token_ids=own.eos_token_ids,
             template=own.render_chat,
             bos_token_id=own.bos_token_id,
+            chat_traits=chat_traits(own),
         )
 
 

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from infercore.contract import ConfigError, Message
+from infercore.tokenization.escaping import BREAK, Escaper
 from infercore.tokenization.template import ChatTemplate
+from infercore.tokenization.traits import ChatTraits
 
 NAME = "bytes"
 
@@ -42,6 +44,7 @@ class ByteTokenizer:
             )
         # A model with only the bytes has no markers, and so no chat.
         self._markers = {text: token for text, token in markers.items() if token < embeddings}
+        self.chat_traits = ChatTraits(escape=Escaper(self._markers), special_tokens=self._markers)
         self._template = ChatTemplate(template or (_CHATML if self._markers == markers else None))
         self.vocab_size = 1 + max(offset + 255, *self._markers.values(), 0)
         self.eos_token_ids = frozenset([markers[_END]] if _END in self._markers else [])
@@ -49,7 +52,8 @@ class ByteTokenizer:
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         ids: list[int] = []
         for part in re.split(r"(<\|im_(?:start|end)\|>)", text):
-            ids += [self._markers[part]] if part in self._markers else [byte + self._offset for byte in part.encode()]
+            data = part.replace(BREAK, "").encode()
+            ids += [self._markers[part]] if part in self._markers else [byte + self._offset for byte in data]
         return ids
 
     async def decode(self, tokens: Sequence[int]) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from infercore.contract import InferenceEngine, Message, Shard
+from infercore.tokenization.escaping import BREAK
+from infercore.tokenization.traits import ChatTraits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +21,13 @@ class EngineTokenizer:
     eos_token_ids: frozenset[int]
     template: Callable[[Sequence[Message], Mapping[str, Any] | None], str]
     bos_token_id: int | None = None
+    chat_traits: ChatTraits | None = None
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        ids: list[int] = np.ravel(await self.engine.encode(self.shard, text)).tolist()
+        ids: list[int] = []
+        for part in text.split(BREAK):
+            more = np.ravel(await self.engine.encode(self.shard, part)).tolist()
+            ids += more[1:] if ids and more[:1] == [self.bos_token_id] else more
         return ids[1:] if ids[:2] == [self.bos_token_id] * 2 else ids
 
     async def decode(self, tokens: Sequence[int]) -> str:

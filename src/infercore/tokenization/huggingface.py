@@ -8,10 +8,13 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
 from infercore.contract import Message
+from infercore.tokenization.escaping import BREAK, Escaper
 from infercore.tokenization.plain_texts import PlainTexts
 from infercore.tokenization.template import ChatTemplate
+from infercore.tokenization.traits import ChatTraits
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +38,9 @@ class HuggingFaceTokenizer:
         # A tokenizer.json saved during training may ask for these, and would cut or pad prompts silently.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        steps = [pre_tokenizers.Split(BREAK, "removed"), tokenizer.pre_tokenizer]  # they follow the search for tokens
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+        self._response_template = config.get("response_template")
         special = _special_tokens(config)
         self._template = ChatTemplate(templates.get("default"), special)
         self._tool_template = (
@@ -46,6 +52,7 @@ class HuggingFaceTokenizer:
         known = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)
         self.vocab_size: int = min(known, embeddings)  # a fine-tune may add a token that the model has no row for
         stated = frozenset(i for i in (*eos_token_ids, ids.get("eos_token")) if i is not None)
+        self._between_turns = self._encode(self._template.between_turns(), add_special_tokens=False)
         self.eos_token_ids = stated | self._end_of_turn(stated)
         if fault := self._template.fault:
             logger.warning("The model's chat template has %s. Only plain prompts work without --chat-template.", fault)
@@ -53,6 +60,14 @@ class HuggingFaceTokenizer:
     @cached_property
     def plain_texts(self) -> PlainTexts:
         return PlainTexts(self._tokenizer)
+
+    @cached_property
+    def chat_traits(self) -> ChatTraits:
+        special = {added.content: token for token, added in self._added.items() if added.special}
+        # Some vocabularies do not mark the tokens that end one turn and begin the next as special.
+        turns = (self._added[token].content for token in self._between_turns if token in self._added)
+        escape = Escaper({*special, *(text for text in turns if not text.isspace())})
+        return ChatTraits(escape=escape, special_tokens=special, response_template=self._response_template)
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_LENGTH:
@@ -81,10 +96,9 @@ class HuggingFaceTokenizer:
 
     def _end_of_turn(self, stated: frozenset[int]) -> frozenset[int]:
         """Return the special token that follows an answer in the template, unless one of `stated` ends that turn."""
-        tokens = self._encode(self._template.between_turns(), add_special_tokens=False)
-        if not stated.isdisjoint(tokens):
+        if not stated.isdisjoint(self._between_turns):
             return frozenset()
-        for token in tokens:
+        for token in self._between_turns:
             if token in self._added and self._added[token].special and token < self.vocab_size:
                 return frozenset([token])
             if self._tokenizer.decode([token]).strip():

@@ -1,81 +1,40 @@
 """The built-in tool-call formats."""
 
-import json
 import re
-from typing import Any, NoReturn
+from dataclasses import replace
 
-from infercore.plugins.tool_format import Call, ToolFormat
+from infercore.plugins.tool_format import ToolFormat
 
-THINK, END_THINK = "<think>", "</think>"
-
+_OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _PYTHON_TAG, _CALLS, _CALL_ID, _ARGS = "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_BETWEEN_VALUES = re.compile(r"[\s;,]*(?=\{|\[\s*\{)")
-_NAMED = re.compile(r"\s*(?:\[TOOL_CALLS\])?([\w.:-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
+_NAME = r"(?P<name>[\w.:-]{1,128})"
 
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"JSON has no {constant}.")
-
-
-_DECODER = json.JSONDecoder(parse_constant=_refuse, strict=False)  # models leave line ends in strings unescaped
-
-
-def read_objects(text: str) -> tuple[list[Call], str]:
-    """Read one or more JSON objects, or lists of them, each with a name."""
-    objects, position = [], len(text) - len(text.lstrip())
-    while True:
-        value, end = _DECODER.raw_decode(text, position)
-        objects += value if isinstance(value, list) else [value]
-        if (gap := _BETWEEN_VALUES.match(text, end)) is None:
-            break
-        position = gap.end()
-    if not all(isinstance(each, dict) for each in objects):
-        raise ValueError("A call is an object.")
-    return [_call(each.get("name"), _arguments_of(each)) for each in objects], text[end:]
-
-
-def _arguments_of(call: dict[str, Any]) -> object:
-    """None if they may be under some other key."""
-    arguments = call.get("arguments", call.get("parameters"))
-    return {} if arguments is None and call.keys() <= {"name", "id", "type", "arguments", "parameters"} else arguments
-
-
-def _read_named(text: str) -> tuple[list[Call], str]:
-    calls, position = [], 0
-    while head := _NAMED.match(text, position):
-        arguments, position = _DECODER.raw_decode(text, head.end())
-        calls.append(_call(head[1], arguments))
-    if not calls:
-        raise ValueError("A call begins with a name.")
-    return calls, text[position:]
-
-
-def _call(name: object, arguments: object) -> Call:
-    arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else arguments
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        raise ValueError("A call has a name, and an object for its arguments.")
-    return name, arguments
-
+# Calls that are JSON objects
 
 HERMES = ToolFormat(
     name="hermes",
     sign=r'<tool_call>\s*\{\s*"(name|arguments)"',
-    opener="<tool_call>",
+    opener=_OPENER,
     before="\n",
-    between="\n</tool_call>\n<tool_call>\n",
-    after="\n</tool_call>",
-    closer="</tool_call>",
-    markers=("<tool_call>", "</tool_call>"),
+    between=f"\n{_CLOSER}\n{_OPENER}\n",
+    after=f"\n{_CLOSER}",
+    closer=_CLOSER,
+    markers=(_OPENER, _CLOSER),
 )
-SMOLLM2 = ToolFormat(
-    name="smollm2",
-    sign=r"<tool_call>\s*\[",
-    opener="<tool_call>",
-    before="[",
-    after="]</tool_call>",
-    closer="</tool_call>",
-    markers=HERMES.markers,
-)
+
+
+def _json_list(name: str, opener: str, closer: str = "") -> ToolFormat:
+    sign = re.escape(opener) + r"\s*\["
+    markers = (opener, closer) if closer else (opener,)
+    return ToolFormat(
+        name=name, sign=sign, opener=opener, before="[", after=f"]{closer}", closer=closer, markers=markers
+    )
+
+
+SMOLLM2 = _json_list("smollm2", _OPENER, _CLOSER)
+MISTRAL = replace(_json_list("mistral", _CALLS), sign=r"\[TOOL_CALLS\]\s*\[\s*\{", id_length=9)
+NEMOTRON = _json_list("nemotron", "<TOOLCALL>", "</TOOLCALL>")
+APRIEL = replace(_json_list("apriel", "<tool_calls>", "</tool_calls>"), sign=r'<tool_calls>\s*\[?\{"name"')
 LLAMA3 = ToolFormat(
     name="llama3",
     sign=r'<\|end_header_id\|>\s*(<\|python_tag\|>)?\{"name": "\w+", "parameters": ',
@@ -86,15 +45,9 @@ LLAMA3 = ToolFormat(
     markers=(_PYTHON_TAG,),
     one_call_per_message=True,
 )
-MISTRAL = ToolFormat(
-    name="mistral",
-    sign=r"\[TOOL_CALLS\]\s*\[\s*\{",
-    opener=_CALLS,
-    before="[",
-    after="]",
-    markers=(_CALLS,),
-    id_length=9,
-)
+
+# A name, and then arguments that are JSON or like it
+
 MISTRAL_NAMED = ToolFormat(
     name="mistral-named",
     sign=r"\[TOOL_CALLS\]\w+(\[CALL_ID\]\w+)?\[ARGS\]",
@@ -102,7 +55,104 @@ MISTRAL_NAMED = ToolFormat(
     call=f"NAME{_ARGS}ARGUMENTS",
     between=_CALLS,
     markers=(_CALLS, _CALL_ID, _ARGS),
-    read=_read_named,
+    head=rf"\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\w*)?(?:\[ARGS\]|(?=\{{))",
     id_length=9,
 )
-FORMATS = (HERMES, SMOLLM2, LLAMA3, MISTRAL, MISTRAL_NAMED)
+FUNCTIONARY = ToolFormat(
+    name="functionary",
+    sign=r"<function=\w+>\{",
+    opener="<function=",
+    call="NAME>ARGUMENTS</function>",
+    between="<function=",
+)
+_BEGIN, _END = "<\uff5ctool\u2581call{}\u2581begin\uff5c>", "<\uff5ctool\u2581call{}\u2581end\uff5c>"
+_SEPARATOR = "<\uff5ctool\u2581sep\uff5c>"
+DEEPSEEK = ToolFormat(
+    name="deepseek",
+    sign=rf"{_SEPARATOR}\{{",
+    opener=_BEGIN.format("s"),
+    call=f"{_BEGIN.format('')}NAME{_SEPARATOR}ARGUMENTS{_END.format('')}",
+    between="",
+    after=_END.format("s"),
+    closer=_END.format("s"),
+    markers=(_SEPARATOR, *(tag.format(ending) for tag in (_BEGIN, _END) for ending in ("", "s"))),
+)
+DEEPSEEK_R1 = replace(
+    DEEPSEEK,
+    name="deepseek-r1",
+    sign=rf"function{_SEPARATOR}\w+\n```json",
+    call=f"{_BEGIN.format('')}function{_SEPARATOR}NAME\n```json\nARGUMENTS\n```{_END.format('')}",
+    between="\n",
+)
+GEMMA4 = ToolFormat(
+    name="gemma4",
+    sign=r"<\|tool_call>call:\w+\{",
+    opener="<|tool_call>",
+    call="call:NAMEARGUMENTS",
+    quote='<|"|>',
+    between="<tool_call|><|tool_call>",
+    after="<tool_call|>",
+    closer="<tool_call|>",
+    markers=("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|turn>"),
+    ends=("<|tool_response>",),
+    reasoning=("<|channel>thought", "<channel|>"),
+    filler=r"<\|turn>(?:model\n)?|<\|channel>",
+)
+_CHANNEL, _TYPE = r"<\|channel\|>\w+", r"(?: *(?:<\|constrain\|> *)?\w+)?"
+HARMONY = ToolFormat(
+    name="harmony",
+    sign=r"to=functions\.\w+<\|channel\|>commentary",
+    opener="<|channel|>commentary to=functions.",
+    call="NAME <|constrain|>json<|message|>ARGUMENTS",
+    between="<|end|><|start|>assistant<|channel|>commentary to=functions.",
+    markers=("<|channel|>", "<|constrain|>", "<|message|>", "<|start|>", "<|end|>"),
+    ends=("<|call|>", "<|return|>"),
+    head=rf"(?:{_CHANNEL} ?)?to=functions\.{_NAME}(?:{_CHANNEL})?{_TYPE}<\|message\|>",
+    reasoning=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    content_opener="<|channel|>final<|message|>",
+    filler=(
+        rf"<\|end\|>|<\|start\|>(?:assistant)?|{_CHANNEL}(?: to=assistant)?(?=<\|channel)"
+        rf"|{_CHANNEL}(?: to=assistant)?{_TYPE}<\|message\|>"
+    ),
+)
+
+# Arguments in tags
+
+QWEN_XML = ToolFormat(
+    name="qwen-xml",
+    sign=r"<tool_call>\s*<function=\w+>\s*<parameter=",
+    opener=_OPENER,
+    before="\n",
+    call="<function=NAME>\nARGUMENTS</function>",
+    argument="<parameter=KEY>\nVALUE\n</parameter>\n",
+    between=HERMES.between,
+    after=HERMES.after,
+    closer=_CLOSER,
+    markers=HERMES.markers,
+    head=rf"(?:<tool_call>\s*)?<function={_NAME}>",  # Qwen3-Coder often leaves out the opener
+)
+GLM = ToolFormat(
+    name="glm",
+    sign=r"<tool_call>\w+<arg_key>",
+    opener=_OPENER,
+    call="NAMEARGUMENTS",
+    argument="<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
+    between=_CLOSER + _OPENER,
+    after=_CLOSER,
+    closer=_CLOSER,
+    markers=(_OPENER, _CLOSER, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ends=("<|observation|>",),
+)
+GLM_LINES = replace(
+    GLM,
+    name="glm-lines",
+    sign=r"<tool_call>\w+\n<arg_key>",
+    call="NAME\nARGUMENTS",
+    argument="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
+    between=f"{_CLOSER}\n{_OPENER}",
+)
+
+FORMATS = (
+    *(HERMES, SMOLLM2, LLAMA3, MISTRAL, MISTRAL_NAMED, QWEN_XML, GLM, GLM_LINES, GEMMA4, HARMONY),
+    *(NEMOTRON, APRIEL, FUNCTIONARY, DEEPSEEK, DEEPSEEK_R1),
+)

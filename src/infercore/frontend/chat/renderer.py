@@ -3,34 +3,34 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from infercore.contract import RequestError, SamplingParams, Tokenizer
 from infercore.frontend.chat.conventions import Conventions
-from infercore.frontend.chat.formats import END_THINK, THINK
-from infercore.plugins import ToolFormat
+from infercore.frontend.chat.normalizer import Chat, calls_in_content, normalized, one_call_each, results_as_user
+from infercore.frontend.chat.parser import Reasoning
+from infercore.frontend.chat.response_template import REASONING_FIELDS
+from infercore.frontend.chat.tool_choice import offered_tools
+from infercore.tokenization.traits import chat_traits
 
 Passage: TypeAlias = Mapping[str, str]
 """A `text`, and perhaps a `title`."""
-
-_Chat: TypeAlias = list[dict[str, Any]]
 
 _TOOL_PROMPT = """You can call these functions:
 <tools>{tools}</tools>
 
 If the question needs them, reply in exactly this form, with one object for each call and no other text:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
+{example}
 If it needs none of them, or you have been given their results, answer in plain words."""
-_RESULT = "Here is what came back: {}"
-# Without this, a small model copies its last turn and calls the function again.
-_AFTER_RESULTS = "If that is enough, write a short reply in plain English (or in the language of my question)."
+_EXAMPLE = [("function_name", {"argument_name": "value"})]
 _BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}  # some templates need both
 
 
-def offered_tools(params: SamplingParams) -> list[Mapping[str, Any]]:
-    return [] if params.tool_choice == "none" else list(params.tools)
+def escaper(tokenizer: Tokenizer, params: SamplingParams) -> Callable[[str], str]:
+    """Return what the caller's texts go through, so that the special tokens which they spell stay text."""
+    return str if params.parse_special else chat_traits(tokenizer).escape
 
 
 def write_passages(passages: Sequence[Passage]) -> str:
@@ -42,10 +42,15 @@ def passage_heading(number: int, passage: Passage) -> str:
 
 
 def write_chat(
-    tokenizer: Tokenizer, conventions: Conventions, messages: _Chat, params: SamplingParams, passages: Sequence[Passage]
+    tokenizer: Tokenizer, conventions: Conventions, messages: Chat, params: SamplingParams, passages: Sequence[Passage]
 ) -> str:
     """`messages` have been checked."""
-    variables, chat, begun = dict(params.chat_template_kwargs), [dict(message) for message in messages], ""
+    escape, variables, begun = escaper(tokenizer, params), dict(params.chat_template_kwargs), ""
+    try:
+        chat = [_message(message, conventions, escape) for message in messages]
+        tools, passages = _escaped(offered_tools(params), escape), _escaped(passages, escape)
+    except RecursionError:
+        raise RequestError("The messages or the tools are nested too deeply.", "messages") from None
     if params.continue_final_message:
         if len(chat) < 2 or chat[-1]["role"] != "assistant" or "tool_calls" in chat[-1]:
             raise RequestError("To be continued, the last message must be the assistant's, and only text.", "messages")
@@ -54,83 +59,95 @@ def write_chat(
         numbered = enumerate(passages, 1)
         variables["documents"] = [{"doc_id": n, "title": f"Document {n}", **passage} for n, passage in numbered]
     elif passages:
-        _prepend(chat, write_passages(passages), last=True)
-    chat = (_calls_for_template if conventions.takes_calls else _calls_as_text)(chat, conventions.format)
-    if (tools := offered_tools(params)) and conventions.takes_tools:
-        functions = (tool["function"] for tool in tools)
-        filled = (each | {key: value for key, value in _BARE_FUNCTION.items() if key not in each} for each in functions)
-        variables["tools"] = [{"type": "function", "function": each} for each in filled]
-    elif tools:
-        _instruct(chat, _TOOL_PROMPT.format(tools=json.dumps(tools, ensure_ascii=False)), conventions)
-    prompt = tokenizer.render_chat(chat, variables)
-    if begun and prompt.rstrip().endswith(THINK):  # what is continued is that reasoning, or else what follows it
-        is_thought = begun.lstrip().startswith(THINK)
-        begun = begun.lstrip().removeprefix(THINK).lstrip() if is_thought else f"\n{END_THINK}\n\n{begun}"
-    return prompt + begun
+        _put_before_question(chat, write_passages(passages))
+    chat = _with_calls(chat, conventions)
+    for form, more in _forms(chat, tools, conventions):
+        render = partial(tokenizer.render_chat, variables=variables | more)
+        if (taken := normalized(form, render, conventions.format)) is not None:
+            prompt = render(taken)
+            break
+    else:  # it takes no chat whole, so let it say why
+        form, more = next(_forms(chat, tools, conventions))
+        prompt = tokenizer.render_chat(form, variables | more)
+    return prompt + _continuation(prompt, begun, conventions) if begun else prompt
 
 
-def opens_reasoning(prompt: str, messages: _Chat, params: SamplingParams) -> bool:
+def opens_reasoning(prompt: str, messages: Chat, params: SamplingParams, markers: Reasoning) -> bool:
     """Whether the answer to this chat's `prompt` begins inside reasoning."""
     begun = messages[-1]["content"].lstrip() if params.continue_final_message else ""
-    return prompt.rstrip().endswith(THINK) or (begun.startswith(THINK) and END_THINK not in begun)
+    is_begun = begun.startswith(markers.opener) and markers.closer not in begun
+    return prompt.rstrip().endswith(markers.opener) or is_begun
 
 
-def _instruct(chat: _Chat, text: str, conventions: Conventions) -> None:
-    if chat[0]["role"] == "system":
-        chat[0]["content"] += f"\n\n{text}"
-    elif conventions.takes_system:
-        chat.insert(0, {"role": "system", "content": text})
-    else:
-        _prepend(chat, f"{text}\n\n", last=False)
+def _continuation(prompt: str, begun: str, conventions: Conventions) -> str:
+    """If the template opens reasoning, what is continued is that reasoning, or else what follows it."""
+    markers = conventions.reasoning
+    if not prompt.rstrip().endswith(markers.opener):
+        return conventions.format.content_opener + begun
+    if begun.lstrip().startswith(markers.opener):
+        return begun.lstrip().removeprefix(markers.opener).lstrip()
+    return f"\n{markers.closer}\n\n{begun}"
 
 
-def _prepend(chat: _Chat, text: str, *, last: bool) -> None:
-    """Put `text` before the first or the last thing that the user said."""
+def _message(given: dict[str, Any], conventions: Conventions, escape: Callable[[str], str]) -> dict[str, Any]:
+    """Clients may keep the assistant's reasoning in its content, with the markers, or under any of three names."""
+    message: dict[str, Any] = _escaped(given, escape)
+    if given["role"] != "assistant":
+        return message
+    if conventions.format.reasoning is None:
+        for marker in (conventions.reasoning.opener, conventions.reasoning.closer):
+            message["content"] = message["content"].replace(escape(marker), marker)
+    thought = next((message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)), None)
+    if thought and conventions.reasoning_field:
+        message.setdefault(conventions.reasoning_field, thought)
+    return message
+
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return escape(value)
+    if isinstance(value, Mapping):
+        return {escape(key) if isinstance(key, str) else key: _escaped(item, escape) for key, item in value.items()}
+    return [_escaped(item, escape) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _forms(chat: Chat, tools: list[Any], conventions: Conventions) -> Iterator[tuple[Chat, dict[str, Any]]]:
+    """Yield the chat with the template's variables, the best way first. A template may fail on a tool's schema."""
+    if tools and conventions.takes_tools and conventions.reads_own_calls:
+        functions = (tool["function"] for tool in tools)
+        filled = (each | {key: value for key, value in _BARE_FUNCTION.items() if key not in each} for each in functions)
+        yield chat, {"tools": [{"type": "function", "function": each} for each in filled]}
+    if tools:
+        example = conventions.format.write(_EXAMPLE)
+        text = _TOOL_PROMPT.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
+        if chat[0]["role"] == "system":
+            chat = [chat[0] | {"content": f"{chat[0]['content']}\n\n{text}"}, *chat[1:]]
+        else:
+            chat = [{"role": "system", "content": text}, *chat]
+    yield chat, {}
+    yield chat, {"tools": []}  # some templates are only for chats with tools
+
+
+def _put_before_question(chat: Chat, text: str) -> None:
     if users := [message for message in chat if message["role"] == "user"]:
-        message = users[-1 if last else 0]
-        message["content"] = text + message["content"]
+        users[-1]["content"] = text + users[-1]["content"]
     else:
         chat.append({"role": "user", "content": text.rstrip()})
 
 
-def _calls_as_text(chat: _Chat, tool_format: ToolFormat) -> _Chat:
-    """Results that follow one another become one turn, since some templates insist that the roles alternate."""
-    plain: _Chat = []
-    follows_results = False
-    for is_result, group in groupby(chat, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = "\n".join(_RESULT.format(message["content"]) for message in group)
-            plain.append({"role": "user", "content": results})
-            follows_results = True
-            continue
-        for message in group:
-            if calls := [call["function"] for call in message.pop("tool_calls", ())]:
-                markup = tool_format.write([(call["name"], call["arguments"]) for call in calls])
-                message["content"] = f"{message['content']}\n{markup}".lstrip()
-            if follows_results and message["role"] == "user":
-                plain[-1]["content"] += f"\n\n{message['content']}"
-            else:
-                plain.append(message)
-            follows_results = False
-    if follows_results:
-        plain[-1]["content"] += f"\n\n{_AFTER_RESULTS}"
-    return plain
-
-
-def _calls_for_template(chat: _Chat, tool_format: ToolFormat) -> _Chat:
-    """Put earlier calls in the form that the format's templates insist on."""
-    if tool_format.one_call_per_message:
-        chat = [part for message in chat for part in _one_call_each(message)]
-    if tool_format.id_length is not None:
-        _fit_ids(chat, tool_format.id_length)
+def _with_calls(chat: Chat, conventions: Conventions) -> Chat:
+    """Put earlier calls in the form that the model is asked to use, or that its format's templates insist on."""
+    layout = conventions.format
+    if not conventions.reads_own_calls:
+        return results_as_user(calls_in_content(chat, layout))
+    if layout.one_call_per_message:
+        chat = one_call_each(chat)
+    if layout.id_length is not None:
+        _fit_ids(chat, layout.id_length)
     return chat
 
 
-def _one_call_each(message: dict[str, Any]) -> _Chat:
-    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
-
-
-def _fit_ids(chat: _Chat, length: int) -> None:
+def _fit_ids(chat: Chat, length: int) -> None:
     def fitted(given: object) -> str:
         is_fit = isinstance(given, str) and re.fullmatch(f"[A-Za-z0-9]{{{length}}}", given)
         return str(given) if is_fit else hashlib.sha256(ascii(given).encode()).hexdigest()[:length]

@@ -1,0 +1,47 @@
+"""What a request's `tool_choice` means."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from infercore.contract import SamplingParams
+from infercore.contract.params import SHAPES
+from infercore.frontend.chat.schemas import Schema
+
+
+def offered_tools(params: SamplingParams) -> list[Mapping[str, Any]]:
+    """Those that the model is shown."""
+    return [] if params.tool_choice == "none" else list(params.tools)
+
+
+def callable_functions(params: SamplingParams) -> list[Mapping[str, Any]]:
+    functions = [tool["function"] for tool in offered_tools(params)]
+    if not isinstance(choice := params.tool_choice, Mapping):
+        return functions
+    names = {each["function"]["name"] for each in choice.get("allowed_tools", {}).get("tools", [choice])}
+    return [each for each in functions if each["name"] in names]
+
+
+def parameter_schemas(params: SamplingParams) -> dict[str, Schema]:
+    return {each["name"]: each.get("parameters", {}) for each in callable_functions(params)}
+
+
+def must_call(params: SamplingParams) -> bool:
+    choice = params.tool_choice
+    mode = choice.get("allowed_tools", {}).get("mode") if isinstance(choice, Mapping) else choice
+    return mode not in ("auto", "none")
+
+
+def may_call_several(params: SamplingParams) -> bool:
+    return params.parallel_tool_calls and not (
+        isinstance(choice := params.tool_choice, Mapping) and "function" in choice
+    )
+
+
+def has_shape(params: SamplingParams) -> bool:
+    return any(getattr(params, name) for name in SHAPES)
+
+
+def needs_grammar(params: SamplingParams) -> bool:
+    functions = callable_functions(params)
+    is_narrowed = 0 < len(functions) < len(params.tools)
+    return has_shape(params) or must_call(params) or is_narrowed or any(each.get("strict") for each in functions)
