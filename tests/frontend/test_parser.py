@@ -41,7 +41,8 @@ def read(tool_format, pieces, **options):
 
 
 def read_both_ways(tool_format, text, **options):
-    assert (whole := read(tool_format, [text], **options)) == read(tool_format, text, **options)
+    whole = read(tool_format, [text], **options)
+    assert whole == read(tool_format, text, **options)
     return whole
 
 

@@ -99,6 +99,24 @@ def test_a_bad_schema_is_refused(llm, schema, message):
     assert "%json" not in str(raised.value)
 
 
+def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(llm):
+    email = {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[\w.]*@[a-z.]+$", "maxLength": 12}
+    tags = {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "maxItems": 2}
+    schema = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "type": "object",
+        "properties": {"email": email, "tags": tags, "id": {"type": "string", "format": "cuid", "maxLength": 2}},
+        "required": ["email", "tags", "id"],
+        "propertyNames": {"type": "string"},
+        "additionalProperties": False,
+    }
+    for value in map(json.loads, texts(llm, **shaped(schema, strict=False))):
+        assert "@" in value["email"]
+        assert set(value["tags"]) <= {1, 2}
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        texts(llm, **shaped(schema))
+
+
 async def test_other_answers_go_on_while_a_schema_compiles(monkeypatch):
     began, may_end = threading.Event(), threading.Event()
     monkeypatch.setattr(matcher, "_try_out", lambda _: began.set() or (may_end.wait(60) and ""))

@@ -30,6 +30,14 @@ PERSON = record(
 )
 
 
+def test_a_model_that_is_at_a_loss_does_not_run_out_in_white_space():
+    layout = {"type": "json_schema", "json_schema": {"schema": record(ok={"type": "boolean"}, n={"enum": ["a", "b"]})}}
+    each = [SamplingParams(response_format=layout, temperature=1, max_tokens=80, seed=seed) for seed in range(20)]
+    with LLM(SMOL, threads=1) as llm:
+        results = llm.generate([[{"role": "user", "content": "Hi"}]] * 20, each)
+    assert {result.finish_reason for result in results} == {"stop"}
+
+
 @pytest.fixture(scope="module")
 def gpt2():
     with LLM(GPT2, engine="native", dtype="float32", threads=1) as llm:

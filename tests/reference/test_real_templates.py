@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import random
 
 import pytest
@@ -15,6 +14,7 @@ from infercore.frontend.chat.messages import checked_messages
 from infercore.frontend.chat.parser import FormatParser
 from infercore.frontend.chat.renderer import write_chat
 from infercore.frontend.chat.tool_choice import parameter_schemas
+from infercore.runtime.sequence import common_length
 from tests.support.real_templates import (
     AWKWARD_TOOLS,
     PLAIN_SHAPES,
@@ -135,7 +135,7 @@ def own_reply(tokenizer, conventions, calls):
         turn(tool_calls=[{"type": "function", **each} for each in listed]),
         tokenizer.render_chat([question], {"tools": TOOLS}),
     )
-    start = len(os.path.commonprefix([whole, prompt]))
+    start = common_length(whole, prompt)
     if "<" in (begun := prompt[:start].rpartition(">")[2]):  # the two part inside a tag
         start -= len(begun) - begun.rindex("<")
     reply = whole[start:].removesuffix(turn(content="?end?").partition("?end?")[2])

@@ -17,7 +17,6 @@ from infercore.frontend.constraints.lexicon import Lexicon
 from infercore.frontend.constraints.thinking_budget import ThinkingBudget
 from infercore.frontend.logits_state import LogitsRules, LogitsState, steering_controls
 from infercore.frontend.offload import Lane, is_light, paced
-from infercore.frontend.pieces import token_of
 from infercore.frontend.prompts import EncodedPrompt, Prompt, PromptEncoder, check_length
 from infercore.plugins import Registry
 from infercore.runtime.delegation import check_honoured
@@ -119,13 +118,15 @@ class InputProcessor:
 
     async def _budget(self, tokens: int, chat: Conventions, is_open: bool) -> ThinkingBudget:
         closer = chat.reasoning.closer
-        whole = await token_of(self._tokenizer, closer)
+        gap = (
+            "" if chat.format.content_opener else "\n"
+        )  # a tag in mid-line derails a model, but a channel's end does not
         return ThinkingBudget(
             left=tokens,
             is_open=is_open,
             opener=chat.reasoning.opener.encode(),
             closer=closer.encode(),
-            closing=await self._tokenizer.encode(closer, add_special_tokens=False) if whole is None else [whole],
+            closing=await self._tokenizer.encode(gap + closer, add_special_tokens=False),
             pieces=(await self._whole_vocabulary()).pieces,
             markers={token: marker.encode() for marker, token in chat.special.items()},
         )

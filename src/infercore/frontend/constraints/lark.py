@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# With no bound, a model that is at a loss writes white space until max_tokens.
-WHITE_SPACE = r"\x20|\x0A[\x20\x09]{0,24}"
+# A model that is at a loss writes all the white space that it may, at every place, and runs out of tokens.
+WHITE_SPACE = r"\x20|\x0A(\x20{0,12}|\x09{0,4})"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ class ThinkingBudget:
 
     Attributes:
         left: How many more tokens it may have.
-        closing: The tokens of `closer`.
+        closing: The tokens that are forced, which end with `closer`.
         pieces: Each token's bytes. `markers` has those of the special ones.
         tail: The end of the reasoning if `is_open`, and otherwise all that has come since it was last closed.
         forced: How many of `closing` have been forced.
