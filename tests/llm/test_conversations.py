@@ -1,8 +1,12 @@
 """Any order of roles goes through a strict template, and what a message spells stays text."""
 
+import random
+
 import pytest
 
 from infercore import LLM, SamplingParams
+from infercore.frontend.chat.formats import HERMES
+from infercore.frontend.chat.normalizer import normalized
 from infercore.tokenization.escaping import Escaper
 from tests.support.real_templates import PLAIN_SHAPES, TOOL_SHAPES, TOOLS, conversation
 from tests.support.tools import QUESTION, write_with
@@ -52,6 +56,19 @@ def test_only_what_the_template_refuses_is_changed(llm, shape, expected):
     assert prompt.replace("</s><turn>", "|") == f"<turn>{expected}|assistant:"
 
 
+def test_a_long_chat_is_tried_in_short_and_a_rare_shape_in_it_is_still_found():
+    def render(chat):
+        lengths.append(len(chat))
+        return "".join(f"{each['content']} {each.get('tool_calls')}" for each in chat if each["role"] != "system")
+
+    lengths, choose = [], random.Random(0).choice
+    turns = [choose(["c1 t", "c1+ t", "c2+ t t", "a u"]) for _ in range(1000)]
+    messages, texts = conversation(" ".join(["u", *turns[:500], "s", *turns[500:]]))
+    prompt = render(normalized(messages, render, HERMES))
+    assert all(text in prompt for text in texts)
+    assert max(lengths[:-1]) < 200
+
+
 def test_a_template_that_shows_only_the_last_message_gets_a_transcript(tmp_path):
     with LLM(write_with(tmp_path, "{{ messages[-1].content }}"), engine="onnx", threads=1) as own:
         assert prompt_of(own, conversation("a u")[0]) == "assistant: Text_0_here\n\nuser: Text_1_here"
@@ -89,6 +106,6 @@ def test_the_byte_tokenizer_keeps_them_as_text_too(tiny_llama):
 
 
 def test_no_spelling_survives_however_tokens_overlap():
-    tokens = ["<a>", "<<a>>", "<|a|>", "x<a>y", "ab", "<ab", '<|"|>', "[[]]"]
+    tokens = ["<a>", "<<a>>", "<|a|>", "x<a>y", "yz", "<yz", '<|"|>', "[[]]"]
     escaped = Escaper(tokens)(" ".join(tokens) + "".join(tokens))
     assert not any(token in escaped for token in tokens)

@@ -2,24 +2,22 @@
 
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any, TypeAlias
 
 from infercore.contract import RequestError
+from infercore.frontend.chat.outline import Chat
 from infercore.runtime.sequence import common_length
-
-_Chat: TypeAlias = list[dict[str, Any]]
 
 _QUESTION = {"role": "user", "content": "\u2047"}
 _ANSWER = {"role": "assistant", "content": "\u203c"}
 
 
-def shared_beginnings(text: str, messages: _Chat, render: Callable[[_Chat], str]) -> tuple[str, str]:
+def shared_beginnings(text: str, messages: Chat, render: Callable[[Chat], str]) -> tuple[str, str]:
     """Return what `text` has in common with another chat of the same system prompt and tools, and with its next turn.
 
     The second ends at the last user message if the template drops the reasoning of earlier turns.
     """
 
-    def shared(other: _Chat, otherwise: str) -> str:
+    def shared(other: Chat, otherwise: str) -> str:
         try:
             return text[: common_length(text, render(other))]
         except RequestError:

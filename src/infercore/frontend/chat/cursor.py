@@ -12,6 +12,7 @@ Sink: TypeAlias = Callable[[str], object]
 Found: TypeAlias = "regex.Match[str]"
 
 _REACH = 2048  # the longest match. It bounds what is held back, and so the work for each piece.
+_CHARACTERS_KEPT = 8192
 _BEHIND = 32  # characters that are kept for look-behinds
 TIMEOUT_S = 1.0  # for one search. A pattern may come from a checkpoint.
 
@@ -30,8 +31,19 @@ class Cursor:
         self._text, self._position, self._is_last = "", 0, False
         self._mark: int | None = None
         self._since_mark: list[str] = []
+        self._passage: tuple[_Inert, Sink] | None = None  # while `until` waits with nothing held back
+
+    def pass_on(self, text: str) -> bool:
+        """Do all that `feed` and the reader would, and return True, if no match can begin in `text`. Most is so."""
+        if self._passage is None or not all(map(self._passage[0].__getitem__, text)):
+            return False
+        self._passage[1](text)
+        if self._mark is not None:
+            self._since_mark.append(text)
+        return True
 
     def feed(self, text: str, *, is_last: bool) -> None:
+        self._passage = None
         dropped = max(self._position - _BEHIND, 0)
         self._keep_for_rewind()
         self._text, self._position, self._is_last = self._text[dropped:] + text, self._position - dropped, is_last
@@ -44,18 +56,16 @@ class Cursor:
     def rewind(self) -> None:
         self._keep_for_rewind()
         read = "".join(self._since_mark)
-        if len(read) > self._position:
-            self._text, self._position = read + self._text[self._position :], len(read)
-        self._position -= len(read)
+        self.put_back(read)
         self.reread += len(read)
-        self.unmark()
 
     def unmark(self) -> None:
         self._mark, self._since_mark = None, []
 
     def put_back(self, text: str) -> None:
-        """Make `text` the next to be read."""
-        self._text = self._text[: self._position] + text + self._text[self._position :]
+        """Make `text` the next to be read, and forget the mark."""
+        self._text, self._position = text + self._text[self._position :], 0
+        self.unmark()
 
     def rest(self) -> str:
         """Take all the text that has come."""
@@ -95,6 +105,9 @@ class Cursor:
                 sink(text[position:end])
             if found or self._is_last:
                 return found
+            if end == len(text):
+                self._keep_for_rewind()
+                self._passage = _inert(tuple(patterns)), sink
             yield
 
     def text_until(self, patterns: Sequence[str]) -> Reader[tuple[str, "Found | None"]]:
@@ -105,6 +118,25 @@ class Cursor:
     def _keep_for_rewind(self) -> None:
         if self._mark is not None:
             self._since_mark.append(self._text[self._mark : self._position])
+            self._mark = self._position
+
+
+class _Inert(dict[str, bool]):
+    """For each character that has been asked about, whether no match of the patterns can begin with it."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = [compiled_pair(pattern)[0] for pattern in patterns]
+        self._looks_behind = any(regex.search(r"\(\?<[=!]|\\[bBAmMG]|(?<!\[)\^", pattern) for pattern in patterns)
+
+    def __missing__(self, character: str) -> bool:
+        matches = (each.match(character, partial=True, concurrent=False, timeout=TIMEOUT_S) for each in self._patterns)
+        is_inert = not (self._looks_behind or any(matches))
+        if len(self) < _CHARACTERS_KEPT:
+            self[character] = is_inert
+        return is_inert
+
+
+_inert = lru_cache(maxsize=64)(_Inert)
 
 
 def read_whole(text: str, read: Callable[[Cursor], Reader[_Result]]) -> _Result:

@@ -4,34 +4,32 @@ Templates refuse some orders of roles, and silently leave out others. Each repai
 returns a chat without that shape unchanged. None changes its argument.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import groupby
 from typing import Any, TypeAlias
 
 from infercore.contract import RequestError
+from infercore.frontend.chat.outline import LABEL, Chat, outline_of, with_results
 from infercore.plugins import ToolFormat
 
-Chat: TypeAlias = list[dict[str, Any]]
 _Repair: TypeAlias = Callable[[Chat], Chat]
 
 _GREETING, _ACKNOWLEDGEMENT = "Hello.", "Understood."  # for a turn that a template insists on
 _RESULT = "Here is what came back: {}"
 # Without this, a small model copies its last turn and calls the function again.
 _AFTER_RESULTS = "If that is enough, write a short reply in plain English (or in the language of my question)."
-_LABEL = re.compile(r"zq\d+qz")
 
 
 def normalized(chat: Chat, render: Callable[[Chat], str], layout: ToolFormat) -> Chat | None:
     """Return the chat with the mildest repairs under which `render` keeps every text, or None if there are none."""
-    (outline, labels), tried = _outline(chat), list[tuple[Chat, bool]]()
+    (outline, labels), tried = outline_of(chat), list[tuple[Chat, bool]]()
 
     def is_whole(repairs: Sequence[_Repair]) -> bool:
         repaired = _repaired(outline, repairs)
         if (verdict := next((known for other, known in tried if other == repaired), None)) is None:
             try:
-                verdict = labels <= set(_LABEL.findall(render(repaired)))
+                verdict = labels <= set(LABEL.findall(render(repaired)))
             except RequestError:
                 verdict = False
             tried.append((repaired, verdict))
@@ -56,25 +54,6 @@ def normalized(chat: Chat, render: Callable[[Chat], str], layout: ToolFormat) ->
 
 def _repaired(chat: Chat, repairs: Sequence[_Repair]) -> Chat:
     return reduce(lambda repaired, repair: repair(repaired), repairs, chat)
-
-
-def _outline(chat: Chat) -> tuple[Chat, set[str]]:
-    """Return the chat with a label in place of each text, and the labels. Templates drop reasoning by design."""
-    labels: set[str] = set()
-
-    def label() -> str:
-        labels.add(text := f"zq{len(labels)}qz")
-        return text
-
-    def call(given: dict[str, Any]) -> dict[str, Any]:
-        arguments = {"x": label()} if isinstance(given["function"]["arguments"], dict) else label()
-        return given | {"function": given["function"] | {"arguments": arguments}}
-
-    def message(given: dict[str, Any]) -> dict[str, Any]:
-        calls = {"tool_calls": [*map(call, given["tool_calls"])]} if "tool_calls" in given else {}
-        return given | calls | {"content": label() if given["content"].strip() else given["content"]}
-
-    return [*map(message, chat)], labels
 
 
 def calls_in_content(chat: Chat, layout: ToolFormat) -> Chat:
@@ -105,7 +84,7 @@ def results_as_user(chat: Chat) -> Chat:
 def one_call_each(chat: Chat) -> Chat:
     """Each call gets a message of its own, followed by its result."""
     split: Chat = []
-    for message, results in _with_results(chat):
+    for message, results in with_results(chat):
         calls = message.get("tool_calls", [])
         if len(calls) < 2:
             split += [message, *results]
@@ -134,7 +113,7 @@ def _text_with_calls(chat: Chat) -> Chat:
 def _text_into_results(chat: Chat) -> Chat:
     """For a template that has no place for words beside calls, nor for a turn before them."""
     moved: Chat = []
-    for message, results in _with_results(chat):
+    for message, results in with_results(chat):
         if "tool_calls" in message and message["content"] and results:
             said = f"You had said: {message['content']}\n\n{results[0]['content']}"
             moved += [message | {"content": ""}, results[0] | {"content": said}, *results[1:]]
@@ -169,7 +148,7 @@ def _arguments_as_objects(chat: Chat) -> Chat:
 def _named_results(chat: Chat) -> Chat:
     """Calls get ids, and results their call's id and name. A result that follows no call is the user's."""
     named: Chat = []
-    for message, results in _with_results(chat):
+    for message, results in with_results(chat):
         if "tool_calls" not in message:
             named += results_as_user([message, *results])
             continue
@@ -226,17 +205,6 @@ def _alternating(chat: Chat) -> Chat:
 
 def _transcript(chat: Chat) -> Chat:
     return [{"role": "user", "content": "\n\n".join(f"{each['role']}: {each['content']}" for each in chat)}]
-
-
-def _with_results(chat: Chat) -> list[tuple[dict[str, Any], Chat]]:
-    """Pair each message with the results that follow it."""
-    pairs: list[tuple[dict[str, Any], Chat]] = []
-    for message in chat:
-        if message["role"] == "tool" and pairs:
-            pairs[-1][1].append(message)
-        else:
-            pairs.append((message, []))
-    return pairs
 
 
 def _joined(*messages: dict[str, Any]) -> dict[str, Any]:

@@ -50,9 +50,10 @@ class OutputParser:
     def push(self, text: str, *, is_last: bool = False) -> Reading:
         if self.is_done:
             return Reading()
-        self._cursor.feed(text, is_last=is_last)
         try:
-            next(self._reader)
+            if is_last or not self._cursor.pass_on(text):
+                self._cursor.feed(text, is_last=is_last)
+                next(self._reader)
         except (StopIteration, TimeoutError):
             self.is_transparent = not self.is_done
             self._content.add(self._cursor.rest())

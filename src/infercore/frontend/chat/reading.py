@@ -3,7 +3,7 @@
 import secrets
 import string
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 _ID_LENGTH = 9  # the only one that every built-in format accepts
@@ -77,7 +77,7 @@ class CallStream:
 
     def __init__(self, most: float, on_end: Callable[[], None]) -> None:
         self._count, self._most, self._on_end = 0, most, on_end
-        self._current = ToolCallDelta(-1, "", "", "")
+        self._current = -1, "", ""  # its index, id and name
         self._arguments: list[str] = []
         self._given = 0  # of `_arguments`
         self._calls: list[ToolCall] = []
@@ -90,7 +90,7 @@ class CallStream:
     def begin(self, name: str) -> None:
         self._cut_piece()
         call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
-        self._current = ToolCallDelta(self._current.index + 1, call_id, name, "")
+        self._current = self._current[0] + 1, call_id, name
         self._arguments, self._given = ["{"], 0
 
     def write(self, text: str) -> None:
@@ -100,7 +100,7 @@ class CallStream:
         self.write("}")
         if not self.is_full:
             self._cut_piece()
-            self._calls.append(ToolCall(self._current.id, self._current.name, "".join(self._arguments)))
+            self._calls.append(ToolCall(*self._current[1:], "".join(self._arguments)))
             self._count += 1
             self._on_end()
 
@@ -111,7 +111,7 @@ class CallStream:
 
     def _cut_piece(self) -> None:
         if self._given < len(self._arguments) and not self.is_full:
-            self._pieces.append(replace(self._current, arguments="".join(self._arguments[self._given :])))
+            self._pieces.append(ToolCallDelta(*self._current, "".join(self._arguments[self._given :])))
             self._given = len(self._arguments)
 
 

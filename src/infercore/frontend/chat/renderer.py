@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from infercore.contract import RequestError, SamplingParams, Tokenizer
 from infercore.frontend.chat.conventions import Conventions
-from infercore.frontend.chat.normalizer import Chat, calls_in_content, normalized, one_call_each, results_as_user
+from infercore.frontend.chat.normalizer import calls_in_content, normalized, one_call_each, results_as_user
+from infercore.frontend.chat.outline import Chat
 from infercore.frontend.chat.parser import Reasoning
 from infercore.frontend.chat.response_template import REASONING_FIELDS
 from infercore.frontend.chat.tool_choice import offered_tools

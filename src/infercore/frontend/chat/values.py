@@ -7,6 +7,7 @@ from typing import Any
 
 from infercore.frontend.chat.cursor import Cursor, Reader, Sink, read_whole
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 _MAX_DEPTH = 200
 _SCALAR = r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?|[Tt]rue|[Ff]alse|null|None"
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -95,8 +96,7 @@ def load(text: str, quotes: Mapping[str, str] | None = None) -> Any:
 
 
 def dumped(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    return text.encode(errors="backslashreplace").decode()  # half of a surrogate pair stays an escape
+    return _ENCODER.encode(value).encode(errors="backslashreplace").decode()  # half of a surrogate pair stays an escape
 
 
 def escaped(text: str) -> str:
