@@ -85,7 +85,7 @@ def test_a_paths_parameters_reach_the_route(server):
     [
         ({"headers": {}}, 401, "API key"),
         ({"headers": KEY | {"Origin": "https://example.com"}}, 403, "origin"),
-        ({"colour": "red"}, 400, "colour"),
+        ({"mirostat": 2}, 400, "mirostat"),
         ({"question": "x" * 2**22}, 413, "limit"),
         ({"path": "/api/ask/more"}, 404, "Not Found"),
     ],

@@ -90,7 +90,7 @@ def test_sixteen_clients_get_what_they_get_alone(client):
 def test_errors_arrive_as_the_clients_own_classes(client):
     with pytest.raises(openai.NotFoundError, match="This server has: tiny"):
         client.chat.completions.create(model="gpt-4", messages=HELLO)
-    with pytest.raises(openai.BadRequestError, match="3001 tokens, and the context holds 2048") as raised:
+    with pytest.raises(openai.BadRequestError, match="you requested 3001 tokens") as raised:
         client.completions.create(model="tiny", prompt="x" * 3000)
     assert (raised.value.param, raised.value.code) == ("prompt", "context_length_exceeded")
     with pytest.raises(openai.AuthenticationError):

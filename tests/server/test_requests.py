@@ -49,7 +49,7 @@ def answer(http, **changes):
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"temperature": 10**400}, "temperature"),
-        (CHAT, {"max_tokens": -1}, "max_tokens"),
+        (CHAT, {"max_tokens": -2}, "max_tokens"),
         (CHAT, {"max_completion_tokens": 9}, "max_tokens"),
         (CHAT, {"n": 10**6}, "n"),
         (CHAT, {"stop": ["x"] * 17}, "stop"),
@@ -69,7 +69,7 @@ def answer(http, **changes):
         (TEXT, {"tools": [{"name": "f"}]}, "tools"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format"),
         (CHAT, {"tools": [{"type": "function", "function": {"name": "f g"}}]}, "tools"),
-        (CHAT, {"temprature": 1}, "temprature"),
+        (CHAT, {"typical_p": 0.5}, "typical_p"),
     ],
 )
 def test_a_bad_field_is_named(http, path, changes, param):

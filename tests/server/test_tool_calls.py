@@ -92,12 +92,14 @@ def test_a_round_trip_by_responses(client, streams):
     assert (type(final.output_parsed), final.usage.input_tokens) == (Verdict, len(HISTORY))
 
 
-def test_a_response_that_is_cut_off_is_incomplete_and_none_is_stored(client, streams):
+def test_a_response_that_is_cut_off_is_incomplete(client, streams):
     answer = client.responses.create(model=MODEL, input="Hi", max_output_tokens=9, stream=streams)
     response = list(answer)[-1].response if streams else answer
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    with pytest.raises(openai.BadRequestError, match="stores no responses"):
-        client.responses.create(model=MODEL, input="Hi", previous_response_id=response.id, stream=streams)
+
+
+def prompt_tokens(message):
+    return message.usage.input_tokens + message.usage.cache_read_input_tokens
 
 
 def say(claude, streams, messages, **fields):
@@ -115,11 +117,11 @@ def test_a_round_trip_by_anthropics_messages(claude, streams):
     assert (thought.thinking, text.text, first.stop_reason) == ("Ask.", "One moment.", "tool_use")
     assert [(call.name, call.input) for call in calls] == EXPECTED
     count = claude.messages.count_tokens(model=MODEL, messages=[QUESTION], tools=tools, system="Be brief.")
-    assert (first.usage.input_tokens, first.usage.output_tokens) == (count.input_tokens, len(REPLY))
+    assert (prompt_tokens(first), first.usage.output_tokens) == (count.input_tokens, len(REPLY))
     results = [{"type": "tool_result", "tool_use_id": c.id, "content": r} for c, r in zip(calls, RESULTS, strict=True)]
     turns = [QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
     final = say(claude, streams, turns, output_config={"format": {"type": "json_schema", "schema": {"const": 7}}})
-    assert (final.content[0].text, final.stop_reason, final.usage.input_tokens) == ("7", "end_turn", len(HISTORY))
+    assert (final.content[0].text, final.stop_reason, prompt_tokens(final)) == ("7", "end_turn", len(HISTORY))
     forced = say(claude, streams, [QUESTION], tools=tools[:1], tool_choice={"type": "tool", "name": "weather"})
     assert [block.name for block in forced.content] == ["weather"]
 
@@ -128,7 +130,7 @@ def test_anthropics_endings_prefill_and_errors(claude, streams):
     stopped = say(claude, streams, [QUESTION], stop_sequences=["zz", "mom"])
     assert (stopped.content[-1].text, stopped.stop_reason, stopped.stop_sequence) == ("One ", "stop_sequence", "mom")
     begun = say(claude, streams, [QUESTION, {"role": "assistant", "content": " It"}], max_tokens=3)
-    assert (begun.stop_reason, begun.usage.input_tokens) == (
+    assert (begun.stop_reason, prompt_tokens(begun)) == (
         "max_tokens",
         len(f"user: {QUESTION['content']}\nassistant: It"),
     )

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from random import Random
 
+from infercore.contract.structures import MAX_TOOLS
 from infercore.server.json_body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COMMAS
 
 UNITS = ("the quick brown fox, ", "\U0001f600", " ", "a", "\n", "<|im_end|>", "\x00", "[{", "\u4e16\u754c")
@@ -91,9 +92,9 @@ class Extremes:
         return {"type": "object", "properties": {name: {"type": "string"} for name in names}}
 
     def tools(self, key):
-        count = self.pick(1, 128)
+        count = self.pick(1, 128, MAX_TOOLS)
         return [
-            {"name": f"f{index}", key: self.schema(self.pick(200, 2**19 - 2**14) // count)} for index in range(count)
+            {"name": f"f{index}", key: self.schema(self.pick(200, 2**21 - 2**17) // count)} for index in range(count)
         ]
 
     def junk(self):

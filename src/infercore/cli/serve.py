@@ -23,7 +23,10 @@ def serve(
     host: Annotated[str, option("host", "The address to listen on.", "ADDRESS")] = "127.0.0.1",
     port: Annotated[int, option("port", "0 takes any free port.", "N", min=0, max=65535)] = 8000,
     api_key: Annotated[str | None, option("api-key", "Require this bearer token.", "KEY")] = None,
-    served_name: Annotated[str | None, option("served-name", "The model's name in the API.", "NAME")] = None,
+    served_name: Annotated[
+        list[str] | None, repeatable("served-name", "The model's name in the API, or a pattern like claude-*.", "NAME")
+    ] = None,
+    strict_fields: Annotated[bool, option("strict-fields", "Refuse unknown fields, and do not ignore them.")] = False,
     allow_origin: Annotated[list[str] | None, repeatable("allow-origin", "A web origin, or *.", "URL")] = None,
     max_queue: Annotated[int | None, option("max-queue", "How many answers may wait. More get a 429.", "N")] = None,
     recovery_timeout: Annotated[
@@ -48,7 +51,8 @@ def serve(
         host=host,
         port=port,
         api_key=api_key,
-        served_name=served_name,
+        served_name=served_name or (),
+        strict_fields=strict_fields,
         origins=[origin.rstrip("/") for origin in allow_origin or ()],
         shutdown_timeout=shutdown_timeout,
     )

@@ -8,8 +8,9 @@ from typing import Any
 from infercore.contract import checks
 from infercore.contract.errors import RequestError
 
-_MAX_TOOLS, _MAX_DOCUMENTS = 128, 256
-_SCHEMA_BYTES, _TOOLS_BYTES, _VALUES_BYTES = 2**17, 2**19, 2**16
+MAX_TOOLS = 1024  # an agent offers those of every MCP server that it has
+_MAX_DOCUMENTS = 256
+_SCHEMA_BYTES, _TOOLS_BYTES, _VALUES_BYTES = 2**17, 2**21, 2**16
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _SET_BY_THE_REQUEST = ("messages", "tools", "documents")
 
@@ -31,7 +32,7 @@ def response_format(name: str, value: object) -> dict[str, Any] | None:
 def tools(name: str, value: object) -> tuple[dict[str, Any], ...]:
     """A function given bare is wrapped as OpenAI's are."""
     functions: dict[str, dict[str, Any]] = {}
-    for index, tool in enumerate(_copy(name, list(checks.listed(name, value, _MAX_TOOLS)), _TOOLS_BYTES)):
+    for index, tool in enumerate(_copy(name, list(checks.listed(name, value, MAX_TOOLS)), _TOOLS_BYTES)):
         if not isinstance(tool, dict) or tool.get("type", "function") != "function":
             raise RequestError(f"{name}[{index}] must be of type function. infercore runs no tools itself.", name)
         function = tool.get("function", {key: item for key, item in tool.items() if key != "type"})
@@ -56,7 +57,7 @@ def tool_choice(value: object, offered: Sequence[Mapping[str, Any]]) -> str | di
         case {"function": {"name": name}} if any(name == tool["function"]["name"] for tool in offered):
             return {"type": "function", "function": {"name": name}}
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
-            named = [tool_choice(each, offered) for each in checks.listed("tool_choice", listed, _MAX_TOOLS)]
+            named = [tool_choice(each, offered) for each in checks.listed("tool_choice", listed, MAX_TOOLS)]
             if all(isinstance(each, dict) and "function" in each for each in named) and (named or mode == "auto"):
                 return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": named}}
         case "required" | {"function": {"name": _}}:

@@ -12,15 +12,20 @@ from starlette.datastructures import Headers
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from infercore.server import ignored
+
 logger = logging.getLogger(__name__)
 
 GENERATION = "infercore.generation"
 """The key in a request's scope under which a reply leaves its `outcome` and its counts of tokens."""
 
+IGNORED = "infercore.ignored"
+"""The key of what was passed over in its body."""
+
 SERVER_SEND = "infercore.send"
 """The key of the HTTP server's own `send`, before any middleware has wrapped it."""
 
-_HEADER = "x-request-id"
+ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's clients read the first, and Anthropic's the second
 _ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _HUNG_UP = 499  # as nginx has it
 _SUMMARY = ": {prompt_tokens} tokens in ({cached_tokens} cached), {completion_tokens} out"
@@ -31,11 +36,12 @@ class AccessLog:
 
     def __init__(self, app: ASGIApp, routes: Sequence[Route], counts: Counter[tuple[str, int]]) -> None:
         self._app, self._routes, self._counts = app, routes, counts
+        self._ignored = ignored.IgnoredLog()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        given, status, started = Headers(scope=scope).get(_HEADER, ""), _HUNG_UP, time.perf_counter()
+        given, status, started = Headers(scope=scope).get(ID_HEADERS[0], ""), _HUNG_UP, time.perf_counter()
         request_id = given if _ID.fullmatch(given) else uuid.uuid4().hex[:16]
         route = next((each.path_format for each in self._routes if each.path_regex.match(scope["path"])), "unknown")
 
@@ -44,7 +50,11 @@ class AccessLog:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 self._counts[route, status] += 1  # before the client can have its answer, and ask for the metrics
-                message["headers"] = [*message.get("headers", ()), (_HEADER.encode(), request_id.encode())]
+                own = dict.fromkeys(ID_HEADERS, request_id)
+                if IGNORED in scope and scope[IGNORED].names:
+                    self._ignored.report(scope[IGNORED])
+                    own[ignored.HEADER] = ", ".join(scope[IGNORED].names)
+                message["headers"] = [*message.get("headers", ()), *Headers(own).raw]
             await send(message)
 
         scope[SERVER_SEND] = send

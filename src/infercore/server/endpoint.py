@@ -8,8 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from infercore.server.access_log import IGNORED
 from infercore.server.bodies import Body, parse
 from infercore.server.encoding import send_json
+from infercore.server.ignored import Ignored
 from infercore.server.json_body import parse_json, read_body
 from infercore.server.ledger import Claim, Ledger
 from infercore.server.replies import Reply, unless_hung_up
@@ -23,6 +25,7 @@ class Endpoint:
     operation: Operation
     service: Service
     ledger: Ledger
+    is_strict: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with Claim(self.ledger) as claim:
@@ -30,14 +33,18 @@ class Endpoint:
                 # With no way to read a body, past the limits.
                 reply: Any = await self.operation.answer(self.service, Request(scope))
             else:
-                raw = await read_body(Request(scope, receive), claim)
-                reply = await unless_hung_up(self._answer(kind, raw, scope["path_params"]), receive)
+                raw = await read_body(Request(scope, receive), claim, self.service.lane)
+                reply = await unless_hung_up(self._answer(kind, raw, scope), receive)
             if isinstance(reply, Response):
                 with reply.counted_in(claim) if isinstance(reply, Reply) else nullcontext():
                     await reply(scope, receive, send)
             elif reply is not None:
                 await send_json(reply, send)
 
-    async def _answer(self, kind: type[Body], raw: bytearray, fields: dict[str, Any]) -> object:
-        body = await self.service.lane.run(lambda text: parse(kind, parse_json(text, "The body") | fields), raw)
+    async def _answer(self, kind: type[Body], raw: bytearray, scope: Scope) -> object:
+        scope[IGNORED] = ignored = Ignored(is_strict=self.is_strict)
+        fields = scope["path_params"]
+        body = await self.service.lane.run(
+            lambda text: parse(kind, parse_json(text, "The body") | fields, ignored), raw
+        )
         return await self.operation.answer(self.service, body)

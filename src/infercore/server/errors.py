@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from infercore.contract import InfercoreError, OverloadedError, RequestError, UnavailableError
+from infercore.contract.errors import ContextLengthError
 
 
 class HttpError(RequestError):
@@ -21,13 +22,22 @@ class HttpError(RequestError):
 
 @dataclass(frozen=True)
 class ErrorFormat:
-    """A dialect's error bodies. `write` makes one, and `schema` describes it as `Operation.reply` does a reply."""
+    """A dialect's error bodies. `write` makes one, and `schema` describes it as `Operation.reply` does a reply.
+
+    Attributes:
+        too_long: Its words for a prompt of `{tokens}` over a `{context}`. Clients look for them, and then compact.
+    """
 
     write: Callable[[HttpError], dict[str, Any]]
     schema: object
+    too_long: str | None = None
 
     def body(self, error: Exception) -> dict[str, Any]:
         """Return the body for any exception, as for the event that ends a failed stream."""
+        if isinstance(error, ContextLengthError) and self.too_long is not None:
+            tokens = max(error.tokens, error.context_length + 1)  # a prompt that just fits leaves no room to answer
+            message = self.too_long.format(tokens=tokens, context=error.context_length)
+            error = RequestError(message, error.param, error.code)
         return self.write(_with_status(error))
 
 
@@ -38,7 +48,10 @@ def _write_openai(error: HttpError) -> dict[str, Any]:
 
 
 OPENAI_ERRORS = ErrorFormat(
-    _write_openai, {"error": {"message": str, "type": str, "param": (str, None), "code": (str, None)}}
+    _write_openai,
+    {"error": {"message": str, "type": str, "param": (str, None), "code": (str, None)}},
+    "This model's maximum context length is {context} tokens. However, you requested {tokens} tokens or more. "
+    "Shorten the prompt.",
 )
 
 

@@ -8,10 +8,13 @@ from typing import Any, NoReturn
 from starlette.requests import ClientDisconnect, Request
 
 from infercore.contract import RequestError, UnavailableError
+from infercore.frontend.offload import Lane
 from infercore.server.errors import HttpError
 from infercore.server.ledger import Claim
+from infercore.server.media import without_media
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_WITH_MEDIA = 32 * 2**20
 MAX_NESTING = 32
 MAX_BRACKETS, MAX_COMMAS = 2**18, 2**20
 BODY_TIMEOUT_S = 60
@@ -28,15 +31,18 @@ class _Yielding(json.JSONDecoder):
         self.scan_once = py_make_scanner(self)
 
 
-async def read_body(request: Request, claim: Claim) -> bytearray:
+async def read_body(request: Request, claim: Claim, lane: Lane) -> bytearray:
     """`claim` gets the body's bytes as they come, and then what they may grow to once they are parsed."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(int(request.headers.get("content-length", 0)), MAX_WITH_MEDIA)
     try:
         raw = await asyncio.wait_for(_read(request, claim), BODY_TIMEOUT_S)
     except (asyncio.TimeoutError, ClientDisconnect):
         raise HttpError(408, f"The whole body did not arrive within {BODY_TIMEOUT_S} s.") from None
     except asyncio.CancelledError:  # only the end of a shutdown cancels a request
         raise UnavailableError("The server stopped before the whole body arrived.") from None
+    if len(raw) > MAX_BODY_BYTES:
+        raw = await lane.run(without_media, raw, MAX_BODY_BYTES)
+        _check_size(len(raw), MAX_BODY_BYTES)
     brackets, commas = _punctuation(raw, "The body")
     claim.add(len(raw) * _PARSED_BYTES + brackets * _CONTAINER_BYTES + commas * _VALUE_BYTES)
     return raw
@@ -65,7 +71,7 @@ async def _read(request: Request, claim: Claim) -> bytearray:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        _check_size(len(body))
+        _check_size(len(body), MAX_WITH_MEDIA)
         claim.add(len(chunk))
     return body
 
@@ -82,9 +88,10 @@ def _punctuation(raw: bytes | bytearray, what: str) -> tuple[int, int]:
     return brackets, commas
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HttpError(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", code="body_too_large")
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        message = f"The body is larger than the limit of {MAX_BODY_BYTES} bytes, or {MAX_WITH_MEDIA} with its images."
+        raise HttpError(413, message, code="body_too_large")
 
 
 def _refuse_constant(name: str) -> NoReturn:

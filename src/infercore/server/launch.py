@@ -18,14 +18,17 @@ def run_server(
     host: str,
     port: int,
     api_key: str | None,
-    served_name: str | None,
+    served_name: Sequence[str],
+    strict_fields: bool,
     origins: Sequence[str],
     shutdown_timeout: float,
 ) -> None:
     """Serve the model until a signal stops it. `settings` are the arguments of `AsyncLLM`."""
     registry = Registry.installed()
     llm = AsyncLLM(**settings, registry=registry)
-    app = create_app(llm, registry=registry, served_name=served_name, api_key=api_key, origins=origins)
+    app = create_app(
+        llm, registry=registry, served_name=served_name, api_key=api_key, origins=origins, strict_fields=strict_fields
+    )
     with serving.listen(host, port) as listener:
         if api_key is None and not serving.is_loopback(listener):
             logger.warning("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")

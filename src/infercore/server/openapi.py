@@ -23,7 +23,7 @@ _KEYS = {
 }
 
 
-def document(operations: Sequence[Operation], *, has_key: bool) -> dict[str, Any]:
+def document(operations: Sequence[Operation], *, has_key: bool, is_strict: bool) -> dict[str, Any]:
     bodies = list(dict.fromkeys(operation.body for operation in operations if operation.body))
     replies = (kind for each in operations for kind in (each.reply, each.errors.schema))
     models: list[tuple[type[BaseModel], JsonSchemaMode]] = [(body, "validation") for body in bodies]
@@ -34,8 +34,10 @@ def document(operations: Sequence[Operation], *, has_key: bool) -> dict[str, Any
         schema = schemas[references[body, "validation"]["$ref"].rpartition("/")[2]]  # two dialects' may share a name
         schema["properties"] |= {name: controls[name] for name in body.controls()}
         schema["properties"] |= {name: {"description": "It has no effect."} for name in body.without_effect}
-        schema["properties"] = {name: {"enum": values} for name, values in body.neutral.items()} | schema["properties"]
-        schema["additionalProperties"] = False
+        schema["properties"] |= {name: {"description": f"It sets {own}."} for name, own in body.aliases().items()}
+        neutral = {name: {"enum": values or [None]} for name, values in body.neutral.items()}
+        schema["properties"] = neutral | schema["properties"]
+        schema["additionalProperties"] = not is_strict
     paths: dict[str, dict[str, Any]] = {}
     for each in operations:
         paths.setdefault(re.sub(r":\w+}", "}", each.path), {})[each.method.lower()] = _described(each, references)

@@ -1,20 +1,31 @@
 """One answer as a run of blocks, which is how Anthropic's messages and OpenAI's responses see it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from itertools import groupby
+from typing import Literal, TypeAlias
 
-from infercore.frontend import Delta, Generation, ToolCall
+from infercore.frontend import Delta, Generation, ToolCallDelta
+
+_Kind: TypeAlias = Literal["reasoning", "text", "call"]
 
 
 @dataclass
 class Block:
-    """`text` grows while the block is open. A call's is its arguments."""
+    """`text` grows while the block is open. A call's is its arguments, and `call` is the first piece of them.
+
+    Attributes:
+        is_whole: False for a call that has not ended. If it is closed so, it was cut off or broken.
+    """
 
     index: int
-    kind: Literal["reasoning", "text", "call"]
-    call: ToolCall | None = None
+    kind: _Kind
+    call: ToolCallDelta | None = None
     text: str = ""
+    is_whole: bool = True
+
+
+_Step: TypeAlias = tuple[Literal["open", "add", "close"], Block, str]
 
 
 class Blocks:
@@ -30,31 +41,58 @@ class Blocks:
         self.last = Delta(0, "")
         self.reasoning_tokens = 0
         self._generation = generation
+        self._open: Block | None = None
 
-    async def __aiter__(self) -> AsyncIterator[tuple[Literal["open", "add", "close"], Block, str]]:
-        current: Block | None = None
-        async for self.last in self._generation:  # noqa: B020
-            last = self.last
+    async def __aiter__(self) -> AsyncIterator[_Step]:
+        async for last in self._generation:
+            self.last, block = last, self._open
             if last.reasoning_content:
                 self.reasoning_tokens = self._generation.usage.completion_tokens
-            elif current is not None and current.kind == "text" and last.text and not last.tool_calls:
-                current.text += last.text
-                yield "add", current, last.text
+            elif block is not None and block.kind == "text" and last.text and not last.tool_call_deltas:
+                block.text += last.text
+                yield "add", block, last.text
                 continue
-            pieces = [Block(0, "reasoning", None, self.last.reasoning_content), Block(0, "text", None, self.last.text)]
-            for piece in (*pieces, *(Block(0, "call", call, call.arguments) for call in self.last.tool_calls)):
-                if not piece.text:
-                    continue
-                if current is not None and current.kind != piece.kind:
-                    yield "close", current, ""
-                    current = None
-                if current is None:
-                    self.all.append(current := Block(len(self.all), piece.kind, piece.call))
-                    yield "open", current, ""
-                current.text += piece.text
-                yield "add", current, piece.text
-                if current.call is not None:
-                    yield "close", current, ""
-                    current = None
-        if current is not None:
-            yield "close", current, ""
+            for step in self._steps(last):
+                yield step
+        for step in self._close():
+            yield step
+
+    async def whole(self) -> list[Block]:
+        """Wait for the answer, and return its blocks but for broken calls, whose markup is in the text."""
+        async for _ in self:
+            pass
+        return [block for block in self.all if block.is_whole]
+
+    def _steps(self, delta: Delta) -> Iterator[_Step]:
+        """A block cannot be opened twice, so the rest of an open call goes before any text that came with it."""
+        begun = self._open and self._open.call and self._open.call.index
+        yield from self._add_calls([each for each in delta.tool_call_deltas if each.index == begun], delta)
+        if delta.reasoning_content:
+            yield from self._add("reasoning", delta.reasoning_content)
+        if delta.text:
+            yield from self._add("text", delta.text)
+        yield from self._add_calls([each for each in delta.tool_call_deltas if each.index != begun], delta)
+
+    def _add_calls(self, pieces: list[ToolCallDelta], delta: Delta) -> Iterator[_Step]:
+        for key, own in groupby(pieces, lambda piece: piece.id):
+            for piece in own:
+                yield from self._add("call", piece.arguments, piece)
+            if any(call.id == key for call in delta.tool_calls):
+                self.all[-1].is_whole = True
+                yield from self._close()
+
+    def _add(self, kind: _Kind, text: str, call: ToolCallDelta | None = None) -> Iterator[_Step]:
+        block = self._open
+        if block is None or block.kind != kind or (call and block.call and call.index != block.call.index):
+            yield from self._close()
+            self._open = block = Block(len(self.all), kind, call, is_whole=call is None)
+            self.all.append(block)
+            yield "open", block, ""
+        if text:
+            block.text += text
+            yield "add", block, text
+
+    def _close(self) -> Iterator[_Step]:
+        block, self._open = self._open, None
+        if block is not None:
+            yield "close", block, ""

@@ -32,14 +32,18 @@ _HOLE = uuid.uuid4().hex
 
 
 class EventTemplate:
-    """Server-sent events that differ only in one string. The rest is encoded once, not for each token."""
+    """Server-sent events that differ only in one string. The rest is encoded once, not for each token.
 
-    def __init__(self, event_with: Callable[[str], _Event]) -> None:
-        self._before, _, self._after = _framed(event_with(_HOLE), is_named=False).partition(f'"{_HOLE}"')
+    Events that are numbered have the number under the key `counter`.
+    """
 
-    def fill(self, text: str) -> str:
+    def __init__(self, event_with: Callable[[str], _Event], *, is_named: bool = False, counter: str = "") -> None:
+        self._before, _, after = _framed(event_with(_HOLE), is_named).partition(f'"{_HOLE}"')
+        self._after = after.removesuffix("}\n\n") + (f',"{counter}":' if counter else "")
+
+    def fill(self, text: str, number: int | str = "") -> str:
         """Return the event for a `Reply` to send as it is."""
-        return f"{self._before}{encode_basestring_ascii(text)}{self._after}"
+        return f"{self._before}{encode_basestring_ascii(text)}{self._after}{number}}}\n\n"
 
 
 class Reply(Response):

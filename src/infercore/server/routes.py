@@ -1,8 +1,9 @@
 """`Operation`, a dialect's route, and the `Service` that it is given."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from starlette.requests import Request
@@ -14,8 +15,10 @@ from infercore.frontend.offload import Lane
 from infercore.llm import AsyncLLM
 from infercore.server.bodies import Body
 from infercore.server.errors import OPENAI_ERRORS, ErrorFormat, HttpError
+from infercore.server.store import Store
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+_LONGEST_NAME = 256  # of those that a pattern matches, since every chunk of the reply repeats it
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Service:
 
     Attributes:
         llm: It may still be loading.
+        served_name: The model's name in the API, if that is not its id.
+        aliases: Its other names, and patterns such as `claude-*`.
         requests: Counts them by route and status.
         lane: `await lane.run(function, body)` keeps work on a large body off the event loop.
     """
@@ -33,16 +38,28 @@ class Service:
     created: int
     requests: Counter[tuple[str, int]] = field(default_factory=Counter)
     lane: Lane = field(default_factory=Lane)
+    aliases: Sequence[str] = ()
+    store: Store = field(default_factory=Store)
+
+    @property
+    def names(self) -> list[str]:
+        """The model's name, and then its aliases."""
+        return list(dict.fromkeys([self.served_name or self.llm.model_id, *self.aliases]))
 
     def name(self, requested: str | None = None) -> str:
-        """Return the model's name in the API, or raise the reason that it cannot answer."""
+        """Return the model's name for a reply, or raise the reason that it cannot answer."""
         if (reason := self.llm.waiting_for) is not None:
             raise UnavailableError(reason)
-        name = self.served_name or self.llm.model_id
-        if requested not in (None, "", name):
-            message = f"The model {requested!r:.100} is not served here. This server has: {name}."
-            raise HttpError(404, message, "model", "model_not_found")
-        return name
+        names = self.names
+        if not requested or requested in names:
+            return requested or names[0]
+        if len(requested) <= _LONGEST_NAME and any(fnmatchcase(requested, each) for each in filter(is_pattern, names)):
+            return requested
+        message = (
+            f"The model {requested!r:.100} is not served here. This server has: {', '.join(names)}. "
+            "--served-name gives it more names."
+        )
+        raise HttpError(404, message, "model", "model_not_found")
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,10 @@ class Operation:
     @property
     def streams(self) -> bool:
         return self.body is not None and "stream" in self.body.model_fields
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name
 
 
 def presented_keys(request: Request) -> list[str]:

@@ -18,4 +18,8 @@ def _write(error: HttpError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-ERRORS = ErrorFormat(_write, {"type": "error", "error": {"type": str, "message": str}})
+ERRORS = ErrorFormat(
+    _write,
+    {"type": "error", "error": {"type": str, "message": str}},
+    "prompt is too long: {tokens} tokens > {context} maximum",
+)

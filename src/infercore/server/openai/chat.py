@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, TokenLogprob
-from infercore.frontend import Generation
-from infercore.frontend.chat.messages import MAX_MESSAGES
+from infercore.frontend import Generation, ToolCall
+from infercore.frontend.chat.messages import MAX_MESSAGES, text_of
 from infercore.frontend.offload import paced
 from infercore.server.bodies import Count, Object, Text
 from infercore.server.encoding import EncodedList
@@ -35,12 +35,16 @@ class ChatRequest(GenerationRequest):
     def translate(self, defaults: Mapping[str, Any]) -> tuple[list[Message], SamplingParams]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return [dict(message) for message in self.messages], self.params(
+        params = self.params(
             defaults,
             max_tokens=self.max_completion_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             chat_template_kwargs=effort_variables(self.reasoning_effort),
         )
+        messages = [dict(message) for message in self.messages]
+        if params.tools and (content := messages[-1]["content"]):  # an agent would send a refused image again
+            messages[-1]["content"] = text_of(content, f"messages[{len(messages) - 1}].content")
+        return [*messages], params
 
 
 def effort_variables(effort: str | None) -> dict[str, Any] | None:
@@ -69,10 +73,16 @@ async def _streamed(
     def template(index: int, key: str) -> EventTemplate:
         return envelope.template(lambda text: choice(index, {key: text}))
 
-    calls: dict[int, int] = {}  # it has each answer that has begun
+    @cache
+    def call_template(index: int, call: int) -> EventTemplate:
+        return envelope.template(
+            lambda text: choice(index, {"tool_calls": [{"index": call, "function": {"arguments": text}}]})
+        )
+
+    calls: dict[int, int | None] = {}  # the latest call of each answer that has begun
     async for delta in generation:
         if (index := delta.index) not in calls:
-            calls[index] = 0
+            calls[index] = None
             yield envelope.chunk(choice(index, {"role": "assistant", "content": ""}))
         if delta.reasoning_content:
             yield template(index, "reasoning_content").fill(delta.reasoning_content)
@@ -81,9 +91,12 @@ async def _streamed(
             yield envelope.chunk(choice(index, {"content": delta.text}, logprobs=logprobs))
         elif delta.text:
             yield template(index, "content").fill(delta.text)
-        for call in delta.tool_calls:
-            yield envelope.chunk(choice(index, {"tool_calls": [{"index": calls[index], **call.to_dict()}]}))
-            calls[index] += 1
+        for piece in delta.tool_call_deltas:
+            if piece.index == calls[index]:
+                yield call_template(index, piece.index).fill(piece.arguments)
+            else:
+                calls[index], begun = piece.index, ToolCall(piece.id, piece.name, piece.arguments)
+                yield envelope.chunk(choice(index, {"tool_calls": [{"index": piece.index, **begun.to_dict()}]}))
         if delta.finish_reason:
             yield envelope.chunk(choice(index, {}, finish_reason=delta.finish_reason))
     for chunk in envelope.last_chunks():

@@ -17,7 +17,7 @@ Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 WITHOUT_EFFECT = (
     *("metadata", "service_tier", "store", "user", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "verbosity", "prediction"),
 )
 
 
@@ -28,12 +28,13 @@ class StreamOptions(Object):
 class GenerationRequest(Body):
     without_effect: ClassVar[tuple[str, ...]] = WITHOUT_EFFECT
     neutral: ClassVar[Mapping[str, list[object]]] = {
+        "audio": [],
         "best_of": [1],
         "function_call": ["none", "auto"],
         "functions": [[]],
         "modalities": [["text"]],
+        "moderation": [],
         "stop": [""],
-        "verbosity": ["medium"],
     }
 
     stream: bool = False

@@ -1,15 +1,20 @@
 """The body of `POST /v1/responses`, as a chat."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pydantic import SkipValidation
+from pydantic import Field, SkipValidation
 
 from infercore.contract import RequestError, SamplingParams, checks
-from infercore.frontend.chat.messages import MAX_MESSAGES, text_of
+from infercore.frontend.chat.messages import MAX_MESSAGES
 from infercore.server.bodies import Body, Count, Object
+from infercore.server.ignored import unsupported
 from infercore.server.openai.chat import effort_variables
 from infercore.server.openai.envelope import WITHOUT_EFFECT
+from infercore.server.openai.history import Recalled, packed
+from infercore.server.openai.items import Transcript
+from infercore.server.openai.tools import Origin, Toolbox
 
 
 class Reasoning(Object):
@@ -20,12 +25,27 @@ class TextOptions(Object):
     format: dict[str, Any] | None = None
 
 
+@dataclass(frozen=True)
+class Translation:
+    """`origins` are those of a `Toolbox`, and `asked` is the input to store, if it is to be."""
+
+    messages: list[dict[str, Any]]
+    params: SamplingParams
+    origins: Mapping[str, Origin]
+    asked: bytes | None
+
+
 class ResponseRequest(Body):
     lacking = ("prompt_logprobs", "logprobs", "n")
-    without_effect = (*WITHOUT_EFFECT, "stream_options", "client_metadata")
+    without_effect = (
+        *(name for name in WITHOUT_EFFECT if name != "store"),
+        *("stream_options", "client_metadata", "max_tool_calls"),
+    )
     neutral: ClassVar[Mapping[str, list[object]]] = {
         "background": [False],
-        "include": [[], ["reasoning.encrypted_content"]],
+        "conversation": [],
+        "moderation": [],
+        "prompt": [],
         "top_logprobs": [0],
         "truncation": ["disabled", "auto"],  # a prompt that is too long is refused either way
     }
@@ -35,60 +55,35 @@ class ResponseRequest(Body):
     max_output_tokens: Count | None = None
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
+    tools: SkipValidation[list[dict[str, Any]]] = Field([])
     tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
+    include: list[str] = Field([], fail_fast=True)
     stream: bool = False
+    store: bool = True
     previous_response_id: str | None = None
-    conversation: Any = None
 
-    def translate(self) -> tuple[list[dict[str, Any]], SamplingParams]:
-        for name in ("previous_response_id", "conversation"):
-            if getattr(self, name) is not None:
-                raise RequestError(f"infercore stores no responses. In place of {name}, send the whole input.", name)
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+    def input_items(self) -> list[Any]:
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        messages += _messages(checks.listed("input", items, MAX_MESSAGES))
+        return list(checks.listed("input", items, MAX_MESSAGES))
+
+    def translate(self, recalled: Recalled) -> Translation:
+        if (scores := "message.output_text.logprobs") in self.include:  # the rest are of hosted tools, or are opaque
+            raise unsupported(f"include.{scores}")
+        transcript, items = Transcript(self.ignore), recalled.items()
+        for number, (field, item) in enumerate(items, 1):
+            transcript.add(item, field, is_strict=number == len(items) and not (self.tools or transcript.loaded))
+        messages = [{"role": "system", "content": self.instructions}] * bool(self.instructions) + transcript.messages
         if not messages:
             raise RequestError("input is empty.", "input")
-        choice, layout = self.tool_choice, self.text.format
+        toolbox, layout = Toolbox(self.tools, transcript.loaded, self.ignore), self.text.format
         if layout is not None and layout.get("type") == "json_schema":
-            layout = {"type": "json_schema", "json_schema": {"schema": layout.get("schema")}}
-        return messages, self.params(
+            layout = {"type": "json_schema", "json_schema": {key: layout.get(key) for key in ("schema", "strict")}}
+        params = self.params(
             max_tokens=self.max_output_tokens,
             response_format=layout,
-            tool_choice={"function": choice} if isinstance(choice, dict) else choice,
+            tools=toolbox.functions,
+            tool_choice=toolbox.choice(self.tool_choice),
             chat_template_kwargs=effort_variables(self.reasoning.effort),
         )
-
-
-def _messages(items: Any) -> list[dict[str, Any]]:
-    """The assistant's reasoning, words and calls are items of their own here, and one message in a chat."""
-    messages: list[dict[str, Any]] = []
-
-    def turn() -> dict[str, Any]:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for index, item in enumerate(items):
-        field = f"input[{index}]"
-        match {"type": "message", **item} if isinstance(item, dict) else None:
-            case {"type": "message", "role": "assistant", "content": content}:
-                turn()["content"] = "\n".join(filter(None, (turn()["content"], text_of(content, f"{field}.content"))))
-            case {"type": "message", "role": "system" | "developer" | "user" as role, "content": content}:
-                messages.append({"role": role, "content": text_of(content, f"{field}.content")})
-            case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-                call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
-                turn().setdefault("tool_calls", []).append(call)
-            case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-                messages.append(
-                    {"role": "tool", "tool_call_id": call_id, "content": text_of(output, f"{field}.output")}
-                )
-            case {"type": "reasoning", "content": [{"text": str(text)}, *_]}:
-                turn()["reasoning_content"] = text
-            case {"type": "reasoning"}:
-                pass  # another server's, which only it can read
-            case _:
-                raise RequestError(
-                    f"{field} must be a message, function_call, function_call_output or reasoning.", field
-                )
-    return messages
+        asked = packed([item for _, item in items]) if self.store else None
+        return Translation(messages, params, toolbox.origins, asked)

@@ -1,26 +1,37 @@
-"""`POST /v1/responses`, with no stored state."""
+"""`POST /v1/responses`."""
 
+import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any
 
-from infercore.contract import SamplingParams
 from infercore.frontend import Generation
 from infercore.server.errors import describe
-from infercore.server.openai.inputs import ResponseRequest
+from infercore.server.openai.history import Recalled, remember
+from infercore.server.openai.inputs import ResponseRequest, Translation
+from infercore.server.openai.tools import SEARCH, InputStream, custom_input
 from infercore.server.parts import Block, Blocks
-from infercore.server.replies import Reply
+from infercore.server.replies import EventTemplate, Reply
 from infercore.server.routes import Operation, Service
+from infercore.server.store import Store
 
-_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_FORMS = {  # the prefix of an item's id, the name of its events, and the key of its whole text
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "text": ("msg", "output_text", "text"),
+    "function": ("fc", "function_call_arguments", "arguments"),
+    "custom": ("ctc", "custom_tool_call_input", "input"),
+    SEARCH: ("tsc", "", ""),
+}
 
 
 class _Writer:
-    def __init__(self, body: ResponseRequest, params: SamplingParams, generation: Generation, model: str) -> None:
-        self._generation, self._blocks = generation, Blocks(generation)
+    def __init__(
+        self, body: ResponseRequest, chat: Translation, generation: Generation, model: str, store: Store
+    ) -> None:
+        self._generation, self._blocks, self._store = generation, Blocks(generation), store
+        self._origins, self._asked, params = chat.origins, chat.asked, chat.params
         self._key, self._numbers = uuid.uuid4().hex, count()
         self._head = {
             "id": f"resp_{self._key}",
@@ -35,68 +46,109 @@ class _Writer:
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": params.parallel_tool_calls,
             "text": {"format": body.text.format or {"type": "text"}},
-            "store": False,
+            "store": body.store,
+            "previous_response_id": body.previous_response_id,
             "error": None,
             **body.documents_used(generation),
         }
 
-    async def events(self) -> AsyncIterator[dict[str, Any]]:
+    async def events(self) -> AsyncIterator[dict[str, Any] | str]:
         for kind in ("created", "in_progress"):
-            yield self._event(kind, response=self._response("in_progress"))
-        async for action, block, text in self._blocks:
-            for event in self._events_of(action, block, text):
-                yield event
-        yield self._event(self._status, response=self._response(self._status))
+            yield self._event(kind, response=self._response("in_progress", []))
+        try:
+            async for action, block, text in self._blocks:
+                if action == "open":
+                    form, custom = self._form(block), InputStream()
+                    template = self._template(block)
+                    for event in self._opening(block):
+                        yield event
+                    continue
+                if form == "custom":
+                    text = custom.more(block.text, is_whole=block.is_whole)
+                if text and form != SEARCH:
+                    yield template.fill(text, next(self._numbers))
+                if action == "close":
+                    for event in self._closing(block):
+                        yield event
+        finally:  # a client that hangs up may still refer to the items that it has seen
+            response = self._stored(self._blocks.all)
+        yield self._event(self._status, response=response)
 
     async def whole(self) -> object:
-        async for _ in self._blocks:
-            pass
-        return self._response(self._status)
+        return self._stored(await self._blocks.whole())
 
     def failure(self, error: Exception) -> dict[str, Any]:
         """The official client raises on the `error` of any event."""
         fault = {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
-        return self._event("failed", response=self._response("failed") | {"error": fault}, error=fault)
+        response = self._response("failed", self._blocks.all) | {"error": fault}
+        return self._event("failed", response=response, error=fault)
 
     @property
     def _status(self) -> str:
         return "incomplete" if self._blocks.last.finish_reason == "length" else "completed"
 
-    def _events_of(self, action: str, block: Block, text: str) -> Iterator[dict[str, Any]]:
-        item, name, has_part = self._item(block), _EVENTS[block.kind], block.call is None
-        place = {"item_id": item["id"], "output_index": block.index} | ({"content_index": 0} if has_part else {})
-        logprobs: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
-        if action == "open":
-            begun: dict[str, Any] = item | {"status": "in_progress"} | ({"content": []} if has_part else {})
-            yield self._event("output_item.added", output_index=block.index, item=begun)
-            if has_part:
-                yield self._event("content_part.added", **place, part=item["content"][0])
-        elif action == "add":
-            yield self._event(f"{name}.delta", **place, **logprobs, delta=text)
-        else:
-            final = {"text": block.text} if has_part else {"name": item["name"], "arguments": block.text}
-            yield self._event(f"{name}.done", **place, **logprobs, **final)
-            if has_part:
-                yield self._event("content_part.done", **place, part=item["content"][0])
-            yield self._event("output_item.done", output_index=block.index, item=item)
+    def _form(self, block: Block) -> str:
+        return self._origins[block.call.name].kind if block.call else block.kind
+
+    def _id(self, block: Block) -> str:
+        return f"{_FORMS[self._form(block)][0]}_{self._key}{block.index}"
+
+    def _place(self, block: Block) -> dict[str, Any]:
+        return {"item_id": self._id(block), "output_index": block.index} | ({} if block.call else {"content_index": 0})
+
+    def _template(self, block: Block) -> EventTemplate:
+        head = {"type": f"response.{_FORMS[self._form(block)][1]}.delta", **self._place(block), **_scores(block)}
+        return EventTemplate(lambda text: head | {"delta": text}, is_named=True, counter="sequence_number")
+
+    def _opening(self, block: Block) -> Iterator[dict[str, Any]]:
+        item = self._item(block)
+        begun: dict[str, Any] = item | {"status": "in_progress"} | ({} if block.call else {"content": []})
+        yield self._event("output_item.added", output_index=block.index, item=begun)
+        if not block.call:
+            yield self._event("content_part.added", **self._place(block), part=item["content"][0])
+
+    def _closing(self, block: Block) -> Iterator[dict[str, Any]]:
+        item, place, (_, name, key) = self._item(block), self._place(block), _FORMS[self._form(block)]
+        if not block.call:
+            yield self._event(f"{name}.done", **place, **_scores(block), text=block.text)
+            yield self._event("content_part.done", **place, part=item["content"][0])
+        elif name:
+            yield self._event(f"{name}.done", **place, name=item["name"], **{key: item[key]})
+        yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _event(self, kind: str, **fields: Any) -> dict[str, Any]:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _item(self, block: Block) -> dict[str, Any]:
-        is_cut = block.call is None and block is self._blocks.all[-1]
-        item = {
-            "id": f"{_PREFIXES[block.kind]}_{self._key}{block.index}",
-            "status": self._status if is_cut else "completed",
-        }
-        if call := block.call:
-            return {**item, "type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text}
-        part = {"type": _EVENTS[block.kind], "text": block.text}
+        if block.call:
+            status = "completed" if block.is_whole else "incomplete"
+            return {"id": self._id(block), "status": status, "call_id": block.call.id} | self._call(
+                block.call.name, block
+            )
+        item = {"id": self._id(block), "status": self._status if block is self._blocks.all[-1] else "completed"}
+        part = {"type": _FORMS[block.kind][1], "text": block.text}
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [part]}
         return {**item, "type": "message", "role": "assistant", "content": [{**part, "annotations": []}]}
 
-    def _response(self, status: str) -> dict[str, Any]:
+    def _call(self, function: str, block: Block) -> dict[str, Any]:
+        """A client may run an incomplete call. Half of some JSON does not parse, but half of a script would run."""
+        origin = self._origins[function]
+        if origin.kind == SEARCH:
+            arguments = json.loads(block.text) if block.is_whole else {}
+            return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+        name = {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
+        if origin.kind == "custom":
+            return {"type": "custom_tool_call", **name, "input": custom_input(block.text) if block.is_whole else ""}
+        return {"type": "function_call", **name, "arguments": block.text}
+
+    def _stored(self, blocks: list[Block]) -> dict[str, Any]:
+        response = self._response(self._status, blocks)
+        if self._asked is not None:
+            remember(self._store, response["id"], self._asked, response["output"])
+        return response
+
+    def _response(self, status: str, blocks: list[Block]) -> dict[str, Any]:
         usage = self._generation.usage
         counts = {
             "input_tokens": usage.prompt_tokens,
@@ -109,22 +161,30 @@ class _Writer:
             **self._head,
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [self._item(block) for block in self._blocks.all],
+            "output": [self._item(block) for block in blocks],
             "usage": None if status == "in_progress" else counts,
         }
 
 
+def _scores(block: Block) -> dict[str, Any]:
+    return {"logprobs": []} if block.kind == "text" else {}
+
+
 async def _respond(service: Service, body: ResponseRequest) -> Reply:
-    model, (messages, params) = service.name(body.model), await service.lane.run(ResponseRequest.translate, body)
-    generation = await service.llm.submit([messages], params)
-    writer = _Writer(body, params, generation, model)
+    model = service.name(body.model)
+    recalled = Recalled.look_up(service.store, body.previous_response_id, body.input_items())
+    chat = await service.lane.run(ResponseRequest.translate, body, recalled)
+    generation = await service.llm.submit([chat.messages], chat.params)
+    writer = _Writer(body, chat, generation, model, service.store)
     return Reply(generation, writer.events() if body.stream else writer.whole, failure=writer.failure)
 
 
 _ITEMS = (
     {"type": "message", "id": str, "role": "assistant", "content": [{"type": "output_text", "text": str}]},
     {"type": "reasoning", "id": str, "content": [{"type": "reasoning_text", "text": str}]},
-    {"type": "function_call", "id": str, "call_id": str, "name": str, "arguments": str},
+    {"type": "function_call", "id": str, "call_id": str, "name": str, "namespace?": str, "arguments": str},
+    {"type": "custom_tool_call", "id": str, "call_id": str, "name": str, "namespace?": str, "input": str},
+    {"type": "tool_search_call", "id": str, "call_id": str, "execution": "client", "arguments": dict},
 )
 _REPLY = {
     "id": str,
