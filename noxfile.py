@@ -30,6 +30,7 @@ SANITIZED = (
     *("-k", "not (frees_memory or no_new_memory or under_a_third)"),  # these measure the memory that ASan replaces
 )
 FUZZED = ["tool_calls", "headers", "steps"]
+AGENTS = ("@openai/codex", "@anthropic-ai/claude-code", "ai", "@ai-sdk/openai", "zod")
 NO_SERVER = "NVIDIA builds the Triton server only for Linux."
 
 
@@ -82,6 +83,17 @@ def lm_eval(session: nox.Session) -> None:
     """lm-eval gets the same scores and answers from the server as from transformers."""
     session.install(*PINNED, "httpx", "lm-eval[api,hf]", ".[onnx]")
     session.run("python", "-m", "tools.check_lm_eval")
+
+
+@nox.session(default=False, tags=["matrix"])
+def agents(session: nox.Session) -> None:
+    """The newest Codex, Claude Code and Vercel AI SDK work as the manual says, each in a network with only loopback."""
+    if sys.platform != "linux":
+        session.skip("It needs Linux's network namespaces.")
+    session.install(*group("test"), ".")
+    with TemporaryDirectory() as folder:  # no install scripts, so that none of their code runs outside those networks
+        session.run("npm", "install", "--prefix", folder, "--ignore-scripts", "--no-audit", *AGENTS, external=True)
+        session.run("pytest", "tests/agents/check_agents.py", *session.posargs, env={"AGENTS": folder})
 
 
 @nox.session(python=nox.project.python_versions(PROJECT), default=False, tags=["matrix"])
