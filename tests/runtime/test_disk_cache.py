@@ -44,6 +44,11 @@ async def test_another_conversation_reuses_the_system_prompt(tmp_path, model, sh
     assert await reused(model, tmp_path, chat("B" * 300)) == [shared]
 
 
+async def test_short_questions_to_one_system_prompt_share_its_snapshot(tmp_path):
+    await reused(HYBRID, tmp_path, *(chat(letter * 40) for letter in "ABC"))
+    assert [path.suffix for path in stored(tmp_path)] == [".block"] * 5 + [".state"]
+
+
 async def test_a_place_where_prompts_branch_gets_a_snapshot_across_restarts(tmp_path):
     found = [await reused(HYBRID, tmp_path, text(700) + letter * 200) for letter in "XYZ"]
     assert found == [[0], [0], [640]]

@@ -35,12 +35,13 @@ async def test_a_damaged_block_is_computed_and_written_again(tmp_path, caplog, r
     assert path.name in line
 
 
-@pytest.mark.parametrize("pattern", ["*", "*.turn"])
-async def test_one_recompute_mends_all_that_is_damaged(tmp_path, caplog, pattern):
+@pytest.mark.parametrize(("pattern", "kept"), [("*", 999), ("*.turn", 896)])
+async def test_one_recompute_mends_all_that_is_damaged(tmp_path, caplog, pattern, kept):
+    """Where the blocks are sound, the new snapshot is at the end of those."""
     await reused(HYBRID, tmp_path, PROMPT)
     for path in stored(tmp_path, pattern):
         path.write_bytes(path.read_bytes()[:-1])
-    assert [await reused(HYBRID, tmp_path, PROMPT) for _ in range(2)] == [[0], [999]]
+    assert [await reused(HYBRID, tmp_path, PROMPT) for _ in range(2)] == [[0], [kept]]
     assert len(complaints(caplog)) == 1
 
 

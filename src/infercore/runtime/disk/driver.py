@@ -165,9 +165,10 @@ class DiskDriver(Driver):
                 continue
             if sequence.isolated_until and prefix.restored:  # a fault, which may have come with those entries
                 prefix.distrust(0)
-            snapshots = manager.snapshots_of(sequence) if sequence in manager else None
-            due = [] if snapshots is None else prefix.due(self._stored, snapshots)
-            exports += [_Export(prefix, each, sequence.id, (snapshots or {}).get(each.end, "")) for each in due]
+            due = []
+            if sequence in manager:
+                due = prefix.due(self._stored, snapshots := manager.snapshots_of(sequence))
+                exports += [_Export(prefix, each, sequence.id, snapshots.get(each.end, "")) for each in due]
             if not due and (sequence.finished or sequence.cached >= sequence.prompt_length):
                 del self._prefixes[sequence]
         return exports

@@ -11,6 +11,7 @@ SHORTEST = 512
 """A shorter prefix is not worth the disk."""
 
 _WORTH_A_RESTORE = 64  # tokens beyond what memory has
+_WORTH_A_TURN = 128  # tokens beyond the snapshot before it, since one weighs as much as thousands
 
 
 @dataclass(eq=False)
@@ -70,9 +71,14 @@ class Prefix:
         """Return, in order, what is to be exported now. `snapshots` has those that the stages hold, by position."""
         computed = min(self.sequence.cached, self.sequence.prompt_length)
         entries = [*self.chain.blocks, *(each for each in self.states if each.end in snapshots)]
-        return sorted(each for each in entries if each.end <= computed and self.lacks(each, stored))
+        lacking = (each for each in entries if each.end <= computed and self.lacks(each, stored))
+        return sorted(each for each in lacking if each.kind != "turn" or self._is_worth_it(each, stored))
 
     def replaced_by(self, entry: Entry, stored: Collection[Entry]) -> list[Entry]:
         """Return the earlier turns' snapshots that are not needed once `entry` is written."""
         earlier = self.chain.states_among(stored, entry.end - 1) if entry.kind == "turn" else []
         return [each for each in earlier if each.kind == "turn" and each not in self.states]
+
+    def _is_worth_it(self, turn: Entry, stored: Collection[Entry]) -> bool:
+        others = [*self.chain.states_among(stored, self.trusted), *self.states]
+        return not any(0 < turn.end - each.end < _WORTH_A_TURN for each in others)
