@@ -185,6 +185,13 @@ def fuzz(session: nox.Session, target: str) -> None:
 
 
 @nox.session(default=False)
+def smollm3(session: nox.Session) -> None:
+    """SmolLM3-3B reasons and completes a tool round trip. It downloads 6 GB."""
+    session.install("httpx", "openai", ".[native,onnx]")
+    session.run("python", "-m", "tools.check_tool_calls")
+
+
+@nox.session(default=False)
 def gpu(session: nox.Session) -> None:
     """Check and time the torch engine on this machine's GPU, with the newest torch."""
     session.install(*group("test"), ".[onnx,torch,dummy]")
