@@ -128,6 +128,9 @@ async def test_arguments_may_come_in_any_order_at_any_depth_but_only_once(layout
         ({"type": "array", "uniqueItems": True}, []),
         ({"$ref": "#"}, {"x": {"x": {}}}),
         ({"const": 3}, 3),
+        ({"type": "array", "items": PLACE, "maxItems": 1}, [{"line": 1}]),
+        ({"type": "string", "pattern": "^a", "minLength": 2}, "ab"),
+        ({"type": "object", "additionalProperties": {"type": "string"}}, {"src/a b.py": "x"}),
         ({}, {"a": 1}),
         (True, "a"),
     ],
@@ -136,6 +139,38 @@ async def test_an_argument_may_have_any_schema(layout, schema, value):
     rig = await Rig(layout, {"properties": {"x": schema}}, strict=False).start()
     assert rig.allows(text := layout.write([("edit", {"x": value})])), text
     assert rig.read(text) == ("", [("edit", {"x": value})])
+
+
+@pytest.mark.parametrize("layout", [HERMES, QWEN_XML, GEMMA4], ids=lambda layout: layout.name)
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"type": ["string", "null"], "enum": ["a", None]}, ["a", None]),
+        ({"anyOf": [{"const": "a"}, {"const": "b"}, {"type": "null"}]}, ["b", None]),
+        ({"enum": [1, 2]}, [2]),
+        ({"type": ["string", "null"], "maxLength": 2}, ["zz", None]),
+    ],
+)
+async def test_a_strict_union_is_enforced(layout, schema, values):
+    rig = await Rig(layout, {"properties": {"x": schema}}).start()
+    assert all(rig.allows(layout.write([("edit", {"x": value})])) for value in values)
+    assert not rig.allows(layout.write([("edit", {"x": "zzz"})]))
+
+
+@pytest.mark.parametrize("layout", [HERMES, QWEN_XML, GEMMA4], ids=lambda layout: layout.name)
+async def test_arguments_that_the_schema_does_not_name_mix_with_the_others(layout):
+    named = {"a": {"type": "integer"}, "ab": {"type": "integer"}}
+    rig = await Rig(layout, {"properties": named, "additionalProperties": {"type": "string"}}).start()
+    assert rig.allows(text := layout.write([("edit", given := {"ab": 1, "abc": "12", "a": 2})]))
+    assert rig.read(text) == ("", [("edit", given)])
+    assert not rig.allows(layout.write([("edit", {"a": "x"})]))
+
+
+@pytest.mark.parametrize("layout", [HERMES, QWEN_XML, GEMMA4], ids=lambda layout: layout.name)
+async def test_a_schema_that_refers_to_itself_many_times_is_written_once(layout):
+    named = {f"k{index}": {"$ref": "#"} for index in range(30)}
+    rig = await Rig(layout, {"properties": named}, strict=False).start()
+    assert rig.allows(layout.write([("edit", {"k9": {"k2": {}, "k1": {}}})]))
 
 
 @pytest.mark.parametrize("layout", [HERMES, QWEN_XML, GEMMA4], ids=lambda layout: layout.name)

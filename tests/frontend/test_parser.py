@@ -142,7 +142,11 @@ def test_a_call_that_is_cut_off_is_content_and_its_pieces_are_never_whole(tool_f
         ({"type": "integer"}, "five", "five"),
         ({"type": "number"}, "1e999", "1e999"),
         ({"type": "boolean"}, "True", True),
+        ({"type": "boolean"}, "TRUE", True),
+        ({"type": "integer"}, '"5"', 5),
         ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": "array"}, "[file.txt]", "[file.txt]"),
+        ({"type": "string"}, "use\n<parameter=y>\nso", "use\n<parameter=y>\nso"),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "nullable", "nullable"),
         ({"anyOf": [{"type": "string"}, {"type": "object"}]}, '{"a": 1}', {"a": 1}),
@@ -191,8 +195,11 @@ def test_an_unquoted_value_is_typed_by_its_schema(tool_format, schema, text, val
             "Hm.",
             "So",
         ),
+        (GLM, "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>é</arg_value>\n</tool_call>", "", ""),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {}, "x": "é"}</tool_call>', "", ""),
+        (HERMES, f"First.\n<tool_call>{F}</tool_call> Second.", "", "First.\nSecond."),
     ],
-    ids=range(22),
+    ids=range(25),
 )
 def test_the_slips_that_models_make_are_forgiven(tool_format, text, reasoning, content):
     assert read_both_ways(tool_format, text) == (reasoning, content, BOTH[:1])
@@ -201,6 +208,39 @@ def test_the_slips_that_models_make_are_forgiven(tool_format, text, reasoning, c
 @pytest.mark.parametrize("text", [f"```json\n{F}\n```\nThat is how.", f"Like so: {F}", '```json\n{"name": "f"}\n```'])
 def test_json_in_an_answer_that_says_more_is_no_call(text):
     assert read_both_ways(HERMES, text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "text"),
+    [
+        (QWEN_XML, "The syntax is `<function=g></function>`. Shall I?"),
+        (
+            QWEN_XML,
+            xml(x="Write\n<function=g></function>\nand so on").removesuffix(
+                "\n</parameter>\n</function>\n</tool_call>"
+            ),
+        ),
+        (HERMES, "<tool_call>{'name': 'f', 'arguments': {'x': 'Write " + HERMES.write(BOTH[1:])),
+        (HERMES, '<tool_call>{"name": "f", "path_id": "a"}</tool_call>'),
+    ],
+    ids=["in prose", "in a value", "in a string", "with stray arguments"],
+)
+def test_a_call_that_is_only_quoted_or_would_lose_arguments_is_not_run(tool_format, text):
+    assert read_both_ways(tool_format, text) == ("", text, [])
+
+
+def test_a_missing_tag_is_forgiven_before_another_of_the_functions_arguments():
+    schema = {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"x": {"type": "string"}, "y": {"type": "string"}}}}}
+    text = xml(x="1", y="2").replace("</parameter>\n", "")
+    assert read_both_ways(QWEN_XML, text, schema=schema)[2] == [("f", {"x": "1", "y": "2"})]
+
+
+@each_format
+def test_a_run_of_white_space_anywhere_loses_nothing(tool_format):
+    text, run = tool_format.write([("f", {"x": "ab"})]), "\n" * 1500
+    for place in range(0, len(text), 9):
+        _, content, calls = read(tool_format, [text[:place], *[run[:50]] * 30, text[place:]])
+        assert calls or content == text[:place] + run + text[place:] or tool_format.filler
 
 
 def test_a_string_may_have_raw_line_ends_and_unknown_escapes():

@@ -23,7 +23,7 @@ def test_only_reasoning_counts_and_it_ends_on_a_whole_character(tmp_path):
         for reply, expected in [  # the script goes by position, so each dot gives way to a forced token
             ("<think>abc</think>It is so and so.", ("abc", "It is so and so.")),
             ("No need to <think> about it at all.", ("", "No need to <think> about it at all.")),
-            ("<think>ab</think> <think>cd..Yes", ("abcd", "Yes")),
+            ("<think>ab</think> <think>cd..Yes", ("ab\ncd", "Yes")),
             ("<think>abcd\u20ac..Yes", ("abcd\u20ac", "Yes")),
         ]:
             result = llm.say(f"{reply}</s>", [QUESTION], thinking_budget=5)

@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from infercore import LLM, SamplingParams
+from infercore import LLM, RequestError, SamplingParams
 from tests.support.engines import Stateful
 from tests.support.tools import CITY, CLOCK, FAMILIES, QUESTION, WEATHER, write_family, write_with
 
@@ -112,6 +112,23 @@ async def test_a_function_that_is_not_strict_may_have_what_cannot_be_enforced():
     async with Stateful(reply='<tool_call>[{"name": "f", "arguments": {"x": "a", "y": 1}}]</tool_call>') as llm:
         result = await llm.chat([QUESTION], SamplingParams(tools=[tool], tool_choice="required"))
     assert json.loads(result.tool_calls[0].arguments) == {"x": "a", "y": 1}
+
+
+@pytest.mark.parametrize("schema", [{"pattern": r"^[^[\]]+$"}, {"maximum": 1.797e308}, {"type": "any"}])
+async def test_a_schema_that_will_not_compile_keeps_its_structure_unless_it_is_strict(schema):
+    tool = {"name": "f", "parameters": {"properties": {"pattern": schema}, "required": ["pattern"]}}
+    async with Stateful(reply='<tool_call>[{"name": "f", "arguments": {"pattern": 1}}]</tool_call>') as llm:
+        result = await llm.chat([QUESTION], SamplingParams(tools=[tool], tool_choice="required"))
+        assert result.tool_calls[0].arguments == '{"pattern": 1}'
+        with pytest.raises(RequestError, match="cannot be enforced"):
+            await llm.chat([QUESTION], SamplingParams(tools=[tool | {"strict": True}], tool_choice="required"))
+
+
+async def test_a_slip_is_not_forgiven_where_it_would_get_round_a_strict_schema():
+    async with Stateful(reply=(reply := '{"name": "weather", "arguments": {"city": "Rome"}}')) as llm:
+        for strict in (False, True):
+            result = await llm.chat([QUESTION], SamplingParams(tools=[WEATHER["function"] | {"strict": strict}]))
+            assert (result.text, len(result.tool_calls)) == ((reply, 0) if strict else ("", 1))
 
 
 def test_a_continued_message_is_inside_the_templates_reasoning_only_if_it_says_so(tmp_path):

@@ -63,10 +63,10 @@ def test_a_reply_is_read_as_transformers_reads_it(calls, markup, prompt, start):
 
 
 def test_text_outside_any_region_is_left_out_and_regions_are_joined():
-    fields = {"content": {"open": "<say>", "close": "</say>", "repeats": True, "join": "\n"}}
+    fields = {"content": {"open": "<say>", "close": "</say>", "repeats": True, "join": "; "}}
     text = "header<say> a </say>header<say>b</say>"
     template = {"start_anchor": "x", "fields": fields}
-    assert read(template, text)[1] == parse_response(text, template, prefix="")["content"] == "a\nb"
+    assert read(template, text)[1] == parse_response(text, template, prefix="")["content"] == "a; b"
 
 
 @pytest.mark.parametrize("text", ["<do f>{</do> on", "<do g>{}</do>", "<do f>[1]</do>", '<do f>{"path": "a'])

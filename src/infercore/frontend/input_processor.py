@@ -12,7 +12,7 @@ from infercore.contract import Capabilities, RequestError, SamplerSettings, Samp
 from infercore.contract.params import amended
 from infercore.frontend.chat.conventions import Conventions, find_conventions
 from infercore.frontend.constraints.bad_words import BadWords
-from infercore.frontend.constraints.grammar import Grammar, write_grammar
+from infercore.frontend.constraints.grammar import Grammar, coarsened, write_grammar
 from infercore.frontend.constraints.lexicon import Lexicon
 from infercore.frontend.constraints.thinking_budget import ThinkingBudget
 from infercore.frontend.logits_state import LogitsRules, LogitsState, steering_controls
@@ -91,7 +91,7 @@ class InputProcessor:
     ) -> _Controls:
         for name in ("stop_token_ids", "banned_token_ids", "logit_bias"):
             await self._lane.run(checks.in_vocabulary, name, getattr(params, name), self._tokenizer.vocab_size)
-        grammar = await self._lane.run(partial(write_grammar, chat=prompt.chat, is_thinking=prompt.is_thinking), params)
+        grammar = await self._grammar(params, prompt)
         needs_logits = steering_controls(params) + ([grammar.param] if grammar else [])
         chat, can_steer = prompt.chat, able.logits and able.generates is None
         has_budget = params.thinking_budget is not None and (
@@ -111,18 +111,25 @@ class InputProcessor:
         end_ids = frozenset(usual_ends).difference(chat.inner_ids if chat else ()).union(params.stop_token_ids)
         if params.max_tokens == 0 or not (grammar or has_budget or steering_controls(params)):
             return _Controls(params, end_ids, None)
-        budget = (
-            await self._budget(params.thinking_budget or 0, chat, prompt.is_thinking) if chat and has_budget else None
-        )
-        return _Controls(params, end_ids, await self._rules(params, grammar, budget, end_ids))
+        budget = await self._budget(params, chat, prompt.is_thinking) if chat and has_budget else None
+        matcher = await self._matcher(grammar, params, prompt) if grammar else None
+        return _Controls(params, end_ids, await self._rules(params, matcher, budget, end_ids))
 
-    async def _budget(self, tokens: int, chat: Conventions, is_open: bool) -> ThinkingBudget:
-        closer = chat.reasoning.closer
-        gap = (
-            "" if chat.format.content_opener else "\n"
-        )  # a tag in mid-line derails a model, but a channel's end does not
+    async def _grammar(self, params: SamplingParams, prompt: EncodedPrompt) -> Grammar | None:
+        return await self._lane.run(partial(write_grammar, chat=prompt.chat, is_thinking=prompt.is_thinking), params)
+
+    async def _matcher(self, grammar: Grammar, params: SamplingParams, prompt: EncodedPrompt) -> "GrammarMatcher":
+        try:
+            return await self._compile(grammar)
+        except RequestError:
+            coarser = await self._grammar(await self._lane.run(coarsened, params), prompt)
+            return await self._compile(coarser or grammar)  # if it is the same, so is the refusal
+
+    async def _budget(self, params: SamplingParams, chat: Conventions, is_open: bool) -> ThinkingBudget:
+        # A tag in mid-line derails a model. The end of a channel comes straight after its text.
+        closer, gap = chat.reasoning.closer, "" if chat.format.content_opener else "\n"
         return ThinkingBudget(
-            left=tokens,
+            left=params.thinking_budget or 0,
             is_open=is_open,
             opener=chat.reasoning.opener.encode(),
             closer=closer.encode(),
@@ -153,11 +160,14 @@ class InputProcessor:
                 ) from None
 
     async def _rules(
-        self, params: SamplingParams, grammar: Grammar | None, budget: ThinkingBudget | None, end_ids: frozenset[int]
+        self,
+        params: SamplingParams,
+        matcher: "GrammarMatcher | None",
+        budget: ThinkingBudget | None,
+        end_ids: frozenset[int],
     ) -> LogitsRules:
-        reads_text = bool(grammar or params.bad_words or params.dry_multiplier)
+        reads_text = bool(matcher or params.bad_words or params.dry_multiplier)
         lexicon = await self._whole_vocabulary() if reads_text else Lexicon([])
-        matcher = await self._compile(grammar, lexicon) if grammar else None
 
         def make() -> LogitsRules:
             bad_words = BadWords(params.bad_words, lexicon) if params.bad_words else None
@@ -190,7 +200,9 @@ class InputProcessor:
             self._lexicon = self._lexicon or await Lexicon.of(self._tokenizer)
             return self._lexicon
 
-    async def _compile(self, grammar: Grammar, lexicon: Lexicon) -> "GrammarMatcher":
+    async def _compile(self, grammar: Grammar) -> "GrammarMatcher":
+        lexicon = await self._whole_vocabulary()
+
         def make() -> "GrammarCompiler":
             from infercore.frontend.constraints.matcher import GrammarCompiler
 

@@ -4,7 +4,7 @@ from infercore.contract import Tokenizer, TokenLogprob
 from infercore.frontend.chat.parser import FormatParser, OutputParser
 from infercore.frontend.chat.reading import Reading
 from infercore.frontend.chat.response_template import TemplateParser
-from infercore.frontend.chat.tool_choice import has_shape, parameter_schemas
+from infercore.frontend.chat.tool_choice import needs_grammar, parameter_schemas
 from infercore.frontend.detokenizer import Detokenizer
 from infercore.frontend.input_processor import Request
 from infercore.frontend.results import Delta
@@ -120,7 +120,12 @@ def _reader(request: Request) -> OutputParser | None:
     if not (tools or reasoning or chat.format.filler):
         return None
     return FormatParser(
-        chat.format, reasoning, tools, parallel=parallel, is_thinking=prompt.is_thinking, is_shaped=has_shape(params)
+        chat.format,
+        reasoning,
+        tools,
+        parallel=parallel,
+        is_thinking=prompt.is_thinking,
+        forgives=not needs_grammar(params),
     )
 
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
 
-from infercore.frontend.chat.cursor import Cursor, Found, Reader, loosely
-from infercore.frontend.chat.schemas import Schema, argument_types, typed
-from infercore.frontend.chat.values import ValueReader, dumped, escaped, load
+from infercore.frontend.chat.cursor import Cursor, Found, Reader, Sink, loosely
+from infercore.frontend.chat.formats import NAME
+from infercore.frontend.chat.schemas import Schema, argument_types, named_arguments, typed
+from infercore.frontend.chat.values import ValueReader, dumped, escaped, key_text, load
 from infercore.plugins import ToolFormat
 
-FENCE = r"(?:```(?:json|tool_call|tool_code)?\s*)?"
+FENCE = r"(?:```(?:json|tool_call|tool_code)?\s*+)?"
 """Models put one around JSON out of habit."""
 
-_NAME = r"(?P<name>[\w.:-]{1,128})"
+_ENVELOPE = {"id", "call_id", "tool_call_id", "type"}
 _MOST_CLOSERS = 1024  # that one call's strings may hold, in a format that is read whole
 
 
@@ -55,30 +56,30 @@ def patterns_of(layout: ToolFormat) -> Patterns:
         return Patterns(first=opener, further="(?!)", last="")
     if keys := re.match(r'\{.*"(\w+)": ?"NAME".*"(\w+)": ?ARGUMENTS', layout.call):
         return Patterns(
-            first=rf"{opener}\s*{FENCE}(?:\[\s*(?=[{{\]])|(?=\{{))",
-            further=r"[\s;,]*(?:\]\s*\[\s*)?(?=\{)",
-            last=rf"[\s\]}}]*(?:(?:```\s*)?{closer or '(?!)'})?",
+            first=rf"{opener}\s*+{FENCE}(?:\[\s*+(?=[{{\]])|(?=\{{))",
+            further=r"[\s;,]*(?:\]\s*+\[\s*+)?(?=\{)",
+            last=rf"[\s\]}}]*(?:(?:```\s*+)?{closer or '(?!)'})?",
             name_keys=(keys[1], "name"),
             argument_keys=(keys[2], "arguments", "parameters"),
         )
     key = value_end = ""
-    call_end = rf"\s*{loosely(tail.strip())}" if tail.strip() else rf"(?=\s*{closer})"
+    call_end = rf"\s*+{loosely(tail.strip())}" if tail.strip() else rf"(?=\s*+{closer})"
     if layout.argument:
         before_key, before_value, after = layout.argument_parts
         key = rf"{loosely(before_key.strip())}(?P<key>[^<>\n]{{1,256}}?){loosely(before_value.strip())}"
         key += _optional_space(before_value[len(before_value.rstrip()) :])
-        following = f"{key.replace('?P<key>', '?:')}|{call_end}"
+        space, ending = after[: -len(after.lstrip())], rf"{closer or '(?!)'}|\Z"
         # A value may hold its own closing tag, and a model may leave that out.
-        value_end = _optional_space(after[: -len(after.lstrip())]) + loosely(after.strip())
-        value_end += rf"(?=\s*(?:{following}|{closer or '(?!)'}|\Z))"
-        if "\n" in after[: -len(after.lstrip())]:
-            value_end += rf"|\n(?={key.replace('?P<key>', '?:')}|{call_end}\s*(?:{closer or '(?!)'}|\Z))"
-    head = rf"\s*{loosely(before_name.strip())}\s*{_NAME}{loosely(before_arguments.rstrip())}"
+        value_end = _optional_space(space) + loosely(after.strip())
+        value_end += rf"(?=\s*+(?:{key.replace('?P<key>', '?:')}|{call_end}|{ending}))"
+        if space:
+            value_end += rf"|(?P<unclosed>{re.escape(space)})(?={key}|{loosely(tail.strip())}\s*+(?:{ending}))"
+    head = rf"\s*+{loosely(before_name.strip())}\s*+{NAME}{loosely(before_arguments.rstrip())}"
     is_apart = layout.opener in layout.between  # each call has markup of its own
     return Patterns(
-        first=layout.head or rf"{opener}\s*{loosely(layout.before.strip())}{head}",
-        further="(?!)" if is_apart else rf"\s*{loosely(layout.between.strip())}{layout.head or head}",
-        last=rf"\s*(?:{loosely(layout.after.strip()) or '(?!)'}|{closer})",
+        first=layout.head or rf"{opener}\s*+{loosely(layout.before.strip())}{head}",
+        further="(?!)" if is_apart else rf"\s*+{loosely(layout.between.strip())}{layout.head or head}",
+        last=rf"\s*+(?:{loosely(layout.after.strip()) or '(?!)'}|{closer})",
         tail=call_end,
         key=key,
         value_end=value_end,
@@ -92,8 +93,8 @@ def _optional_space(space: str) -> str:
 class CallReader:
     """`tools` has the schema of each function's parameters, by its name. Any other name makes a call broken."""
 
-    def __init__(self, cursor: Cursor, layout: ToolFormat, tools: Mapping[str, Schema]) -> None:
-        self.patterns = patterns_of(layout)
+    def __init__(self, cursor: Cursor, layout: ToolFormat, tools: Mapping[str, Schema], *, forgives: bool) -> None:
+        self.patterns, self._forgives = patterns_of(layout), forgives
         self._cursor, self._layout, self._tools = cursor, layout, tools
         self._values = ValueReader(cursor, {layout.quote: layout.quote} if layout.quote else {})
 
@@ -111,23 +112,30 @@ class CallReader:
         cursor, values, closer = self._cursor, self._values, re.escape(self._layout.closer) or "(?!)"
         name_keys = self.patterns.name_keys or ("name",)
         argument_keys = self.patterns.argument_keys or ("arguments", "parameters")
-        name, is_streamed, others = None, False, dict[str, Any]()
+        name, others = None, dict[str, Any]()
+        streamed: set[str] | None = None
         yield from cursor.expect(r"\{")
         while key := (yield from values.key(is_first=name is None and not others)):
             if key in name_keys and name is None:
                 name = self._known((yield from values.whole()))
-            elif key in argument_keys and name and not is_streamed and (yield from cursor.match(r"\s*\{")):
+            elif key in argument_keys and name and streamed is None and (yield from cursor.match(r"\s*+\{")):
                 sink.begin(name)
-                yield from values.members(sink.write)
-                is_streamed = True
-                if (yield from cursor.match(rf"(?=\s*{closer})")):  # the last brace is often left out
-                    break
-            elif key in argument_keys or key.endswith("id") or key == "type" or is_streamed:
+                streamed = yield from values.members(sink.write)
+            elif (
+                name
+                and streamed is not None
+                and key in named_arguments(self._tools[name]).keys() - streamed - _ENVELOPE
+            ):
+                sink.write(key_text(key, streamed))  # a brace came too soon
+                yield from values.value(sink.write)
+            elif key in argument_keys or key in _ENVELOPE or streamed is not None:
                 others[key] = yield from values.whole()
             else:
                 raise ValueError("The arguments may be under some other key.")
+            if streamed is not None and (yield from cursor.match(rf"(?=\s*+{closer})")):  # the last brace is left out
+                break
         given = [others[key] for key in argument_keys if key in others]
-        if is_streamed:
+        if streamed is not None:
             sink.end()
         elif needs_arguments and not given:
             raise ValueError("It may be any other object.")
@@ -140,37 +148,43 @@ class CallReader:
             sink.begin(name)
             yield from self._tagged_arguments(self._tools[name], sink)
         else:
-            yield from self._cursor.expect(rf"\s*{FENCE}\{{")
+            yield from self._cursor.expect(rf"\s*+{FENCE}\{{")
             sink.begin(name)
             yield from self._values.members(sink.write)
             yield from self._cursor.match(self.patterns.tail)
         sink.end()
 
     def _tagged_arguments(self, parameters: Schema, sink: CallSink) -> Reader[None]:
-        cursor, patterns, comma = self._cursor, self.patterns, ""
-        while found := (yield from cursor.match(rf"\s*{patterns.key}")):
-            key = found["key"].strip()
-            sink.write(f"{comma}{dumped(key)}: ")
-            yield from self._unquoted_value(argument_types(parameters, key), sink)
-            comma = ", "
-        yield from cursor.expect(rf"{patterns.tail}|(?=\s*{re.escape(self._layout.closer) or '(?!)'})")
+        cursor, patterns, keys = self._cursor, self.patterns, set[str]()
+        while found := (yield from cursor.match(rf"\s*+{patterns.key}")):
+            sink.write(key_text(key := found["key"].strip(), keys))
+            to_come = named_arguments(parameters).keys() - keys
+            yield from self._unquoted_value(argument_types(parameters, key), to_come, sink)
+        yield from cursor.expect(rf"{patterns.tail}|(?=\s*+{re.escape(self._layout.closer) or '(?!)'})")
 
-    def _unquoted_value(self, types: set[str], sink: CallSink) -> Reader[None]:
+    def _unquoted_value(self, types: set[str], to_come: set[str], sink: CallSink) -> Reader[None]:
         """What is sure to be a string, an array or an object is streamed. The rest is typed once it is whole."""
-        cursor, end = self._cursor, self.patterns.value_end
-        kinds, found = types - {"null"}, None
+        cursor, kinds = self._cursor, types - {"null"}
         if kinds == {"string"} and not ("null" in types and (yield from cursor.match(r"(?=null|None)"))):
             sink.write('"')
-            found = yield from cursor.until([end], lambda text: sink.write(escaped(text)))
+            yield from self._unquoted_text(to_come, lambda text: sink.write(escaped(text)))
             sink.write('"')
-        elif kinds and kinds <= {"array", "object"} and (yield from cursor.match(r"\s*(?=[\[{])")):
+        elif kinds and kinds <= {"array", "object"} and (yield from cursor.match(r'\s*+(?=[\[{]\s*+["{])')):
             yield from self._values.value(sink.write)
-            found = yield from cursor.match(rf"\s*?(?:{end})")
+            yield from cursor.expect(rf"\s*?(?:{self.patterns.value_end})")
         else:
-            text, found = yield from cursor.text_until([end])
-            sink.write(dumped(typed(text, types)))
-        if found is None:
-            raise ValueError("A value is not closed.")
+            parts: list[str] = []
+            yield from self._unquoted_text(to_come, parts.append)
+            sink.write(dumped(typed("".join(parts), types)))
+
+    def _unquoted_text(self, to_come: set[str], sink: Sink) -> Reader[None]:
+        """Without its closing tag, a value ends only where the call does, or where an argument `to_come` begins."""
+        while found := (yield from self._cursor.until([self.patterns.value_end], sink)):
+            groups = found.groupdict()
+            if not groups.get("unclosed") or (self._forgives and (not groups["key"] or groups["key"] in to_come)):
+                return
+            sink(found[0])
+        raise ValueError("A value is not closed.")
 
     def _read_whole(self, sink: CallSink) -> Reader[None]:
         """The markup is read again at each closer, since one may be in a string."""
@@ -204,7 +218,7 @@ def give_calls(calls: list[tuple[Any, Any]], tools: Mapping[str, Schema], sink: 
     """Pass on calls that have been read whole, or raise a ValueError and pass on none."""
     checked = []
     for name, given in calls:
-        arguments = load(given) if isinstance(given, str) else {} if given is None else given
+        arguments = {} if given in (None, "") else load(given) if isinstance(given, str) else given
         if not (isinstance(name, str) and name in tools and isinstance(arguments, dict)):
             raise ValueError("A call has a function's name, and an object for its arguments.")
         checked.append((name, dumped(arguments)))

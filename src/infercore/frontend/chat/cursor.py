@@ -14,20 +14,19 @@ Found: TypeAlias = "regex.Match[str]"
 _REACH = 2048  # the longest match. It bounds what is held back, and so the work for each piece.
 _CHARACTERS_KEPT = 8192
 _BEHIND = 32  # characters that are kept for look-behinds
-TIMEOUT_S = 1.0  # for one search. A pattern may come from a checkpoint.
 
 
 class Cursor:
     """Nothing is matched while more text could change the match, so the result does not depend on the cuts.
 
-    A pattern that takes too long raises a TimeoutError.
+    A search that takes over `timeout` seconds raises a TimeoutError.
 
     Attributes:
         reread: How many characters `rewind` has gone back over.
     """
 
-    def __init__(self) -> None:
-        self.reread = 0
+    def __init__(self, timeout: float | None = None) -> None:
+        self.reread, self._timeout = 0, timeout
         self._text, self._position, self._is_last = "", 0, False
         self._mark: int | None = None
         self._since_mark: list[str] = []
@@ -54,10 +53,12 @@ class Cursor:
         self._mark, self._since_mark = self._position, []
 
     def rewind(self) -> None:
-        self._keep_for_rewind()
-        read = "".join(self._since_mark)
-        self.put_back(read)
+        self.put_back(read := self.since_mark())
         self.reread += len(read)
+
+    def since_mark(self) -> str:
+        self._keep_for_rewind()
+        return "".join(self._since_mark)
 
     def unmark(self) -> None:
         self._mark, self._since_mark = None, []
@@ -76,10 +77,10 @@ class Cursor:
         """Move past the pattern, if it comes next."""
         whole, unsettled = compiled_pair(pattern)
         while (end := self._position + _REACH) > len(self._text) and not self._is_last:
-            if not unsettled.match(self._text, self._position, partial=True, concurrent=False, timeout=TIMEOUT_S):
+            if not unsettled.match(self._text, self._position, partial=True, concurrent=False, timeout=self._timeout):
                 break
             yield
-        if found := whole.match(self._text, self._position, end, concurrent=False, timeout=TIMEOUT_S):
+        if found := whole.match(self._text, self._position, end, concurrent=False, timeout=self._timeout):
             self._position = found.end()
         return found
 
@@ -93,11 +94,11 @@ class Cursor:
         compiled = [*map(compiled_pair, patterns)]
         while True:
             text, position = self._text, self._position
-            matches = [whole.search(text, position, concurrent=False, timeout=TIMEOUT_S) for whole, _ in compiled]
+            matches = [whole.search(text, position, concurrent=False, timeout=self._timeout) for whole, _ in compiled]
             found = min(filter(None, matches), key=lambda each: (each.start(), -each.end()), default=None)
             end, recent = found.start() if found else len(text), max(position, len(text) - _REACH)
             for _, unsettled in compiled if end >= recent and not self._is_last else ():
-                begun = unsettled.search(text, recent, partial=True, concurrent=False, timeout=TIMEOUT_S)
+                begun = unsettled.search(text, recent, partial=True, concurrent=False, timeout=self._timeout)
                 if begun and begun.start() <= end:
                     end, found = begun.start(), None
             self._position = found.end() if found else end
@@ -105,7 +106,7 @@ class Cursor:
                 sink(text[position:end])
             if found or self._is_last:
                 return found
-            if end == len(text):
+            if end == len(text) and self._timeout is None:
                 self._keep_for_rewind()
                 self._passage = _inert(tuple(patterns)), sink
             yield
@@ -129,7 +130,7 @@ class _Inert(dict[str, bool]):
         self._looks_behind = any(regex.search(r"\(\?<[=!]|\\[bBAmMG]|(?<!\[)\^", pattern) for pattern in patterns)
 
     def __missing__(self, character: str) -> bool:
-        matches = (each.match(character, partial=True, concurrent=False, timeout=TIMEOUT_S) for each in self._patterns)
+        matches = (each.match(character, partial=True, concurrent=False) for each in self._patterns)
         is_inert = not (self._looks_behind or any(matches))
         if len(self) < _CHARACTERS_KEPT:
             self[character] = is_inert
@@ -152,8 +153,8 @@ def read_whole(text: str, read: Callable[[Cursor], Reader[_Result]]) -> _Result:
 
 
 def loosely(markup: str) -> str:
-    """Return a pattern for `markup` that allows any white space, or none, in place of its own."""
-    return r"\s*".join(map(regex.escape, regex.split(r"\s+", markup)))
+    """Return a pattern for `markup` that allows any white space, or none, in place of its own and between tags."""
+    return r"\s*+".join(map(regex.escape, regex.split(r"\s+|(?<=>)(?=<)", markup)))
 
 
 @lru_cache(maxsize=1024)

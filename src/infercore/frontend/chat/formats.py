@@ -7,7 +7,7 @@ from infercore.plugins.tool_format import ToolFormat
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _PYTHON_TAG, _CALLS, _CALL_ID, _ARGS = "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_NAME = r"(?P<name>[\w.:-]{1,128})"
+NAME = r"(?P<name>[\w.:-]{1,128})"
 
 # Calls that are JSON objects
 
@@ -55,7 +55,7 @@ MISTRAL_NAMED = ToolFormat(
     call=f"NAME{_ARGS}ARGUMENTS",
     between=_CALLS,
     markers=(_CALLS, _CALL_ID, _ARGS),
-    head=rf"\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\w*)?(?:\[ARGS\]|(?=\{{))",
+    head=rf"\[TOOL_CALLS\]\s*{NAME}(?:\[CALL_ID\]\w*)?(?:\[ARGS\]|(?=\{{))",
     id_length=9,
 )
 FUNCTIONARY = ToolFormat(
@@ -107,7 +107,7 @@ HARMONY = ToolFormat(
     between="<|end|><|start|>assistant<|channel|>commentary to=functions.",
     markers=("<|channel|>", "<|constrain|>", "<|message|>", "<|start|>", "<|end|>"),
     ends=("<|call|>", "<|return|>"),
-    head=rf"(?:{_CHANNEL} ?)?to=functions\.{_NAME}(?:{_CHANNEL})?{_TYPE}<\|message\|>",
+    head=rf"(?:{_CHANNEL} ?)?to=functions\.{NAME}(?:{_CHANNEL})?{_TYPE}<\|message\|>",
     reasoning=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     content_opener="<|channel|>final<|message|>",
     filler=(
@@ -129,7 +129,7 @@ QWEN_XML = ToolFormat(
     after=HERMES.after,
     closer=_CLOSER,
     markers=HERMES.markers,
-    head=rf"(?:<tool_call>\s*)?<function={_NAME}>",  # Qwen3-Coder often leaves out the opener
+    head=rf"(?:<tool_call>\s*)?<function={NAME}>",  # Qwen3-Coder often leaves out the opener
 )
 GLM = ToolFormat(
     name="glm",

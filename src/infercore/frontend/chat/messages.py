@@ -65,8 +65,6 @@ def _message(message: object, field: str, *, is_last: bool) -> dict[str, Any]:
     # A turn that only called tools has no content, and a tool may return nothing.
     content = copy.get("content", "" if role in ("assistant", "tool") else None)
     copy["content"] = text_of(content, f"{field}.content", is_strict=is_last and role != "tool")
-    if "reasoning_content" not in copy and isinstance(copy.get("reasoning"), str):  # vLLM's name
-        copy["reasoning_content"] = copy["reasoning"]
     if not isinstance(calls := copy.pop("tool_calls", []), list | tuple):
         raise RequestError(f"{field}.tool_calls must be a list.", f"{field}.tool_calls")
     if calls:

@@ -19,7 +19,8 @@ def outline_of(chat: Chat) -> tuple[Chat, set[str]]:
         return text
 
     def call(given: dict[str, Any]) -> dict[str, Any]:
-        arguments = {"x": label()} if isinstance(given["function"]["arguments"], dict) else label()
+        kind, text = type(given["function"]["arguments"]), label()
+        arguments = {"x": text} if issubclass(kind, dict) else text if kind is str else [text]
         return given | {"function": given["function"] | {"arguments": arguments}}
 
     def message(given: dict[str, Any]) -> dict[str, Any]:

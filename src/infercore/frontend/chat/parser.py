@@ -11,8 +11,8 @@ from infercore.frontend.chat.reading import CallDraft, CallStream, Reading, Text
 from infercore.frontend.chat.schemas import Schema
 from infercore.plugins import ToolFormat
 
-# A broken call is read again as text, in which another may begin. In an answer that loops on one, that takes
-# quadratic time, so once this many characters have been read again, the rest is text.
+# What turns out not to be a call is read again as text, in which another may begin. In an answer that loops on one,
+# that takes quadratic time, so once this many characters have been read again, the rest is text.
 _MAX_REREAD = 2**21
 
 
@@ -34,9 +34,9 @@ class OutputParser:
         is_transparent: All further text would come back at once as content, so it need not be pushed.
     """
 
-    def __init__(self, tools: Mapping[str, Schema], *, parallel: bool) -> None:
+    def __init__(self, tools: Mapping[str, Schema], cursor: Cursor, *, parallel: bool) -> None:
         self.is_transparent = False
-        self._tools, self._cursor = tools, Cursor()
+        self._tools, self._cursor = tools, cursor
         self._reasoning, self._content = TextStream(), TextStream()
         self._calls = CallStream(math.inf if parallel else 1, self._after_call)
         self._reader = self._answer()
@@ -77,7 +77,7 @@ class FormatParser(OutputParser):
 
     Attributes:
         is_thinking: The prompt has opened the reasoning.
-        is_shaped: The content follows a grammar, so JSON in it is no slip.
+        forgives: A call may lack its opener, or lie in reasoning. A grammar would not have checked such a call.
     """
 
     def __init__(
@@ -88,11 +88,11 @@ class FormatParser(OutputParser):
         *,
         parallel: bool,
         is_thinking: bool,
-        is_shaped: bool = False,
+        forgives: bool = True,
     ) -> None:
-        super().__init__(tools, parallel=parallel)
-        self._layout, self._is_thinking, self._is_shaped = layout, is_thinking, is_shaped
-        self._markup = CallReader(self._cursor, layout, tools)
+        super().__init__(tools, Cursor(), parallel=parallel)
+        self._layout, self._is_thinking, self._forgives = layout, is_thinking, forgives
+        self._markup = CallReader(self._cursor, layout, tools, forgives=forgives)
         self._opener = re.escape(reasoning.opener) if reasoning else "(?!)"
         self._closer = re.escape(reasoning.closer) if reasoning else "(?!)"
         self._filler = layout.filler or "(?!)"
@@ -100,7 +100,7 @@ class FormatParser(OutputParser):
     def _answer(self) -> Reader[None]:
         cursor, layout = self._cursor, self._layout
         if self._is_thinking:
-            yield from cursor.match(rf"\s*{self._opener}")  # the model may open it once more
+            yield from cursor.match(rf"\s*+{self._opener}")  # the model may open it once more
             yield from self._thought()
         while (yield from cursor.until([r"(?=\S)"], self._content.add)):
             if not (found := (yield from cursor.match(f"({self._opener})|{self._closer}|{self._filler}"))):
@@ -115,10 +115,14 @@ class FormatParser(OutputParser):
         while patterns := [*self._call_patterns(), *channels]:
             if not (found := (yield from cursor.until(patterns, self._content.add))):
                 return
-            if found.re.pattern not in channels:
+            if found.re.pattern in channels:
+                self._content.trim()
+                if found.groupdict().get("thought"):
+                    yield from self._thought()
+            elif layout.reasoning or layout.opener in found[0] or (self._forgives and self._content.is_at_line_start):
                 yield from self._calls_or_content(found)
-            elif found.groupdict().get("thought"):
-                yield from self._thought()
+            else:  # with no opener, it may only be quoted
+                self._content.add(found[0])
 
     def _call_patterns(self) -> list[str]:
         return [self._markup.patterns.first] if self._tools and self._cursor.reread < _MAX_REREAD else []
@@ -128,7 +132,9 @@ class FormatParser(OutputParser):
         cursor, patterns = self._cursor, self._markup.patterns
         closing = self._closer if self._layout.reasoning is None else rf"{self._closer}|{self._filler}"
         self._reasoning.trim()
-        while found := (yield from cursor.until([closing, *self._call_patterns()], self._reasoning.add)):
+        while found := (
+            yield from cursor.until([closing, *self._call_patterns() * self._forgives], self._reasoning.add)
+        ):
             if found.re.pattern == closing:
                 break
             cursor.mark()
@@ -139,8 +145,8 @@ class FormatParser(OutputParser):
                     yield from self._markup.call(head, draft)
                     if not (head := (yield from cursor.match(patterns.further))):
                         yield from cursor.match(patterns.last)
-                        head = yield from cursor.match(rf"\s*(?:{patterns.first})")
-                yield from cursor.expect(rf"\s*(?:{self._closer}\s*)?\Z")
+                        head = yield from cursor.match(rf"\s*+(?:{patterns.first})")
+                yield from cursor.expect(rf"\s*+(?:{self._closer}\s*+)?\Z")
             except ValueError:
                 draft.calls.clear()
             if self._adopt(draft):
@@ -156,15 +162,15 @@ class FormatParser(OutputParser):
         cursor = self._cursor
         if self._layout.is_bare and (found := (yield from cursor.match(r"(?=\{)"))):
             yield from self._calls_or_content(found)
-        elif not self._is_shaped:
+        elif self._forgives:
             cursor.mark()
-            draft, gap = CallDraft(), rf"{FENCE}(?:\[\s*)?(?=\{{)"
+            draft, gap = CallDraft(), rf"{FENCE}(?:\[\s*+)?(?=\{{)"
             try:
                 while (yield from cursor.match(gap)):
                     yield from self._markup.json_call(draft, needs_arguments=True)
                     gap = r"[\s;,]*(?=\{)"
                 if draft.calls:
-                    yield from cursor.expect(r"[\s\]]*(?:```\s*)?\Z")
+                    yield from cursor.expect(r"[\s\]]*(?:```\s*+)?\Z")
             except ValueError:
                 draft.calls.clear()
             self._adopt(draft)
@@ -184,11 +190,16 @@ class FormatParser(OutputParser):
         head: Found | None = first
         while head:
             cursor.mark()
+            begun = self._calls.begun
             try:
                 yield from self._markup.call(head, self._calls)
             except ValueError:
-                cursor.rewind()
                 self._content.add(head[0])
+                if self._calls.begun == begun:
+                    cursor.rewind()
+                else:  # a call that its arguments quote must not be run
+                    self._content.add(cursor.since_mark())
+                    cursor.unmark()
                 return
             cursor.unmark()
             self._content.trim()

@@ -49,7 +49,11 @@ class TextStream:
     def __init__(self) -> None:
         self._parts: list[str] = []
         self._space: list[str] = []
-        self._trims = False
+        self._trims = self._has_words = False
+
+    @property
+    def is_at_line_start(self) -> bool:
+        return not self._has_words or "\n" in "".join(self._space)
 
     def add(self, text: str) -> None:
         if self._trims:
@@ -57,13 +61,13 @@ class TextStream:
             self._trims = not text
         if words := text.rstrip():
             self._parts += [*self._space, words]
-            self._space = []
+            self._space, self._has_words = [], True
         if len(words) < len(text):
             self._space.append(text[len(words) :])
 
-    def trim(self, gap: str = "") -> None:
-        """Leave out the white space on both sides of this place. If more text comes, `gap` takes its place."""
-        self._space, self._trims = [gap], True
+    def trim(self, gap: str = "\n") -> None:
+        """Leave out the white space on both sides of this place. Between two texts, `gap` takes its place."""
+        self._space, self._trims = [gap * self._has_words], True
 
     def take(self, *, with_space: bool) -> str:
         if with_space and not self._trims:
@@ -82,6 +86,10 @@ class CallStream:
         self._given = 0  # of `_arguments`
         self._calls: list[ToolCall] = []
         self._pieces: list[ToolCallDelta] = []
+
+    @property
+    def begun(self) -> int:
+        return self._current[0] + 1
 
     @property
     def is_full(self) -> bool:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from infercore.frontend.chat.cursor import TIMEOUT_S, compiled_pair
+from infercore.frontend.chat.cursor import compiled_pair
 from infercore.frontend.chat.values import load
 
+TIMEOUT_S = 1.0  # for one search, since the patterns are a checkpoint's
 KINDS = ("text", "int", "float", "bool", "json", "xml-inline", "kv-lines", "python-call-list")
 
 _Options = Mapping[str, Any]

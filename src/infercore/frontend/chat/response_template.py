@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from infercore.frontend.chat.calls import give_calls
-from infercore.frontend.chat.cursor import TIMEOUT_S, Found, Reader, compiled_pair
+from infercore.frontend.chat.cursor import Cursor, Found, Reader, compiled_pair
 from infercore.frontend.chat.parser import OutputParser, Reasoning
 from infercore.frontend.chat.reading import TextStream
-from infercore.frontend.chat.response_content import KINDS, parse_content, transformed
+from infercore.frontend.chat.response_content import KINDS, TIMEOUT_S, parse_content, transformed
 from infercore.frontend.chat.schemas import Schema, argument_types, typed
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -88,14 +88,14 @@ class TemplateParser(OutputParser):
     def __init__(
         self, template: ResponseTemplate, tools: Mapping[str, Schema], *, parallel: bool, reply_start: str = ""
     ) -> None:
-        super().__init__(tools, parallel=parallel)
+        super().__init__(tools, Cursor(TIMEOUT_S), parallel=parallel)
         self._regions = {field.opener: field for field in template.fields if field.opener is not None}
         self._leftover = next((field for field in template.fields if field.opener is None), None)
         self._content.trim()
         self.push(reply_start)
 
     def _answer(self) -> Reader[None]:
-        cursor, leftover, seen = self._cursor, self._leftover, set[str]()
+        cursor, leftover = self._cursor, self._leftover
         patterns = [*self._regions, *([leftover.closer] if leftover and leftover.closer else [])]
         sink = self._stream(leftover).add if leftover else len
         while found := (yield from cursor.until(patterns, sink)):
@@ -107,8 +107,7 @@ class TemplateParser(OutputParser):
                 if field.name == _CALLS:
                     self._give(field, found, text, closed)
                 else:
-                    (stream := self._stream(field)).trim(str(field.spec.get("join", "")) * (field.name in seen))
-                    seen.add(field.name)
+                    (stream := self._stream(field)).trim(str(field.spec.get("join", "\n")))
                     stream.add(text)
                     if found[0]:
                         yield from cursor.until(closers, stream.add)

@@ -1,5 +1,6 @@
 """What a function's JSON schema says of its arguments' types, for formats that write strings without quotes."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -9,6 +10,8 @@ from infercore.frontend.chat.values import load
 Schema: TypeAlias = Mapping[str, Any]
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_DECIMAL = re.compile(r"-?[0-9]{1,100}(\.0+)?")
 _MOST_BRANCHES = 256  # a schema may refer to itself
 
 
@@ -28,12 +31,15 @@ def branches(schema: object, root: Schema) -> list[Schema]:
         match pending.pop(0):
             case {"$ref": reference}:
                 pending.append(referred(reference, root))
+            case {"nullable": True} as each:
+                pending += [{**each, "nullable": False}, {"type": "null"}]
             case {"type": [_, *_] as kinds} as each:
                 pending += [{**each, "type": kind} for kind in kinds]
-            case {"type": str()} as each:
+            case {"type": str(), "properties": _} as each:
                 found.append(each)
-            case {"anyOf": [_, *_] as listed} | {"oneOf": [_, *_] as listed} | {"allOf": [_] as listed}:
-                pending += listed
+            case ({"anyOf": [_, *_] as listed} | {"oneOf": [_, *_] as listed} | {"allOf": [_] as listed}) as each:
+                shared = {"type": each["type"]} if "type" in each else {}
+                pending += [shared | one if shared and isinstance(one, dict) else one for one in listed]
             case each:
                 found.append(each if isinstance(each, dict) else {})
         if not pending:
@@ -60,23 +66,27 @@ def types_of(schema: object, root: Schema) -> set[str]:
     return types
 
 
+def named_arguments(parameters: Schema) -> dict[str, Any]:
+    """Return the schema of each argument that any of its alternatives names."""
+    named = (each.get("properties") for each in (*branches(parameters, parameters), parameters))
+    return {key: schema for each in named if isinstance(each, dict) for key, schema in each.items()}
+
+
 def argument_types(parameters: Schema, key: str) -> set[str]:
-    named = parameters.get("properties")
-    return types_of(named.get(key) if isinstance(named, dict) else None, parameters)
+    return types_of(named_arguments(parameters).get(key, parameters.get("additionalProperties")), parameters)
 
 
 def typed(text: str, types: set[str]) -> Any:
     """Return what unquoted text stands for. It stays a string unless it is a value of one of the other `types`."""
+    if types and "string" not in types:
+        if (word := text.strip().strip("\"'").lower()) in _WORDS:
+            return _WORDS[word] if word in ("null", "none") or "boolean" in types else text
+        if types & {"integer", "number"} and _DECIMAL.fullmatch(word):  # it may be quoted, or begin with zeros
+            return int(word.partition(".")[0]) if "." not in word or "number" not in types else float(word)
     with suppress(ValueError):
-        is_integer = types and "string" not in types and text.strip().isdigit()  # it may begin with zeros
-        value = int(text) if is_integer else load(text)
-        if type(value) is float and value.is_integer() and "integer" in types:
-            value = int(value)
-        kind = _type_of(value)
+        kind = _type_of(value := load(text))
         if kind != "string" and (not types or kind in types or (kind == "integer" and "number" in types)):
             return value
-        if kind == "null" and "string" not in types:
-            return None
     return text
 
 

@@ -37,11 +37,8 @@ def may_call_several(params: SamplingParams) -> bool:
     )
 
 
-def has_shape(params: SamplingParams) -> bool:
-    return any(getattr(params, name) for name in SHAPES)
-
-
 def needs_grammar(params: SamplingParams) -> bool:
     functions = callable_functions(params)
     is_narrowed = 0 < len(functions) < len(params.tools)
-    return has_shape(params) or must_call(params) or is_narrowed or any(each.get("strict") for each in functions)
+    has_shape = any(getattr(params, name) for name in SHAPES)
+    return has_shape or must_call(params) or is_narrowed or any(each.get("strict") for each in functions)

@@ -29,7 +29,7 @@ class ValueReader:
     def value(self, write: Sink, depth: int = 0) -> Reader[None]:
         if depth > _MAX_DEPTH:
             raise ValueError("The value is nested too deeply.")
-        found = yield from self._cursor.expect(rf"\s*(?:({self._quote})|([{{\[])|({_SCALAR}))")
+        found = yield from self._cursor.expect(rf"\s*+(?:({self._quote})|([{{\[])|({_SCALAR}))")
         quote, bracket, scalar = found.groups()
         if scalar:
             write(dumped(json.loads(_PYTHON_WORDS.get(scalar, scalar))))
@@ -46,30 +46,30 @@ class ValueReader:
         yield from self.value(parts.append)
         return json.loads("".join(parts))
 
-    def members(self, write: Sink, depth: int = 0) -> Reader[None]:
-        """Read the rest of an object that has been opened, and write what lies between its braces."""
-        comma = ""
-        while (key := (yield from self.key(is_first=not comma))) is not None:
-            write(f"{comma}{dumped(key)}: ")
+    def members(self, write: Sink, depth: int = 0) -> Reader[set[str]]:
+        """Read the rest of an object that has been opened, write what lies between its braces, and return its keys."""
+        keys: set[str] = set()
+        while (key := (yield from self.key(is_first=not keys))) is not None:
+            write(key_text(key, keys))
             yield from self.value(write, depth)
-            comma = ", "
+        return keys
 
     def key(self, *, is_first: bool) -> Reader[str | None]:
         """Read up to an object's next value. None is the object's end."""
-        comma, parts = "" if is_first else r",\s*", list[str]()
-        found = yield from self._cursor.expect(rf"\s*(?:(,?\s*\}})|{comma}(?:({self._quote})|({_BARE_KEY})))")
+        comma, parts = "" if is_first else r",\s*+", list[str]()
+        found = yield from self._cursor.expect(rf"\s*+(?:(,?\s*+\}})|{comma}(?:({self._quote})|({_BARE_KEY})))")
         if found[1]:
             return None
         if found[2]:
             yield from self._string(found[2], parts.append)
-        yield from self._cursor.expect(r"\s*:")
+        yield from self._cursor.expect(r"\s*+:")
         return "".join(parts) if found[2] else found[3].rstrip()
 
     def _items(self, write: Sink, depth: int) -> Reader[None]:
         is_first = True
-        while not (yield from self._cursor.match(r"\s*,?\s*\]")):
+        while not (yield from self._cursor.match(r"\s*+,?\s*+\]")):
             if not is_first:
-                yield from self._cursor.expect(r"\s*,")
+                yield from self._cursor.expect(r"\s*+,")
                 write(", ")
             yield from self.value(write, depth)
             is_first = False
@@ -89,10 +89,17 @@ def load(text: str, quotes: Mapping[str, str] | None = None) -> Any:
 
     def read(cursor: Cursor) -> Reader[Any]:
         value = yield from ValueReader(cursor, quotes or {}).whole()
-        yield from cursor.expect(r"\s*\Z")
+        yield from cursor.expect(r"\s*+\Z")
         return value
 
     return read_whole(text, read)
+
+
+def key_text(key: str, keys: set[str]) -> str:
+    """Return the JSON that precedes a value in an object that has `keys` so far, and add this one to them."""
+    comma = ", " if keys else ""
+    keys.add(key)
+    return f"{comma}{dumped(key)}: "
 
 
 def dumped(value: object) -> str:

@@ -1,12 +1,15 @@
 """Writes what a request asks of its answer's text as a grammar, in llguidance's dialect of Lark."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from infercore.contract import RequestError, SamplingParams
+from infercore.contract.params import amended
 from infercore.frontend.chat.conventions import Conventions
 from infercore.frontend.chat.tool_choice import callable_functions, may_call_several, must_call, needs_grammar
 from infercore.frontend.constraints.call_grammar import call_rules
-from infercore.frontend.constraints.lark import Speller, json_rule, literal
+from infercore.frontend.constraints.lark import Speller, coarse, json_rule, literal
 
 # Forcing would allow only one way to cut fixed text into tokens, and bad_words may ban that one.
 _HEADER = '%llguidance {"no_forcing": true}\nANY: /(?s:.*)/\nGAP: /[ \\n]{1,4}/\n'
@@ -53,6 +56,19 @@ def write_grammar(params: SamplingParams, chat: Conventions | None, *, is_thinki
         rules.append(spell.up_to("thought", markers.closer))
         start = "thought GAP? body" if is_thinking else f"({spell(markers.opener)} thought GAP?)? body"
     return Grammar(_HEADER + "\n".join([f"start: {start}", f"body: {body}", *rules]), param, is_simple)
+
+
+def coarsened(params: SamplingParams) -> SamplingParams:
+    """Return them with only the structure of each schema that is not strict, for when the whole will not compile."""
+
+    def loose(holder: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+        return holder if holder.get("strict") or key not in holder else {**holder, key: coarse(holder[key])}
+
+    layout = params.response_format
+    if layout is not None and "json_schema" in layout:
+        layout = {**layout, "json_schema": loose(layout["json_schema"], "schema")}
+    tools = tuple({**tool, "function": loose(tool["function"], "parameters")} for tool in params.tools)
+    return amended(params, response_format=layout, tools=tools)
 
 
 def _shape(params: SamplingParams) -> tuple[str, str | None]:
