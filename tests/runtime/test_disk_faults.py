@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+from xxhash import xxh3_64_hexdigest
 
 from infercore.runtime.disk import files
 from infercore.runtime.disk.folder import SUBFOLDER, PrefixFolder
@@ -113,3 +114,13 @@ async def test_a_sound_file_whose_numbers_fail_a_row_is_written_again(tmp_path):
     (result,) = await answers(Stateful(PoisonedByImports, prefix_cache_dir=tmp_path), PROMPT)
     assert result.tokens == cold.tokens
     assert [path.stat().st_ino != inode for path, inode in before.items()] == [True] * 7
+
+
+async def test_version_1_of_the_files_stays_as_users_have_stored_it(tmp_path):
+    """A change here makes every saved prefix miss."""
+    await reused(HYBRID, tmp_path, "a" * 700)
+    written = [(path.name, xxh3_64_hexdigest(path.read_bytes())) for path in stored(tmp_path)]
+    assert written[-2:] == [
+        ("9306918b3f235e9fc614ab9034513a9b-640.block", "e4ceb9508ba8f145"),
+        ("e16ef6899834c8cc3d934a3735ee9481-699.turn", "84f4521623953701"),
+    ]

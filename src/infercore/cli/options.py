@@ -143,7 +143,7 @@ def log_settings(
     return {}
 
 
-def speculation_settings(
+def shortcut_settings(
     speculate: Annotated[bool | None, either("speculate", "Speculative decoding, which is on by default.")] = None,
     draft_model: Annotated[str | None, option("draft-model", "A small model that drafts tokens.", "ID_OR_PATH")] = None,
     prefix_cache_dir: Annotated[

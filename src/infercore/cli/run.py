@@ -13,12 +13,12 @@ from infercore.cli.options import (
     machine_settings,
     model_settings,
     option,
-    speculation_settings,
+    shortcut_settings,
     with_options,
 )
 
 
-@with_options(control_settings, model_settings, machine_settings, cluster_settings, speculation_settings)
+@with_options(control_settings, model_settings, machine_settings, cluster_settings, shortcut_settings)
 def run(
     settings: dict[str, Any],
     prompt: Annotated[str | None, typer.Argument(help="Without one, read a pipe, or chat in the terminal.")] = None,

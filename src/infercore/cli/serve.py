@@ -12,12 +12,12 @@ from infercore.cli.options import (
     model_settings,
     option,
     repeatable,
-    speculation_settings,
+    shortcut_settings,
     with_options,
 )
 
 
-@with_options(log_settings, model_settings, machine_settings, cluster_settings, fleet_settings, speculation_settings)
+@with_options(log_settings, model_settings, machine_settings, cluster_settings, fleet_settings, shortcut_settings)
 def serve(
     settings: dict[str, Any],
     host: Annotated[str, option("host", "The address to listen on.", "ADDRESS")] = "127.0.0.1",

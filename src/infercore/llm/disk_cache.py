@@ -5,7 +5,6 @@ import logging
 import os
 from pathlib import Path
 
-import infercore
 from infercore.contract import ConfigError
 from infercore.engine.sizes import format_size
 from infercore.llm.options import Options
@@ -34,5 +33,4 @@ async def disk_driver(pipeline: LocalPipeline, limits: Limits, folder: PrefixFol
             )
     weights = await asyncio.to_thread(lambda: model.checkpoint.revision if model.checkpoint else model.model_id)
     logger.info("Long prompts are cached in %s, up to %s.", folder.path, format_size(folder.limit))
-    # Another version of infercore may read the same weights in another way.
-    return DiskDriver(pipeline, limits, folder, f"{infercore.__version__} {weights}")
+    return DiskDriver(pipeline, limits, folder, weights)
