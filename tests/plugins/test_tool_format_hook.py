@@ -68,6 +68,14 @@ def test_earlier_calls_follow_the_formats_quirks(llm):
     assert re.findall(r"\[tool(\w+)\]", prompt) == ids
 
 
+def test_a_format_need_not_be_hashable(tmp_path):
+    with opened(write_with(tmp_path, TEMPLATE, USE.markers), replace(USE, markers=[*USE.markers])) as llm:
+        result = llm.chat(
+            [QUESTION], SamplingParams(tools=[WEATHER], tool_choice="required", parallel_tool_calls=False)
+        )
+    assert [call.name for call in result.tool_calls] == ["weather"]
+
+
 def test_a_plugins_format_is_tried_before_the_built_in_ones(tmp_path):
     with opened(write_family(tmp_path, "hermes"), replace(USE, sign="<tool_call>")) as llm:
         result = llm.chat([QUESTION], SamplingParams(tools=[WEATHER], tool_choice="required", max_tokens=5))

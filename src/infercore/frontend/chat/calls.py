@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from typing import Any, Protocol
 
 from infercore.frontend.chat.cursor import Cursor, Found, Reader, Sink, loosely
@@ -48,8 +48,7 @@ class Patterns:
     argument_keys: tuple[str, ...] = ()
 
 
-@cache
-def patterns_of(layout: ToolFormat) -> Patterns:
+def _patterns_of(layout: ToolFormat) -> Patterns:
     opener, closer = re.escape(layout.opener), re.escape(layout.closer)
     before_name, before_arguments, tail = layout.call_parts
     if layout.read is not None:
@@ -94,9 +93,13 @@ class CallReader:
     """`tools` has the schema of each function's parameters, by its name. Any other name makes a call broken."""
 
     def __init__(self, cursor: Cursor, layout: ToolFormat, tools: Mapping[str, Schema], *, forgives: bool) -> None:
-        self.patterns, self._forgives = patterns_of(layout), forgives
-        self._cursor, self._layout, self._tools = cursor, layout, tools
+        self._cursor, self._layout, self._tools, self._forgives = cursor, layout, tools, forgives
+        self._closer = re.escape(layout.closer) or "(?!)"
         self._values = ValueReader(cursor, {layout.quote: layout.quote} if layout.quote else {})
+
+    @cached_property
+    def patterns(self) -> Patterns:
+        return _patterns_of(self._layout)
 
     def call(self, head: Found, sink: CallSink) -> Reader[None]:
         """Read on from a match of `first` or `further`. A broken call raises a ValueError."""
@@ -109,7 +112,7 @@ class CallReader:
 
     def json_call(self, sink: CallSink, *, needs_arguments: bool) -> Reader[None]:
         """Read a JSON object with a name. Its arguments are streamed if they follow the name."""
-        cursor, values, closer = self._cursor, self._values, re.escape(self._layout.closer) or "(?!)"
+        cursor, values, closer = self._cursor, self._values, self._closer
         name_keys = self.patterns.name_keys or ("name",)
         argument_keys = self.patterns.argument_keys or ("arguments", "parameters")
         name, others = None, dict[str, Any]()
@@ -160,7 +163,7 @@ class CallReader:
             sink.write(key_text(key := found["key"].strip(), keys))
             to_come = named_arguments(parameters).keys() - keys
             yield from self._unquoted_value(argument_types(parameters, key), to_come, sink)
-        yield from cursor.expect(rf"{patterns.tail}|(?=\s*+{re.escape(self._layout.closer) or '(?!)'})")
+        yield from cursor.expect(rf"{patterns.tail}|(?=\s*+{self._closer})")
 
     def _unquoted_value(self, types: set[str], to_come: set[str], sink: CallSink) -> Reader[None]:
         """What is sure to be a string, an array or an object is streamed. The rest is typed once it is whole."""
@@ -190,7 +193,7 @@ class CallReader:
         """The markup is read again at each closer, since one may be in a string."""
         layout, markup, reread = self._layout, "", 0
         for _ in range(_MOST_CLOSERS):
-            text, closed = yield from self._cursor.text_until([re.escape(layout.closer) or "(?!)"])
+            text, closed = yield from self._cursor.text_until([self._closer])
             markup += text
             try:
                 calls, rest = layout.read(markup)  # type: ignore[misc]

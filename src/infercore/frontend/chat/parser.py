@@ -129,7 +129,7 @@ class FormatParser(OutputParser):
 
     def _thought(self) -> Reader[None]:
         """A model may call without closing its reasoning. It may also draft a call there, and then go on."""
-        cursor, patterns = self._cursor, self._markup.patterns
+        cursor = self._cursor
         closing = self._closer if self._layout.reasoning is None else rf"{self._closer}|{self._filler}"
         self._reasoning.trim()
         while found := (
@@ -138,7 +138,7 @@ class FormatParser(OutputParser):
             if found.re.pattern == closing:
                 break
             cursor.mark()
-            draft = CallDraft()
+            draft, patterns = CallDraft(), self._markup.patterns
             head: Found | None = found
             try:
                 while head:
