@@ -13,7 +13,6 @@ from infercore.frontend.chat.formats import FORMATS
 from infercore.frontend.chat.messages import checked_messages
 from infercore.frontend.chat.parser import FormatParser
 from infercore.frontend.chat.renderer import write_chat
-from infercore.frontend.chat.tool_choice import parameter_schemas
 from infercore.runtime.sequence import common_length
 from tests.support.real_templates import (
     AWKWARD_TOOLS,
@@ -162,7 +161,7 @@ def test_a_call_that_a_template_writes_parses_back_however_it_is_cut(templates):
             parser = FormatParser(
                 conventions.format,
                 conventions.reasoning,
-                parameter_schemas(SamplingParams(tools=TOOLS)),
+                {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS},
                 parallel=True,
                 is_thinking=prompt.rstrip().endswith(conventions.reasoning.opener),
             )

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from infercore.contract import Capabilities, RequestError, SamplerSettings, SamplingParams, Tokenizer, checks
 from infercore.contract.params import amended
 from infercore.frontend.chat.conventions import Conventions, find_conventions
+from infercore.frontend.chat.schemas import Schema
+from infercore.frontend.chat.tool_choice import callable_functions, needs_grammar
 from infercore.frontend.constraints.bad_words import BadWords
 from infercore.frontend.constraints.grammar import Grammar, coarsened, write_grammar
 from infercore.frontend.constraints.lexicon import Lexicon
@@ -36,6 +38,15 @@ class Request:
     end_ids: frozenset[int]
     settings: list[SamplerSettings]
     logits_state: LogitsState | None
+
+    @cached_property
+    def tool_schemas(self) -> dict[str, Schema]:
+        """The parameters of each function that may be called. All its answers share them."""
+        return {each["name"]: each.get("parameters", {}) for each in callable_functions(self.params)}
+
+    @cached_property
+    def has_grammar(self) -> bool:
+        return needs_grammar(self.params)
 
 
 @dataclass(frozen=True)

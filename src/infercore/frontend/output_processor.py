@@ -4,7 +4,7 @@ from infercore.contract import Tokenizer, TokenLogprob
 from infercore.frontend.chat.parser import FormatParser, OutputParser
 from infercore.frontend.chat.reading import Reading
 from infercore.frontend.chat.response_template import TemplateParser
-from infercore.frontend.chat.tool_choice import needs_grammar, parameter_schemas
+from infercore.frontend.chat.tool_choice import offered_tools
 from infercore.frontend.detokenizer import Detokenizer
 from infercore.frontend.input_processor import Request
 from infercore.frontend.results import Delta
@@ -113,7 +113,7 @@ def _reader(request: Request) -> OutputParser | None:
     prompt, params = request.prompt, request.params
     if (chat := prompt.chat) is None:
         return None
-    tools, parallel = parameter_schemas(params), params.parallel_tool_calls
+    tools, parallel = request.tool_schemas, params.parallel_tool_calls
     if chat.response_template is not None:
         return TemplateParser(chat.response_template, tools, parallel=parallel, reply_start=prompt.reply_start)
     reasoning = chat.reasoning if prompt.is_thinking or chat.may_think(params) else None
@@ -125,7 +125,7 @@ def _reader(request: Request) -> OutputParser | None:
         tools,
         parallel=parallel,
         is_thinking=prompt.is_thinking,
-        forgives=not needs_grammar(params),
+        forgives=not request.has_grammar,
     )
 
 
@@ -135,5 +135,5 @@ def _markers(request: Request, tokenizer: Tokenizer) -> dict[int, str]:
         return {}
     if chat.response_template is not None:
         return {token: text for text, token in chat_traits(tokenizer).special_tokens.items()}
-    sees_all = chat.format.reasoning or (request.params.tools and request.params.tool_choice != "none")
+    sees_all = chat.format.reasoning or offered_tools(request.params)
     return {token: text for text, token in chat.special.items() if sees_all or text not in chat.format.markers}

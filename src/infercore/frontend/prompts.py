@@ -106,11 +106,8 @@ class PromptEncoder:
         write = partial(write_chat, self._tokenizer, conventions)
         text = await self._lane.run(write, messages, params, passages)
         tokens = self._with_bos(await self._ids(text, "messages", special=False), params)
-        is_thinking, template = (
-            opens_reasoning(text, messages, params, conventions.reasoning),
-            conventions.response_template,
-        )
-        start = template.reply_start(text) if template else ""
+        is_thinking = opens_reasoning(text, messages, params, conventions.reasoning)
+        start = template.reply_start(text) if (template := conventions.response_template) else ""
         prompt = EncodedPrompt(
             tokens, conventions, is_thinking, start, documents_used=count, end_ids=conventions.end_ids
         )

@@ -5,7 +5,6 @@ from typing import Any
 
 from infercore.contract import SamplingParams
 from infercore.contract.params import SHAPES
-from infercore.frontend.chat.schemas import Schema
 
 
 def offered_tools(params: SamplingParams) -> list[Mapping[str, Any]]:
@@ -19,10 +18,6 @@ def callable_functions(params: SamplingParams) -> list[Mapping[str, Any]]:
         return functions
     names = {each["function"]["name"] for each in choice.get("allowed_tools", {}).get("tools", [choice])}
     return [each for each in functions if each["name"] in names]
-
-
-def parameter_schemas(params: SamplingParams) -> dict[str, Schema]:
-    return {each["name"]: each.get("parameters", {}) for each in callable_functions(params)}
 
 
 def must_call(params: SamplingParams) -> bool:

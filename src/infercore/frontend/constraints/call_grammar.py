@@ -11,6 +11,7 @@ from typing import Any
 
 from infercore.contract import RequestError
 from infercore.frontend.chat.schemas import Schema, branches, listed_values
+from infercore.frontend.chat.values import escaped
 from infercore.frontend.constraints.lark import WHITE_SPACE, Rules, Speller, has_look_arounds, json_rule, literal
 from infercore.plugins import ToolFormat
 
@@ -65,7 +66,7 @@ class _JsonArguments:
         return rf'"\"" {key} "\":" SPACE? {self._value(schema, depth)}'
 
     def _named_key(self, key: str) -> str:
-        return literal(json.dumps(key, ensure_ascii=False)[1:-1])
+        return literal(key if self._layout.argument or self._layout.quote else escaped(key))
 
     def _structure(self, schema: Any, depth: int) -> str | None:
         """Return None if the order of no properties is at stake, or if it has more to enforce than is done here."""
@@ -133,9 +134,6 @@ class _TaggedArguments(_JsonArguments):
         shapes = [self._root] if _properties(self._root) is not None else branches(self._root, self._root)
         return self._rules.either(*(self._members(shape, 1, "") for shape in shapes))
 
-    def _named_key(self, key: str) -> str:
-        return literal(key)
-
     def _member(self, key: str, schema: Any, depth: int) -> str:
         before_key, before_value, after = self._layout.argument_parts
         closer, spell, kinds = after.rstrip(), self._spell, branches(schema, self._root)
@@ -162,9 +160,6 @@ class _QuotedArguments(_JsonArguments):
     def _new_value(self, schema: Any, depth: int) -> str:
         kinds = branches(schema, self._root) if depth <= _MAX_DEPTH else [{}]
         return self._rules.either(*(self._branch(each, depth + 1) for each in kinds))
-
-    def _named_key(self, key: str) -> str:
-        return literal(key)
 
     def _member(self, key: str, schema: Any, depth: int) -> str:
         return f'{key} ":" {self._value(schema, depth)}'
