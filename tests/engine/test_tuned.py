@@ -5,7 +5,7 @@ import pytest
 
 from infercore import Batch, EngineError, Fork, Row, Shard
 from infercore.plugins import Registry
-from infercore.sampling import NumpySampler
+from infercore.sampling import NumpySampler, Steering
 from tests.support.engines import engine_config
 
 TOKENS = np.arange(40, 60)
@@ -100,3 +100,11 @@ async def test_misuse_is_an_error(make):
         await engine.infer_tensor("a", shard, TOKENS)
     with pytest.raises(EngineError, match="Make another"):
         await engine.load(Shard("m", 0, 0, shard.n_layers))
+
+
+@pytest.mark.parametrize("make", ["dummy"], indirect=True)
+async def test_the_next_rows_are_known_only_if_every_row_samples_without_steering(make):
+    engine, shard = make()
+    plain, steered = Row("a", 3, 2, NumpySampler(position=5)), Row("b", 0, 1, NumpySampler(steering=Steering()))
+    assert engine.next_rows(Batch(shard, (plain,), TOKENS[:2])) == (Row("a", 5, 1, NumpySampler(position=6)),)
+    assert engine.next_rows(Batch(shard, (plain, steered), TOKENS[:3])) == ()

@@ -4,9 +4,11 @@ import asyncio
 
 import pytest
 
-from infercore import AsyncLLM, SamplingParams
+from infercore import AsyncLLM, Capabilities, SamplingParams
 from infercore.runtime import prefill
+from infercore.runtime.pipeline import limits_of
 from infercore.runtime.plan import Limits
+from infercore.runtime.stage import StageInfo
 from infercore.testing.checkpoint import write_checkpoint, write_hybrid
 from tests.support.engines import Stateful, until
 
@@ -69,10 +71,21 @@ def test_the_oldest_prompt_gets_half_the_budget_and_the_shortest_the_rest():
 def test_prompts_get_less_of_a_step_where_a_position_costs_more():
     def budget(cost, streams, chunk=128):
         sizes = {"kv_tokens": 1, "max_sequences": 1, "max_queue": 1}
-        return prefill.prompt_budget(Limits(**sizes, prefill_chunk=chunk, fork=True, draft_cost=cost), streams)
+        return prefill.prompt_budget(Limits(**sizes, prefill_chunk=chunk, fork=True, prompt_cost=cost), streams)
 
     assert budget(0.15, 0) == 128 > budget(0.06, 8) > budget(0.06, 1) > budget(0.15, 1) == 16
     assert budget(None, 256, chunk=1024) > 2 * 256  # or a full batch of short answers could not be kept full
+
+
+def test_a_prompt_is_costed_as_drafts_are_unless_its_stage_says_less():
+    def cost(*stages):
+        infos = [
+            StageInfo(engine_name="e", shard=None, capabilities=Capabilities(rewind=True, **each)) for each in stages
+        ]
+        return limits_of(infos, 8, 1, 1).prompt_cost
+
+    moe = {"draft_cost": 0.2, "prompt_cost": 0.005}
+    assert (cost(moe), cost(moe, {"draft_cost": 0.1}), cost(moe, {})) == (0.005, 0.1, None)
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "window"])

@@ -105,6 +105,7 @@ class World:
             depth=len(self.shards),
             draft_cost=draw.choice([None, 0.01]),
             draft_rows=8,
+            runs_ahead=len(self.shards) == 1 and max_sequences % 2 == 1,
             cache=make_engine(tmp_path, kind, max_sequences, **cache).prepare(self.shards[0]).cache,
         )
         self.scheduler = Scheduler(self.limits, Speculation())

@@ -42,12 +42,14 @@ class Capabilities:
         generates: Unless it is None, the engine is the only stage, and `generate` takes the place of `step`. It has
             the options that the engine honours, of temperature, top_k, top_p, min_p, seed, ignore_eos and logprobs.
         draft_cost: The time that each further position adds to a decoding step, which takes 1. None is sent no drafts.
+        prompt_cost: The same for a position of a prompt, if that is less, as where positions share experts.
         draft_rows: The most rows that a step with drafts should have. None is no limit.
         logit_processors: For an engine that samples in another process, the names of those installed there.
         steered_drafts: Whether a row with drafts may have a steered sampler, which `NumpySampler.after` advances.
         cache: What it shares between sequences, and where a sequence can be cut.
         cache_format: Unless it is None, the engine has `export_cache` and `import_cache`. It differs whenever their
             bytes would, for the same weights, layers and `precision`.
+        runs_ahead: After a step without drafts, it has already begun the next one, which a step with drafts wastes.
     """
 
     kv_tokens: int | None = None
@@ -62,11 +64,13 @@ class Capabilities:
     weight_bytes: int | None = None
     generates: tuple[str, ...] | None = None
     draft_cost: float | None = None
+    prompt_cost: float | None = None
     draft_rows: int | None = None
     logit_processors: tuple[str, ...] | None = None
     steered_drafts: bool = False
     cache: CacheLayout = CacheLayout()  # noqa: RUF009
     cache_format: str | None = None
+    runs_ahead: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

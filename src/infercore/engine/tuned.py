@@ -45,7 +45,12 @@ class TunedEngine(InferenceEngine):
     One whose `CacheLayout` has a `trimmable_length` also implements the three methods for snapshots. Its `copy_cache`
     and `move_cache` carry over the source's windows and state as they are, even if `length` is less than the source's.
     In that case `load_snapshot` follows. A row that starts at 0 starts with an empty state.
+
+    Attributes:
+        answers_drafts: Whether its own `answer` takes rows with drafts too.
     """
+
+    answers_drafts = False
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -102,7 +107,7 @@ class TunedEngine(InferenceEngine):
 
         An engine that samples on its device overrides it. `wanted` has, row after row, the positions of
         the row's targets, and then its last position if it has a sampler and that is not among them. A batch with
-        drafts always goes to this default.
+        drafts goes to this default, unless the engine `answers_drafts`.
         """
         logits = self.forward(batch, wanted)
         outputs = []
@@ -143,18 +148,13 @@ class TunedEngine(InferenceEngine):
 
         There are none unless this stage has the whole model, and each row samples without steering.
         """
-        following = self.rows_ahead(batch)
-        return tuple(following.values()) if len(following) == len(batch.rows) else ()
-
-    def rows_ahead(self, batch: Batch) -> dict[int, Row]:
-        """The same for an engine that can run ahead with only some rows, by their indexes in `batch`."""
-        following = {}
-        for index, row in enumerate(batch.rows if batch.shard.is_first_layer() else ()):
+        following = []
+        for row in batch.rows if batch.shard.is_first_layer() else ():
             end, sampler = row.start + row.length, row.sampler
-            if sampler is not None and not sampler.is_steered and end < self.config.max_context:
-                later = NumpySampler(sampler.settings, end + 1)
-                following[index] = Row(row.sequence_id, end, 1, later, (), row.logprobs)
-        return following
+            if sampler is None or sampler.is_steered or end >= self.config.max_context:
+                return ()
+            following.append(Row(row.sequence_id, end, 1, NumpySampler(sampler.settings, end + 1), (), row.logprobs))
+        return tuple(following)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -236,24 +236,26 @@ class TunedEngine(InferenceEngine):
             return StepResult()
         if not batch.shard.is_last_layer():
             return StepResult(hidden=self.__checked(self.forward, batch, np.empty(0, np.int64)))
-        wanted = [index for row, span in batch.spans() for index in _wanted_positions(row, span)]
-        answer = partial(TunedEngine.answer, self) if any(row.drafts for row in batch.rows) else self.answer
-        return StepResult(outputs=self.__checked(answer, batch, np.array(wanted, np.int64)))
+        is_own = self.answers_drafts or not any(row.drafts for row in batch.rows)
+        answer = self.answer if is_own else partial(TunedEngine.answer, self)
+        return StepResult(outputs=self.__checked(answer, batch, _wanted(batch)))
 
     def __checked(self, run: Callable[[Batch, Array], _Result], batch: Batch, wanted: Array) -> _Result:
+        lengths = self.__lengths
         for row in batch.rows:
-            self.__require(row.sequence_id, row.start)
+            if lengths.get(row.sequence_id) != row.start:
+                self.__require(row.sequence_id, row.start)
             if row.length < 1 or row.start + row.length > self.config.max_context:
                 raise EngineError(
                     f"A row of {row.length} at {row.start} is outside a context of {self.config.max_context}."
                 )
         for row in batch.rows:
-            self.__lengths[row.sequence_id] = row.start  # all that is still valid if the pass fails
+            lengths[row.sequence_id] = row.start  # all that is still valid if the pass fails
         if self.__snapshots.are_needed:
             self.__restore_and_save(batch.rows)
         result = run(batch, wanted)
         for row in batch.rows:
-            self.__lengths[row.sequence_id] += row.length
+            lengths[row.sequence_id] += row.length
         if self.__snapshots.are_needed:
             self.__snapshots.finish(batch.rows)
         return result
@@ -312,6 +314,12 @@ class TunedEngine(InferenceEngine):
             self.drop_snapshot(sequence_id)
         if self.__lengths.pop(sequence_id, None) is not None:
             self.drop_cache(sequence_id)
+
+
+def _wanted(batch: Batch) -> Array:
+    if all(row.length == 1 and row.sampler is not None for row in batch.rows):
+        return np.arange(len(batch.rows), dtype=np.int64)
+    return np.array([index for row, span in batch.spans() for index in _wanted_positions(row, span)], np.int64)
 
 
 def _wanted_positions(row: Row, span: slice) -> list[int]:

@@ -74,6 +74,7 @@ def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: i
     """Return what all the stages together allow."""
     able = [stage.capabilities for stage in stages]
     costs = [each.draft_cost for each in able if each.rewind and each.draft_cost is not None]
+    has_costs = len(costs) == len(able)
     return Limits(
         kv_tokens=min(each.kv_tokens or context_length * max_sequences for each in able),
         max_sequences=min(max_sequences, *(each.max_sequences or max_sequences for each in able)),
@@ -81,9 +82,11 @@ def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: i
         prefill_chunk=min(each.prefill_chunk for each in able),
         fork=all(each.fork for each in able),
         depth=len(stages),
-        draft_cost=max(costs) if len(costs) == len(able) else None,
+        draft_cost=max(costs) if has_costs else None,
+        prompt_cost=max(each.prompt_cost or each.draft_cost or 0 for each in able) if has_costs else None,
         draft_rows=min(each.draft_rows or max_sequences for each in able),
         steered_drafts=able[-1].steered_drafts,
+        runs_ahead=len(able) == 1 and able[0].runs_ahead,
         cache=_common_layout([each.cache for each in able]),
     )
 

@@ -17,8 +17,10 @@ class Limits:
     fork: bool
     depth: int = 1
     draft_cost: float | None = None
+    prompt_cost: float | None = None
     draft_rows: int = 1
     steered_drafts: bool = False
+    runs_ahead: bool = False
     cache: CacheLayout = CacheLayout()  # noqa: RUF009
 
 

@@ -13,11 +13,11 @@ _CHUNK_DIVISOR = 4  # for stages that do not say what a position costs
 def prompt_budget(limits: Limits, streams: int) -> int:
     """Return the most prompt tokens for a step, while so many answers are streaming.
 
-    A step's fixed cost is worth `1 / draft_cost` positions, which is few on a CPU that arithmetic bounds.
+    A step's fixed cost is worth `1 / prompt_cost` positions, which is few on a CPU that arithmetic bounds.
     """
     if not streams:
         return limits.prefill_chunk
-    cost, quarter = limits.draft_cost, limits.prefill_chunk // _CHUNK_DIVISOR
+    cost, quarter = limits.prompt_cost, limits.prefill_chunk // _CHUNK_DIVISOR
     beside_one = max(round(_SLOWDOWN / cost), _LEAST) if cost else quarter
     return max(min(beside_one + _SLOWDOWN * (streams // limits.depth - 1), limits.prefill_chunk), 1)
 

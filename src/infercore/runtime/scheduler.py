@@ -10,7 +10,7 @@ from infercore.runtime.cache_manager import KVCacheManager
 from infercore.runtime.plan import Limits, Plan
 from infercore.runtime.prefix_reuse import Hit
 from infercore.runtime.sequence import FinishReason, Progress, Sequence
-from infercore.runtime.speculation.policy import MAX_DRAFTS, Drafter, Load, Speculation
+from infercore.runtime.speculation.policy import MAX_DRAFTS, Drafter, Load, Speculation, beats_run_ahead
 from infercore.sampling import NumpySampler
 
 # Room for each running sequence to grow, kept back at admission so that pre-emption stays rare.
@@ -39,6 +39,7 @@ class Scheduler:
         self.preemptions = self.drafted = self.accepted = 0
         self.extend_hit: Callable[[Sequence, Hit], Hit | None] = lambda _, hit: hit
         self._is_isolated_turn = False
+        self._last_only_decoded = False  # with no drafts, so an engine that runs ahead has begun the next step
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self.running or sequence in self.waiting
@@ -104,6 +105,8 @@ class Scheduler:
         forks, releases = self.cache_manager.take_changes()
         if not (rows or forks or releases):
             return None
+        if rows:
+            self._last_only_decoded = not (drafts or chunks)
         to_draft = frozenset(each.id for each in drafts if each.drafter and each.drafter.asks_model)
         return Plan((*decoding, *(each for each, _, _ in chunks)), tuple(rows), tokens, forks, releases, to_draft)
 
@@ -252,6 +255,7 @@ class Scheduler:
         load = Load(len(decoding), len(decoding) + sum(length for _, _, length in chunks), limits.draft_cost)
         spare = limits.kv_tokens - manager.usage.running_tokens - MAX_DRAFTS * (len(self.running) - 1)
         room, indexed = min(spare, limits.prefill_chunk - load.positions), 0
+        gain = 0.0
         for sequence in decoding if load.has_room_for_drafts else ():
             steering, length = sequence.steering, len(sequence.tokens)
             if (steering and not (steering.advances and limits.steered_drafts)) or length - 1 in sequence.snapshot_at:
@@ -263,11 +267,21 @@ class Scheduler:
                     continue
                 sequence.drafter, indexed = Drafter(sequence.tokens, self.speculation), indexed + length
             draft = sequence.drafter.draft(own_load, min(room, sequence.max_length - length - 1))
-            if not (draft and manager.grow([sequence], len(draft))):
-                continue
-            if can_rewind or (sequence.cached and manager.save(sequence, sequence.cached, for_drafts=True)):
-                drafts[sequence], room = draft, room - len(draft)
-        return drafts
+            if draft and (limits.runs_ahead or self._reserve(sequence, draft)):
+                drafts[sequence], room, gain = draft, room - len(draft), gain + sequence.drafter.gain
+        if not limits.runs_ahead:
+            return drafts
+        # These pay together or not at all, so nothing was reserved for them yet.
+        pays = beats_run_ahead(gain, len(decoding), is_under_way=self._last_only_decoded)
+        return {sequence: draft for sequence, draft in drafts.items() if pays and self._reserve(sequence, draft)}
+
+    def _reserve(self, sequence: Sequence, draft: list[int]) -> bool:
+        """Make room for a draft, with a snapshot to go back to if the cache cannot be cut there."""
+        manager, cached = self.cache_manager, sequence.cached
+        can_rewind = self.limits.cache.is_trimmable(len(sequence.tokens) + MAX_DRAFTS)
+        return manager.grow([sequence], len(draft)) and (
+            can_rewind or bool(cached and manager.save(sequence, cached, for_drafts=True))
+        )
 
     def _row(self, sequence: Sequence, start: int, length: int, draft: list[int] | None) -> Row:
         end, drafts, restore, save = start + length, 0, None, None

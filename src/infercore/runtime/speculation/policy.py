@@ -1,14 +1,19 @@
 """How many tokens to draft. It goes by counts and never by the clock, so the same requests make the same batches."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import accumulate, islice, repeat
+from operator import mul
 
 from infercore.runtime.speculation.lookup import Lookup
 
 MAX_DRAFTS = 15
 _MARGIN = 1.25  # costs are only estimates, so a draft must promise this much more than it takes
 _FIRST_RATE, _PACE, _FORGETTING = 0.7, 0.08, 0.01
+# What drafts take from an engine that runs ahead, in steps: the pass that it has begun, or else only the host's time,
+# which is no longer hidden behind the device's.
+_WASTED_PASS, _HOST_TIME = 1.0, 0.3
 
 
 @dataclass
@@ -38,21 +43,22 @@ class Drafter:
 
     Attributes:
         asks_model: The last draft was only places, for the draft model to fill.
+        gain: How many of the last draft's tokens are expected to be accepted.
     """
 
     def __init__(self, tokens: list[int], speculation: Speculation) -> None:
-        self.asks_model = False
+        self.asks_model, self.gain = False, 0.0
         self._tokens, self._lookup, self._speculation = tokens, Lookup(tokens), speculation
         self._model_rate = _FIRST_RATE
 
     def draft(self, load: Load, most: int) -> list[int]:
         count, speed = best_length(self._lookup.chances(), load, most)
-        self.asks_model = False
+        self.asks_model, self.gain = False, _gain(self._lookup.chances(), count)
         if (most := min(most, self._speculation.model_reach - len(self._tokens))) > 0:
             self._model_rate += _FORGETTING * (_FIRST_RATE - self._model_rate)  # or once given up, it would stay so
             places, model_speed = best_length(repeat(self._model_rate), load, most, self._speculation.model_cost)
             if model_speed > speed:
-                self.asks_model = True
+                self.asks_model, self.gain = True, _gain(repeat(self._model_rate), places)
                 return [*self._lookup.draft(min(count, places)), *[0] * places][:places]
         return self._lookup.draft(count)
 
@@ -74,3 +80,12 @@ def best_length(chances: Iterable[float], load: Load, most: int, making: float =
             break
         count, expected, spent = count + 1, expected + survival, spent + price
     return count, expected / spent
+
+
+def beats_run_ahead(gain: float, rows: int, *, is_under_way: bool) -> bool:
+    """Whether a step's drafts, which promise `gain` tokens in all, make up for the run-ahead that all `rows` lose."""
+    return gain > rows * (_WASTED_PASS if is_under_way else _HOST_TIME)
+
+
+def _gain(chances: Iterable[float], count: int) -> float:
+    return math.fsum(accumulate(islice(chances, count), mul))
