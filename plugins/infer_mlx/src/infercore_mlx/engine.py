@@ -20,6 +20,9 @@ logger = logging.getLogger("infercore.mlx")
 
 _PREFILL_CHUNK = 512
 _SPARE_SEQUENCES = 1024
+_DRAFT_COSTS = {"metal": 0.25, "cpu": 0.7}  # Metal's is an estimate, which the README explains
+_DRAFT_ROWS = 4
+_PROMPT_COST = 1 / 64  # long rows take other kernels
 
 
 @dataclass
@@ -72,7 +75,15 @@ class MlxEngine(TunedEngine):
         mx.clear_cache()
         dtype = self._precision.dtype
         packed = " and ".join(filter(None, (self._precision.block_format, f"int{self._bits}" if self._bits else None)))
-        return replace(capabilities, precision=f"{packed} with {dtype}" if packed else dtype)
+        chosen = max(layer.ffn.experts.chosen if layer.ffn.experts else 1 for layer in self.checkpoint.spec.layers)
+        return replace(
+            capabilities,
+            precision=f"{packed} with {dtype}" if packed else dtype,
+            draft_cost=min(_DRAFT_COSTS[self._device_name] * chosen, 1.0),  # each position reads its own experts
+            prompt_cost=_PROMPT_COST,
+            draft_rows=_DRAFT_ROWS,
+            runs_ahead=shard.is_first_layer() and shard.is_last_layer(),
+        )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
         with mx.stream(self._device):
