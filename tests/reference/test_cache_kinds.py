@@ -13,7 +13,7 @@ from infercore.llm import local
 from tests.support.cluster import Cluster
 from tests.support.engines import until
 from tests.support.families import CASES, FAMILIES, save_random
-from tests.support.paged import paged_registry
+from tests.support.paged import paged_options
 from tests.support.reference import TOLERANCE
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def model(request, tmp_path_factory):
 
 
 def loaded(model, engine, **options):
-    chosen = {"engine": "torch", "registry": paged_registry()} if engine == "paged" else {"engine": engine}
+    chosen = paged_options() if engine == "paged" else {"engine": engine}
     return AsyncLLM(model.folder, **EXACT | chosen | options)
 
 
@@ -80,13 +80,13 @@ async def test_answers_that_are_preempted(model, engine, monkeypatch):
     check(model, results)
 
 
-@on("native", "onnx")
-@pytest.mark.parametrize("penalty", [0, 1])
-async def test_drafts_that_are_accepted_and_rejected(model, engine, penalty):
+@on("native", "onnx", "paged")
+@pytest.mark.parametrize(("penalty", "split"), [(0, [4]), (1, [2, 2])])
+async def test_drafts_that_are_accepted_and_rejected(model, engine, penalty, split):
     """With only two tokens to choose from, the answer often repeats itself and often does not."""
-    params = replace(SAMPLED, max_tokens=300, temperature=3, logit_bias={20: 100, 21: 96}, presence_penalty=penalty)
-    prompt = [*text(30, 0), 20, 21]
-    async with loaded(model, engine, speculate=False) as plain, loaded(model, engine, split=[2, 2]) as eager:
+    params = replace(SAMPLED, max_tokens=300, temperature=3, logit_bias={20: 100, 21: 95}, presence_penalty=penalty)
+    prompt = [*text(30, 0), 21, *[20] * 12]  # a long match, which even an engine that runs ahead is sent drafts for
+    async with loaded(model, engine, speculate=False) as plain, loaded(model, engine, split=split) as eager:
         (expected,), (result,) = await plain.generate(prompt, params), await eager.generate(prompt, params)
         status = eager.status()
     assert result.tokens == expected.tokens

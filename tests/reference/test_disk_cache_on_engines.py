@@ -9,7 +9,7 @@ import pytest
 from infercore import AsyncLLM, ConfigError
 from infercore.testing.checkpoint import WINDOWED, write_checkpoint, write_hybrid
 from tests.support.disk import answers, chat, complaints, stored, text
-from tests.support.paged import paged_registry
+from tests.support.paged import paged_options
 from tests.support.processes import infercore, serving
 from tests.support.reference import TOLERANCE
 
@@ -27,7 +27,7 @@ FIRST, OTHER = chat("A" * 200, text(540)), chat("B" * 20, text(540))
 
 
 def loaded(model, engine, folder, **options):
-    chosen = {"engine": "torch", "registry": paged_registry()} if engine == "paged" else {"engine": engine}
+    chosen = paged_options() if engine == "paged" else {"engine": engine}
     return AsyncLLM(model, **EXACT | chosen | options, prefix_cache_dir=folder)
 
 

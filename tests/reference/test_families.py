@@ -102,10 +102,10 @@ def test_a_hybrid_moe_at_lower_precisions_errs_as_transformers_does_with_the_sam
 
 
 def test_the_triton_kernels_run_every_feature(tmp_path):
-    for case in UNUSUAL:
-        save_random(folder := tmp_path / case, CASES[case] | {"sliding_window": 3})
+    for case, kernels in [*((each, "experimental") for each in UNUSUAL), (UNUSUAL[-1], "triton")]:
+        save_random(folder := tmp_path / kernels / case, CASES[case] | {"sliding_window": 3})
         results = []
-        for options in ({}, {"kernels": "triton"}):
+        for options in ({}, {"kernels": kernels}):
             with LLM(folder, engine="torch", engine_options=options, **EXACT) as llm:
                 results += llm.generate(TEXT[:4], replace(PARAMS, max_tokens=2))
         plain, fused = ([each.logprob for each in result.prompt_logprobs + result.logprobs] for result in results)

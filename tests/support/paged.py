@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 import infercore_torch
@@ -37,6 +37,23 @@ class Tape(TorchDispatchMode):
                     old.copy_(new)
 
 
+class TapedKernels:
+    """The reference kernels. Those that read their input on the host are one operation each, as a real kernel is."""
+
+    def __getattr__(self, name):
+        kernel = getattr(reference, name)
+
+        def launch(*args):
+            tape = _get_current_dispatch_mode()
+            with _disable_current_modes():
+                result = kernel(*args)
+            if tape is not None:
+                tape.calls.append((kernel, args, {}, result))
+            return result
+
+        return launch if name in ("sample", "convolve", "delta_rule") else kernel
+
+
 class TapeRecorder:
     def __init__(self, device):
         self.results = []
@@ -49,7 +66,7 @@ class TapeRecorder:
 
         def replay():
             for other in self.results:  # graphs share their memory
-                other.fill_(torch.nan)
+                other.fill_(torch.nan if other.is_floating_point() else -1)
             tape.replay()
             return result
 
@@ -57,14 +74,19 @@ class TapeRecorder:
 
 
 def create_paged(config):
-    """On CUDA, it is the real thing."""
+    """On CUDA, it is the real thing, with the experimental kernels."""
     if config.device == "cuda":
-        return create_engine(config)
+        return create_engine(replace(config, options={"kernels": "experimental", **config.options}))
     cpu = torch.device("cpu")
     precision = choose_precision(cpu, config.dtype, config.quantize, "float32")
-    return PagedEngine(config, cpu, precision, reference, TapeRecorder)
+    return PagedEngine(config, cpu, precision, TapedKernels(), TapeRecorder)
 
 
 def paged_registry():
     (spec,) = infercore_torch.infercore_engines()
     return registry_of(replace(spec, create=create_paged))
+
+
+def paged_options():
+    """The arguments of `LLM` for this path. Tests see a GPU only with `--device cuda`."""
+    return {"engine": "torch", "registry": paged_registry(), "device": "cuda" if torch.cuda.is_available() else "cpu"}

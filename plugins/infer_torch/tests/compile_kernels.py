@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from itertools import cycle
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
@@ -17,13 +18,16 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from infercore.models import AttentionSpec, GatedDeltaNetSpec, MlpSpec, NormSpec
+from infercore.models import AttentionSpec, ExpertsSpec, GatedDeltaNetSpec, MlpSpec, NormSpec
 from infercore_torch.delta_rule import DeltaRule
 from infercore_torch.ggml import SCHEMES
-from infercore_torch.kernels import PAGE_SIZE, Layout, Runs, attention, fused
+from infercore_torch.kernels import PAGE_SIZE, Layout, Runs, Tiles
+from infercore_torch.kernels.fused import Fused
+from infercore_torch.kernels.tuning import Chip
 from infercore_torch.packing import Packed
-from infercore_torch.planes import PlanarMatrix, Planes
-from infercore_torch.weights import Norm
+from infercore_torch.planes import FLOATS, INT4, INT8, PlanarMatrix, Planes
+from infercore_torch.proven import noise, packed
+from infercore_torch.weights import HeadNorms, Norm
 
 # Hidden size, heads, key heads, head size, and whether it is like Llama or like GPT-2.
 SHAPES = {
@@ -65,20 +69,22 @@ def compile_instead_of_launching(capability):
         print(json.dumps({"name": kernel.name, "approximate_log": "lg2.approx" in ptx, **facts}))
 
     JITFunction.run = compile_only
-    attention._programs_to_fill = lambda _: 264
 
 
-def launch_planar(dtype, name, rows, hidden):
+def launch_planar(fused, dtype, name, rows, hidden):
     scheme = SCHEMES[name]
     inputs = hidden + -hidden % scheme.size
     blocks = torch.empty(hidden * inputs // scheme.size, BLOCK_BYTES[name], dtype=torch.uint8, device="meta")
     planes = Planes._make(
-        None if each is None else each.new_empty(hidden, each.numel() // hidden) for each in Planes.of(scheme, blocks)
+        None if each is None else each.new_empty(hidden, each.numel() // hidden)
+        for each in Planes.of(scheme, scheme.split(blocks))
     )
-    fused.multiply_planar(PlanarMatrix(scheme, planes, None), torch.empty(rows, inputs, dtype=dtype, device="meta"))
+    fused.matmul(PlanarMatrix(scheme, planes, inputs), None, None)(
+        torch.empty(rows, inputs, dtype=dtype, device="meta")
+    )
 
 
-def launch_all(dtype, hidden, heads, kv_heads, head_dim, is_llama):
+def launch_all(fused, dtype, hidden, heads, kv_heads, head_dim, is_llama):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -92,17 +98,29 @@ def launch_all(dtype, hidden, heads, kv_heads, head_dim, is_llama):
     window = 1024 if head_dim == 256 or not is_llama else None  # so that both forms are compiled
     spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5, window=window)
     cache, table = empty(9, 2, kv_heads, PAGE_SIZE, head_dim), empty(65, 512, dtype=words)
-    for tile_size in (1, 64 * kv_heads // heads):
+    for tile_size in fused.tile_sizes(spec, cache):
         for tiles in (1, 256):  # with the context split, and whole
             qkv = empty(tiles * tile_size, spec.query_size + 2 * spec.kv_size)
-            layout = Layout(empty(len(qkv), 3, dtype=words), empty(tiles, 2, dtype=words), tile_size, table)
+            layout = Layout(empty(len(qkv), 3, dtype=words), (Tiles(empty(tiles, 2, dtype=words), tile_size),), table)
             fused.attend(qkv, cache, layout, spec)
-    fused.rotate_and_store(qkv, cache, layout, empty(99, 2, head_dim // 2, dtype=floats) if is_llama else None, spec)
+    rotary, norms = (
+        empty(99, 2, head_dim // 2, dtype=floats),
+        HeadNorms(empty(heads + kv_heads, head_dim, dtype=floats), 1e-6),
+    )
+    fused.rotate_and_store(qkv, cache, layout, *((rotary, norms) if is_llama else (None, None)), spec)
+    codes, mlp = partial(empty, dtype=torch.uint8), MlpSpec(size=hidden // 2, activation="silu", gated=True)
+    int8 = PlanarMatrix(INT8, Planes(codes(hidden, hidden), scales=empty(hidden, 1)), hidden)
+    int4 = PlanarMatrix(INT4, Planes(codes(hidden, hidden // 2), scales=empty(hidden, hidden // 32)), hidden)
+    experts = PlanarMatrix(FLOATS, Planes(empty(8 * hidden, hidden)), hidden, experts=8)
     for rows in (1, 64, 1024):
-        fused.multiply(Packed(empty(hidden, hidden, dtype=torch.int8), empty(hidden)), empty(rows, hidden))
-        packed = Packed(empty(hidden, hidden // 2, dtype=torch.uint8), empty(hidden // 64, hidden, 2))
-        fused.multiply(packed, empty(rows, hidden))
-    fused.perturb(empty(2, 128_256, dtype=floats), empty(2, dtype=floats), empty(2, dtype=torch.int64))
+        fused.matmul(int8, empty(hidden), None)(empty(rows, hidden))
+        fused.matmul(int4, None, mlp)(empty(rows, hidden))
+        routing = fused.route(empty(rows, 8, dtype=floats), ExpertsSpec(count=8, chosen=2, renormalise=True))
+        fused.combine(fused.matmul(experts, None, mlp)(empty(rows, hidden), routing), routing)
+        packed.multiply(Packed(empty(hidden, hidden, dtype=torch.int8), empty(hidden)), empty(rows, hidden))
+        packed.multiply(Packed(codes(hidden, hidden // 2), empty(hidden // 64, hidden, 2)), empty(rows, hidden))
+    noise.perturb(empty(2, 128_256, dtype=floats), empty(2, dtype=floats), empty(2, dtype=torch.int64))
+    fused.sample(empty(2, 128_256), empty(99, dtype=words), 2)
     net = GatedDeltaNetSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_size=4)  # Qwen3.5's
     rule = DeltaRule(net, empty(4, net.qkv_size, dtype=floats), empty(32, dtype=floats), empty(32, dtype=floats))
     runs = Runs(empty(2, 4, dtype=words), empty(2, 4, dtype=words), empty(4, 2, dtype=words))
@@ -114,6 +132,7 @@ def launch_all(dtype, hidden, heads, kv_heads, head_dim, is_llama):
 if __name__ == "__main__":
     capability, dtype, shape, *formats = sys.argv[1:]
     compile_instead_of_launching(int(capability))
-    launch_all(getattr(torch, dtype), *SHAPES[shape])
+    fused = Fused(Chip(132, overlaps=capability == "90", is_roomy=capability == "90", cublas_rows=2))
+    launch_all(fused, getattr(torch, dtype), *SHAPES[shape])
     for name, rows in zip(formats, cycle((1, 64, 1024))):
-        launch_planar(getattr(torch, dtype), name, rows, SHAPES[shape][0])
+        launch_planar(fused, getattr(torch, dtype), name, rows, SHAPES[shape][0])

@@ -4,6 +4,12 @@ import pytest
 import torch
 
 
+def pytest_generate_tests(metafunc):
+    if {"fused", "dtype"} <= set(metafunc.fixturenames):  # the interpreter has no bfloat16
+        on_gpu = metafunc.config.getoption("device") == "cuda"
+        metafunc.parametrize("dtype", [torch.float32, torch.float16, *[torch.bfloat16] * on_gpu], ids=str)
+
+
 @pytest.fixture(scope="session")
 def kernel_device(device):
     """Where the Triton kernels run: on the GPU with `--device cuda`, and otherwise in their interpreter."""
@@ -15,8 +21,9 @@ def kernel_device(device):
 @pytest.fixture
 def fused(kernel_device):
     """The Triton kernels. New tensors are made on their device."""
-    from infercore_torch.kernels import fused
+    from infercore_torch.kernels.fused import Fused
+    from infercore_torch.kernels.tuning import Chip
 
     torch.manual_seed(0)
     with torch.device(kernel_device):
-        yield fused
+        yield Fused(Chip.of(torch.device(kernel_device), is_experimental=True))

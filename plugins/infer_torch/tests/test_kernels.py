@@ -12,27 +12,10 @@ import pytest
 import torch
 
 from infercore.models import AttentionSpec, GatedDeltaNetSpec, MlpSpec, NormSpec
-from infercore.sampling import noise_key
-from infercore.sampling.noise import gumbel_noise
-from infercore_torch.arena import Arena
 from infercore_torch.delta_rule import DeltaRule
-from infercore_torch.kernels import CHUNK_SIZE, PAGE_SIZE, Layout, Runs, reference
-from infercore_torch.packing import pack
-from infercore_torch.weights import Norm
-
-# About three roundings of a number near 1.
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
-
-
-def pytest_generate_tests(metafunc):
-    if "dtype" in metafunc.fixturenames:  # the interpreter has no bfloat16
-        on_gpu = metafunc.config.getoption("device") == "cuda"
-        metafunc.parametrize("dtype", [dtype for dtype in TOLERANCES if on_gpu or dtype != torch.bfloat16], ids=str)
-
-
-def assert_close(actual, expected):
-    tolerance = TOLERANCES[expected.dtype]
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+from infercore_torch.kernels import CHUNK_SIZE, LONGEST_STEP, PAGE_SIZE, Layout, Runs, Tiles, reference
+from infercore_torch.weights import HeadNorms, Norm
+from tests.support.tensors import assert_close
 
 
 @pytest.mark.parametrize(
@@ -55,14 +38,17 @@ def test_activation(fused, dtype, activation, gated):
     assert_close(fused.activate(x, mlp), reference.activate(x.clone(), mlp))
 
 
-def lay_out(rows, tile_size):
-    """Rows are (start, length). Each sequence's pages are scattered."""
+def lay_out(rows, tile_sizes):
+    """Rows are (start, length). Each sequence's pages are scattered, and there is an empty tile, as in a graph."""
     table = (1 + torch.randperm(len(rows) * 12)).view(len(rows), 12).int()
-    places, tiles = [], []
+    places, tiles = [], {}
     for slot, (start, length) in reversed(list(enumerate(rows))):
-        tiles += [(len(places) + i, min(tile_size, length - i)) for i in range(0, length, tile_size)]
+        size = tile_sizes[length > LONGEST_STEP]
+        own = tiles.setdefault(size, [(0, 0)])
+        own += [(len(places) + i, min(size, length - i)) for i in range(0, length, size)]
         places += [(0, start + i, slot) for i in range(length)]
-    return Layout(torch.tensor(places).int(), torch.tensor(tiles).int(), tile_size, table)
+    kinds = tuple(Tiles(torch.tensor(own).int(), size) for size, own in tiles.items())
+    return Layout(torch.tensor(places).int(), kinds, table)
 
 
 def fill_cache(layout, rows, spec, dtype):
@@ -76,11 +62,11 @@ def fill_cache(layout, rows, spec, dtype):
 
 
 BATCHES = {
-    "one short row": ([(0, 1)], 1),
-    "one long row": ([(190, 1)], 1),
-    "decoding": ([(15, 1), (16, 1), (130, 1), (0, 1), (63, 1)], 1),
-    "a chunk across a split": ([(56, 16)], 16),
-    "ragged": ([(40, 1), (0, 37), (70, 20), (5, 1)], 16),
+    "one short row": [(0, 1)],
+    "one long row": [(190, 1)],
+    "decoding": [(15, 1), (16, 1), (130, 1), (0, 1), (63, 1)],
+    "drafts across a split": [(56, 16)],
+    "ragged": [(40, 1), (0, 37), (140, 20), (5, 3)],
 }
 
 
@@ -92,14 +78,15 @@ BATCHES = {
 @pytest.mark.parametrize("batch", BATCHES)
 def test_rope_with_the_cache_write_and_then_attention(fused, dtype, batch, heads, kv_heads, head_dim, rotated, window):
     spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=2 * head_dim**-0.5, window=window)
-    layout = lay_out(*BATCHES[batch])
-    cache = fill_cache(layout, BATCHES[batch][0], spec, dtype)
+    layout = lay_out(BATCHES[batch], fused.tile_sizes(spec, torch.empty(0, dtype=dtype)))
+    cache = fill_cache(layout, BATCHES[batch], spec, dtype)
     angles = 6 * torch.rand(192, rotated // 2)
     rotary = torch.stack((angles.cos(), angles.sin()), 1) if rotated else None
     qkv = torch.randn(len(layout.places), spec.query_size + 2 * spec.kv_size).to(dtype)
+    norms = HeadNorms(1 + torch.randn(heads + kv_heads, head_dim) / 9, 0.1) if kv_heads == 2 else None
     expected_qkv, expected_cache = qkv.clone(), cache.clone()
-    reference.rotate_and_store(expected_qkv, expected_cache, layout, rotary, spec)
-    fused.rotate_and_store(qkv, cache, layout, rotary, spec)
+    reference.rotate_and_store(expected_qkv, expected_cache, layout, rotary, norms, spec)
+    fused.rotate_and_store(qkv, cache, layout, rotary, norms, spec)
     assert_close(qkv[:, : spec.query_size], expected_qkv[:, : spec.query_size])
     assert_close(cache, expected_cache)
     expected = reference.attend(qkv, cache, layout, spec)
@@ -111,13 +98,13 @@ def runs_of(lengths):
     """Odd rows write their state where they read it, and even ones to a buffer of their own."""
     firsts = np.cumsum([0, *lengths]).tolist()
     runs = [(firsts[i], length, i, i if i % 2 else len(lengths) + i) for i, length in enumerate(lengths)]
-    steps, prompts = [run for run in runs if run[1] == 1], [run for run in runs if run[1] > 1]
+    steps, prompts = [run for run in runs if run[1] <= LONGEST_STEP], [run for run in runs if run[1] > LONGEST_STEP]
     chunks = [(i, offset) for i, run in enumerate(prompts) for offset in range(0, run[1], CHUNK_SIZE)]
     return Runs(*(torch.tensor(each).int().view(-1, n) for each, n in ((steps, 4), (prompts, 4), (chunks, 2))))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lengths", [[1, 1, 1], [2, 1, CHUNK_SIZE, 2 * CHUNK_SIZE + 5]], ids=["decoding", "ragged"])
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [2, 1, 7, CHUNK_SIZE, 2 * CHUNK_SIZE + 5]], ids=["decoding", "ragged"])
 @pytest.mark.parametrize(("key_heads", "key_dim", "value_dim", "conv_size"), [(1, 24, 40, 4), (2, 8, 16, 2)])
 def test_convolution_and_then_the_delta_rule(fused, dtype, lengths, key_heads, key_dim, value_dim, conv_size):
     sizes = {"key_heads": key_heads, "key_dim": key_dim, "value_dim": value_dim, "conv_size": conv_size}
@@ -137,8 +124,8 @@ def test_convolution_and_then_the_delta_rule(fused, dtype, lengths, key_heads, k
 @pytest.mark.parametrize(("is_tiled", "owners"), [(False, [0, 0, 1, 1]), (True, [0, 1, 0, 1])])
 def test_each_value_head_uses_its_own_key_head(fused, is_tiled, owners):
     spec = GatedDeltaNetSpec(key_heads=2, value_heads=4, key_dim=8, value_dim=8, conv_size=2, is_tiled=is_tiled)
-    rule, runs = DeltaRule(spec, torch.empty(0), -torch.rand(4), torch.randn(4)), runs_of([1, 5])
-    both, values, rates = torch.randn(6, 2, 2, 8), torch.randn(6, 32), torch.randn(6, 8)
+    rule, runs = DeltaRule(spec, torch.empty(0), -torch.rand(4), torch.randn(4)), runs_of([1, 17])
+    both, values, rates = torch.randn(18, 2, 2, 8), torch.randn(18, 32), torch.randn(18, 8)
     shared, copied = (torch.cat((each.flatten(1), values), 1) for each in (both, both[:, :, owners]))
     matrices, unshared = torch.randn(4, 4, 8, 8), replace(rule, spec=replace(spec, key_heads=4))
     expected = reference.delta_rule(copied, rates, matrices.clone(), runs, unshared)
@@ -150,25 +137,6 @@ def test_gated_norm(fused, dtype):
     norm = Norm(NormSpec("rms", 0.1), torch.randn(24), None, dtype)
     x, gate = torch.randn(3, 5, 24), (3 * torch.randn(3, 5 * 24)).to(dtype)
     assert_close(fused.gated_norm(x, gate, norm), reference.gated_norm(x, gate, norm))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 512), (5, 32, 192), (70, 96, 256), (260, 160, 128)])
-def test_packed_matmul(fused, kernel_device, dtype, bits, rows, outputs, inputs):
-    weights = np.random.default_rng(0).normal(0, inputs**-0.5, (outputs, inputs))
-    matrix, x = pack(weights, bits, dtype, Arena(torch.device(kernel_device))), torch.randn(rows, inputs).to(dtype)
-    assert_close(fused.multiply(matrix, x), reference.multiply(matrix, x))
-
-
-def test_noise_is_the_core_samplers(fused):
-    counters = [(0, 0, 0), (2**64 - 1, 3, 99_999), (2**32 + 5, 1, 7)]
-    keys = torch.tensor([noise_key(*counter) for counter in counters])
-    logits, floors = torch.randn(3, 70_000), torch.tensor([-torch.inf, 0, 1])
-    noise = torch.tensor(np.stack([gumbel_noise(*counter, np.arange(70_000)) for counter in counters]))
-    expected = torch.where(logits >= floors[:, None], logits + noise, -torch.inf)
-    assert_close(reference.perturb(logits, floors, keys), expected)
-    assert_close(fused.perturb(logits, floors, keys), expected)
 
 
 @pytest.mark.slow
@@ -186,13 +154,14 @@ def test_every_kernel_compiles_for_a_gpu_and_fits_it(tmp_path, capability, kind,
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), kind, shape, *formats]
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=env).splitlines()]
-    names = {"_add_norm", "_activate", "_rotate_and_store", "_attend", "_merge", "_multiply", "_perturb"}
-    names |= {"_convolve", "_step", "_solve", "_scan", "_gated_norm", "_multiply_planar"}
+    names = {"_add_norm", "_activate", "_rotate_and_store", "_attend", "_merge", "_multiply", "_sample"}
+    names |= {"_convolve", "_step", "_solve", "_scan", "_gated_norm", "_route", "_sort", "_combine"}
+    names |= {"_multiply_packed", "_perturb"}
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["code"] > 0
         assert kernel["shared"] <= shared_memory * 1024
         assert not kernel["approximate_log"]  # it would draw other tokens than the host does
-        assert kernel["name"] != "_multiply_planar" or not kernel["spilled"]
-        has_matmuls = kernel["name"] in ("_attend", "_multiply", "_multiply_planar", "_solve", "_scan")
+        assert kernel["name"] != "_multiply" or not kernel["spilled"]
+        has_matmuls = kernel["name"] in ("_attend", "_multiply", "_multiply_packed", "_solve", "_scan")
         assert kernel["tensor_cores"] == (has_matmuls and kind != "float32")

@@ -7,9 +7,9 @@ from torch.nn import functional
 from infercore.models import quantize
 from infercore_torch.arena import Arena
 from infercore_torch.fbgemm import Bags
-from infercore_torch.kernels import reference
 from infercore_torch.matmul import dense_matmul, packed_matmul, unpadded
 from infercore_torch.packing import pack, place
+from tests.support.tensors import unpacked
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 CPU = torch.device("cpu")
@@ -17,10 +17,6 @@ CPU = torch.device("cpu")
 
 def normal(*shape):
     return np.random.default_rng(0).normal(size=shape).astype(np.float32)
-
-
-def unpacked(matrix):
-    return reference.multiply(matrix, torch.eye(matrix.inputs, device=matrix.codes.device)).T
 
 
 def relative_error(actual, expected):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,10 +57,11 @@ def test_placement_does_not_change_the_answer(tiny_llama, paged, options, params
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["triton", "experimental"])
 @pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
-def test_the_triton_kernels_give_the_reference_answer(tiny_llama, kernel_device, quantize):
+def test_the_triton_kernels_give_the_reference_answer(tiny_llama, kernel_device, quantize, kernels):
     prompts, params = [list(range(18)), [5]], SamplingParams(max_tokens=3, seed=1, ignore_eos=True)
-    options = {"device": kernel_device, "quantize": quantize, "engine_options": {"kernels": "triton"}}
+    options = {"device": kernel_device, "quantize": quantize, "engine_options": {"kernels": kernels}}
     expected = plainly(tiny_llama, prompts, params, quantize=quantize, registry=paged_registry())
     with LLM(tiny_llama, **SMALL | options) as llm:
         assert tokens(llm, prompts, params) == expected
@@ -92,6 +94,18 @@ def test_the_next_step_is_launched_before_this_one_is_read_and_none_runs_twice(t
     with LLM(tiny_llama, **paged) as llm:
         llm.generate([[1, 2, 3], [4, 5, 6]], params)
     assert events == [0, "read 0", 3, 4, "read 3", 5, "read 4", 6, "read 5"]
+
+
+@pytest.mark.parametrize("params", [GREEDY, SEEDED, PENALISED], ids=["greedy", "seeded", "penalised"])
+async def test_drafts_are_checked_in_a_graph_and_change_no_answer(tiny_llama, paged, monkeypatch, params):
+    params = replace(params, max_tokens=60, logit_bias={7: 11, 8: 9}, frequency_penalty=params.frequency_penalty / 20)
+    prompts = [[7] * 9, [7, 7, 7, 8] * 3]
+    expected = plainly(tiny_llama, prompts, params)
+    async with AsyncLLM(tiny_llama, **paged) as llm:
+        monkeypatch.delattr(Passes, "_ragged")
+        assert [result.tokens for result in await llm.generate(prompts, params)] == expected
+        status = llm.status()
+    assert 0 < status["accepted_tokens"] < status["drafted_tokens"]
 
 
 def test_an_answer_can_fill_the_context(tiny_llama, paged):

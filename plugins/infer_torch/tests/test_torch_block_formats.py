@@ -11,11 +11,13 @@ from infercore.llm import EngineFactory
 from infercore.testing.rig import rigged
 from infercore_torch.arena import Arena
 from infercore_torch.kernels import reference
+from infercore_torch.paged.loader import PagedLoader
 from infercore_torch.planes import PlanarMatrix
 from infercore_torch.precision import Precision
-from infercore_torch.weights import LayerLoader, Loader
+from infercore_torch.weights import LayerLoader
 from tests.support.gguf_files import COMMON, MIXED, Q4_K_M, write_gguf
 from tests.support.paged import paged_registry
+from tests.support.tensors import assert_close
 
 SMALL = {"engine": "torch", "dtype": "float32", "threads": 1, "max_context": 64, "max_sequences": 2}
 RARE = Q4_K_M | {"attn_q": "Q3_K", "attn_k": "F16"}
@@ -52,17 +54,16 @@ def precision_of(model, **options):
 
 
 @pytest.mark.parametrize("name", COMMON)
-def test_the_look_up_and_the_kernel_give_the_files_values(write, fused, kernel_device, name):
+def test_the_look_up_and_the_kernel_give_the_files_values(write, fused, dtype, kernel_device, name):
     path = write(name, layers=1, inner=512 if "_K" in name or name == "IQ4_XS" else 96)
     (stored,) = (each for each in gguf.GGUFReader(path).tensors if each.name == "blk.0.ffn_down.weight")
     weights = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type)[:40])
     (part,) = EngineFactory(path, **SMALL).config.checkpoint.weights.blocks("mlp_out", 0)
     matrix = PlanarMatrix.of([part[:7], part[7:40]], Arena(torch.device(kernel_device)))
     assert torch.equal(matrix.look_up(torch.tensor([39, 0, 7])), weights[[39, 0, 7]])
-    for rows, dtype, tolerance in ((3, torch.float32, 2e-5), (1, torch.float16, 3e-3), (20, torch.float16, 3e-3)):
+    for rows in (1, 20):
         x = torch.randn(rows, part.columns).to(dtype)
-        expected = (x.float() @ weights.to(dtype).float().T).to(dtype)
-        torch.testing.assert_close(fused.multiply_planar(matrix, x), expected, atol=tolerance, rtol=tolerance)
+        assert_close(fused.matmul(matrix, None, None)(x), (x.float() @ weights.to(dtype).float().T).to(dtype))
 
 
 @pytest.mark.parametrize(("types", "experts"), FILES.values(), ids=FILES)
@@ -86,7 +87,7 @@ def test_each_part_of_a_matrix_gets_its_own_rows_and_bias(write, monkeypatch, ty
     checkpoint, bias = EngineFactory(write(types), **SMALL).config.checkpoint, np.arange(512, dtype=np.float32)
     monkeypatch.setattr(checkpoint.weights, "bias", lambda *_: bias)
     precision, arena = Precision(torch.float32, block_format=block_format), Arena(torch.device("cpu"))
-    matmul = LayerLoader(Loader(checkpoint, precision, arena, None, reference.multiply_planar), 1).matmul("qkv")
+    matmul = LayerLoader(PagedLoader(checkpoint, precision, arena, reference), 1).matmul("qkv")
     np.testing.assert_allclose(matmul(torch.eye(256)), checkpoint.weights.read("qkv", 1).weight.T + bias, rtol=1e-6)
 
 

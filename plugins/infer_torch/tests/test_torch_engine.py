@@ -152,7 +152,7 @@ async def test_bad_ids_and_states_never_reach_the_device(config, device):
         ({"device": "cpu:1"}, "no device 'cpu:1'"),
         ({"device": "cpu:x"}, "no device 'cpu:x'"),
         ({"dtype": "float8"}, "float32, float16, bfloat16"),
-        ({"engine_options": {"kernels": "fast"}}, "triton or torch, not 'fast'"),
+        ({"engine_options": {"kernels": "fast"}}, "experimental or torch, not 'fast'"),
         ({"device": "cpu", "engine_options": {"graphs": "on"}}, "needs a CUDA device"),
     ],
 )

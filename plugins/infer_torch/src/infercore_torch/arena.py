@@ -30,3 +30,10 @@ class Arena:
         start = -self._rest.ctypes.data % _ALIGNMENT
         own, self._rest = self._rest[start : start + size], self._rest[start + size :]
         return torch.from_numpy(own).view(dtype).view(shape)
+
+
+class Scratch(Arena):
+    """For tensors that are soon copied elsewhere. Each is freed by itself."""
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)

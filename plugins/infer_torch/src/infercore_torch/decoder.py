@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class _Layer:
 class Decoder:
     """One shard's weights, and the pass through them."""
 
-    def __init__(self, loader: Loader, shard: Shard, kernels: Kernels) -> None:
+    def __init__(self, loader: Loader[Any], shard: Shard, kernels: Kernels) -> None:
         self.spec, self._kernels = loader.checkpoint.spec, kernels
         # The largest tensors come first, while there is the most room for the copy that is read from disk.
         self.ends = loader.ends(shard)
@@ -90,8 +91,6 @@ def _layer(spec: LayerSpec, load: LayerLoader, kernels: Kernels) -> _Layer:
         mixer=AttentionLayer(mixer, load) if isinstance(mixer, AttentionSpec) else DeltaNetLayer(mixer, load, kernels),
         mixer_post_norm=post_norm("attention_post_norm"),
         ffn_norm=load.norm("mlp_norm") if load.has("mlp_norm") else None,
-        ffn=Moe(ffn, ffn.experts, load, kernels)
-        if ffn.experts
-        else Mlp(ffn, load.matmul("mlp_in"), load.matmul("mlp_out"), kernels),
+        ffn=Moe(ffn, ffn.experts, load) if ffn.experts else Mlp(load.matmul("mlp_in", ffn), load.matmul("mlp_out")),
         ffn_post_norm=post_norm("mlp_post_norm"),
     )

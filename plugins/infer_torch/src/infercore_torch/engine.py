@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,13 +18,13 @@ from infercore_torch import devices
 from infercore_torch.arena import Arena
 from infercore_torch.decoder import Decoder
 from infercore_torch.kernels import Kernels
-from infercore_torch.matmul import Matmul
 from infercore_torch.mixers import Mixers
-from infercore_torch.packing import Packed
 from infercore_torch.precision import Precision
 from infercore_torch.weights import Loader
 
 _Result = TypeVar("_Result")
+DRAFT_ROWS = 16
+"""Beyond so many, looking for drafts takes the host longer than they save."""
 _SPARE_SEQUENCES = 256
 _CACHE_VERSION = 1  # of what `cache_views` returns
 
@@ -51,7 +51,7 @@ class TorchEngine(TunedEngine):
         )
 
     @abstractmethod
-    def packed_matmul(self, matrix: Packed) -> Matmul: ...
+    def loader(self, arena: Arena) -> Loader[Any]: ...
 
     @abstractmethod
     def workspace_bytes(self) -> int:
@@ -88,7 +88,9 @@ class TorchEngine(TunedEngine):
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         capabilities = self.footprint.capabilities(self._sizes(), shard, self.config)
-        return self.guarded(self._load, shard, replace(capabilities, precision=self.precision.name))
+        return self.guarded(
+            self._load, shard, replace(capabilities, precision=self.precision.name, draft_rows=DRAFT_ROWS)
+        )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
         self.check_inputs(batch)
@@ -138,9 +140,7 @@ class TorchEngine(TunedEngine):
         )
 
     def _load(self, shard: Shard, capabilities: Capabilities) -> Capabilities:
-        arena = Arena(self.device)
-        loader = Loader(self.checkpoint, self.precision, arena, self.packed_matmul, self.kernels.multiply_planar)
-        self.decoder = Decoder(loader, shard, self.kernels)
+        self.decoder = Decoder(self.loader(Arena(self.device)), shard, self.kernels)
         mixers = Mixers.of(self.spec, shard, self.config, self.device)
         devices.return_unused_memory(self.device)
         kept = [group.kept for group in mixers.attention]

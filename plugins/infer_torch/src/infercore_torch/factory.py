@@ -27,11 +27,11 @@ def create_engine(config: EngineConfig) -> TorchEngine:
     # A quantised file is not quantised again by default. The paged engine then keeps what it can of it packed.
     quantize = config.quantize or ("none" if config.checkpoint and config.checkpoint.block_formats else None)
     precision = choose_precision(device, config.dtype, quantize, stored, exceeds_float16=exceeds_float16)
-    path, graphs = _option(config, "kernels", "triton", "torch"), _option(config, "graphs", "on", "off")
+    path, graphs = _option(config, "kernels", "triton", "experimental", "torch"), _option(config, "graphs", "on", "off")
     kernels = None
-    if path == "triton" or (path is None and device.type == "cuda"):
+    if path in ("triton", "experimental") or (path is None and device.type == "cuda"):
         try:
-            kernels = _triton_kernels(device, precision)
+            kernels = _triton_kernels(device, precision, is_experimental=path == "experimental")
         except EngineError as error:
             if path is not None or precision.bits is not None:
                 raise
@@ -39,10 +39,15 @@ def create_engine(config: EngineConfig) -> TorchEngine:
     can_record = kernels is not None and device.type == "cuda"
     if graphs == "on" and not can_record:
         raise ConfigError("graphs=on needs a CUDA device and the Triton kernels.")
-    if graphs == "on" and config.checkpoint and "experts" in config.checkpoint.spec.features:
-        raise ConfigError("A model with experts runs without CUDA graphs. Leave out graphs=on.")
+    if path != "experimental" and config.checkpoint and "experts" in config.checkpoint.spec.features:
+        if graphs == "on":
+            raise ConfigError("An MoE has CUDA graphs only with kernels=experimental. Leave out graphs=on.")
+        can_record = False
     if kernels is not None:
-        return PagedEngine(config, device, precision, kernels, Recorder if can_record and graphs != "off" else None)
+        from infercore_torch.proven.engine import ProvenEngine
+
+        engine = PagedEngine if path == "experimental" else ProvenEngine
+        return engine(config, device, precision, kernels, Recorder if can_record and graphs != "off" else None)
     if precision.bits is not None and device.type == "cuda":
         raise ConfigError(f"On CUDA, int{precision.bits} needs the Triton kernels. Leave out kernels=torch.")
     if device.type == "cpu" and precision.bits is not None and has_bags():
@@ -58,11 +63,12 @@ def _option(config: EngineConfig, name: str, *choices: str) -> str | None:
     return value
 
 
-def _triton_kernels(device: torch.device, precision: Precision) -> Kernels:
+def _triton_kernels(device: torch.device, precision: Precision, *, is_experimental: bool) -> Kernels:
     """Return the kernels, once one of them has run. Triton may be missing, or lack the C compiler that it needs."""
     problem = f"The Triton kernels cannot run on {device}"
     try:
-        from infercore_torch.kernels import fused
+        from infercore_torch.kernels.fused import Fused
+        from infercore_torch.kernels.tuning import Chip
 
         if import_module("triton").knobs.runtime.interpret:
             if precision.dtype == torch.bfloat16:
@@ -71,6 +77,7 @@ def _triton_kernels(device: torch.device, precision: Precision) -> Kernels:
             raise EngineError(f"{problem}, unless TRITON_INTERPRET=1 is set.")
         elif (capability := torch.cuda.get_device_capability(device)) < (8, 0):
             raise EngineError(f"{problem}: they need compute capability 8.0, not {capability[0]}.{capability[1]}.")
+        fused = Fused(Chip.of(device, is_experimental=is_experimental))
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             fused.activate(torch.zeros(1, 16, device=device), MlpSpec(size=16, activation="relu", gated=False))
     except EngineError:

@@ -41,13 +41,23 @@ class Scheme:
     size: int
     group: int
     scale_bytes: int
-    split: Callable[[Tensor], Fields]
+    split: Callable[[Tensor], Fields] | None = None
     zero: int = 0
     levels: tuple[int, ...] = ()
 
     @property
     def weight_size(self) -> float:
         return self.bits / 8 + self.scale_bytes / self.size
+
+    @property
+    def places(self) -> int:
+        """How many weights share a 16-bit word of their lowest bits, on the device."""
+        return {0: 1, 8: 2}.get(self.bits, 4)
+
+    @property
+    def run(self) -> int:
+        """How many words have neighbouring weights at each place: sixteen bytes of inputs, within one group."""
+        return 4 if self.group == 16 else 8
 
 
 def bit_fields(data: Tensor, bits: int, run: int = 1) -> Tensor:

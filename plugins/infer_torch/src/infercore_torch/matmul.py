@@ -1,8 +1,9 @@
 """Matmuls with torch's own kernels."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,6 +17,26 @@ Matmul: TypeAlias = Callable[[Tensor], Tensor]
 
 _TILE_ROWS = 512  # a multiple of the 64 rows that the CPU's 4-bit layout interleaves
 _WORTH_WIDENING = 12
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Which experts each of `T` positions goes through. A pair is an index into `chosen`, flattened.
+
+    Attributes:
+        shares: float32 `[T, chosen]`, and `chosen` is int32 likewise.
+        tiles: For the Triton kernels, the pairs sorted by expert: each tile's expert `[N]`, or -1, and its pairs
+            `[N, rows]`, padded with their count. With None, each pair is a tile.
+    """
+
+    shares: Tensor
+    chosen: Tensor
+    tiles: tuple[Tensor, Tensor] | None = None
+
+
+class RoutedMatmul(Protocol):
+    def __call__(self, x: Tensor, routing: Routing | None = None) -> Tensor:
+        """With `routing` it is grouped: `x` has a row for each position or pair, and the result one for each pair."""
 
 
 def dense_matmul(weight: Tensor, bias: Tensor | None) -> Matmul:
@@ -48,11 +69,6 @@ def unpadded(matmul: Matmul, matrix: Packed, shape: tuple[int, ...], bias: Tenso
         return result.contiguous() if bias is None else result + bias
 
     return multiply
-
-
-def stacked(matmuls: list[Matmul]) -> Matmul:
-    """Join the matmuls with a matrix's parts, from top to bottom."""
-    return matmuls[0] if len(matmuls) == 1 else lambda x: torch.cat([matmul(x) for matmul in matmuls], 1)
 
 
 def _is_emulated(dtype: torch.dtype) -> bool:

@@ -85,13 +85,21 @@ def pack(matrix: Rows, bits: int, dtype: torch.dtype, arena: Arena) -> Packed:
     outputs, inputs = matrix.shape[0] + -matrix.shape[0] % _ROW_MULTIPLE, matrix.shape[1] + -matrix.shape[1] % GROUP
     codes = arena.empty((outputs, inputs * bits // 8), torch.int8 if bits == 8 else torch.uint8).zero_()
     scales = arena.empty((outputs,) if bits == 8 else (inputs // GROUP, outputs, 2), dtype).zero_()
-    for rows, piece in _pieces(matrix, arena.device):
-        weights = functional.pad(piece.float(), (0, inputs - matrix.shape[1]))
-        if bits == 8:
-            codes[rows], scales[rows] = _round_to_8_bits(weights, dtype)
-        else:
-            codes[rows], scales[:, rows] = _fit_4_bits(weights.view(len(weights), -1, GROUP), dtype)
+    end = 0
+    for piece in packed_pieces(matrix, bits, dtype, arena.device):
+        rows = slice(end, end := end + len(piece.codes))
+        codes[rows], scales[rows if bits == 8 else (slice(None), rows)] = piece.codes, piece.scales
     return Packed(codes, scales)
+
+
+def packed_pieces(matrix: Rows, bits: int, dtype: torch.dtype, device: torch.device) -> Iterator[Packed]:
+    """Yield a few rows at a time, with only their columns padded."""
+    for _, piece in _pieces(matrix, device):
+        weights = functional.pad(piece.float(), (0, -matrix.shape[1] % GROUP))
+        if bits == 8:
+            yield Packed(*_round_to_8_bits(weights, dtype))
+        else:
+            yield Packed(*_fit_4_bits(weights.view(len(weights), -1, GROUP), dtype))
 
 
 def unpack_4_bits(codes: Tensor) -> Tensor:

@@ -1,33 +1,22 @@
 """One shard's weights on a device, read a tensor at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
-from typing import TypeAlias
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from infercore import Shard
 from infercore.contract import Array
-from infercore.models import Checkpoint, NormSpec
+from infercore.models import Checkpoint, ExpertsSpec, MlpSpec, NormSpec
 from infercore_torch.arena import Arena
-from infercore_torch.fbgemm import Bags
-from infercore_torch.matmul import Matmul, dense_matmul, stacked, unpadded
-from infercore_torch.packing import Packed, Rows, StoredRows, pack, place
-from infercore_torch.planes import PlanarMatrix
+from infercore_torch.matmul import Matmul
+from infercore_torch.packing import place
 from infercore_torch.precision import Precision
 
-_Part: TypeAlias = Tensor | Packed | Bags | PlanarMatrix
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    """Its parts from top to bottom, each with its shape. There is one, unless a file has it in several formats."""
-
-    parts: list[tuple[_Part, tuple[int, ...]]]
-    bias: Tensor | None
+_Matrix = TypeVar("_Matrix")
 
 
 @dataclass(frozen=True)
@@ -38,6 +27,14 @@ class Norm:
     gain: Tensor
     bias: Tensor | None
     dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """The RMS norms of query and key heads. `gains` is float32 `[heads + kv_heads, head_dim]`."""
+
+    gains: Tensor
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -54,21 +51,34 @@ class Ends:
 
 
 @dataclass(frozen=True)
-class Loader:
-    """`packed_matmul` makes the matmul with a packed matrix on this device."""
+class Loader(ABC, Generic[_Matrix]):
+    """The plain and the tuned path each have their own kinds of matrix."""
 
     checkpoint: Checkpoint
     precision: Precision
     arena: Arena
-    packed_matmul: Callable[[Packed], Matmul]
-    multiply_planar: Callable[[PlanarMatrix, Tensor], Tensor]
+
+    @abstractmethod
+    def matrix(self, name: str, layer: int | None, bits: int | None) -> _Matrix:
+        """Read a matrix with its bias."""
+
+    @abstractmethod
+    def matmul(self, matrix: _Matrix, mlp: MlpSpec | None = None) -> Matmul:
+        """With `mlp`, the result has been through its activation."""
+
+    @abstractmethod
+    def embedding(self, table: _Matrix) -> Callable[[Tensor], Tensor]: ...
+
+    @abstractmethod
+    def experts(self, layer: int, mlp: MlpSpec, spec: ExpertsSpec) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return a function of `x` and the router's float32 logits, which gives the sum of the experts' shares."""
 
     def ends(self, shard: Shard) -> Ends:
         spec, bits = self.checkpoint.spec, self.precision.table_bits
         table = embedding = positions = head = None
         if shard.is_first_layer():
             table = self.matrix("embedding", None, bits)
-            embedding = partial(_look_up, table.parts[0][0], spec.hidden_size)
+            embedding = self.embedding(table)
             if (learned := self.checkpoint.weights.positions()) is not None:
                 positions = place(learned, torch.float32, self.arena)
         if shard.is_last_layer():
@@ -83,48 +93,15 @@ class Loader:
         gain = place(stored.weight, torch.float32, self.arena)
         return Norm(self.checkpoint.spec.norm, gain, bias, self.precision.dtype)
 
-    def matrix(self, name: str, layer: int | None, bits: int | None, expert: int | None = None) -> _Matrix:
-        weights, kept = self.checkpoint.weights, self.precision.block_sizes
-        parts: list[tuple[_Part, tuple[int, ...]]]
-        if blocks := weights.blocks(name, layer, expert):
-            bias, parts = weights.bias(name, layer, expert), []
-            for block_format, run in groupby(blocks, lambda each: each.format if each.format.name in kept else None):
-                rows = StoredRows(list(run))
-                held = PlanarMatrix.of(rows.parts, self.arena) if block_format else self._converted(rows, bits)
-                parts.append((held, rows.shape))
-        else:
-            stored = weights.read(name, layer, expert)
-            bias, parts = stored.bias, [(self._converted(stored.weight, bits), stored.weight.shape)]
-        return _Matrix(parts, None if bias is None else place(bias, self.precision.dtype, self.arena))
-
-    def matmul(self, matrix: _Matrix) -> Matmul:
-        heights = [shape[0] for _, shape in matrix.parts]
-        biases = [None] * len(heights) if matrix.bias is None else matrix.bias.split_with_sizes(heights)
-        return stacked([self._matmul(*part, bias) for part, bias in zip(matrix.parts, biases, strict=True)])
-
-    def _converted(self, rows: Rows, bits: int | None) -> _Part:
-        if bits is None:
-            return place(rows, self.precision.dtype, self.arena)
-        if bits == 8 and self.precision.in_bags:
-            return Bags.of(rows, self.arena)
-        return pack(rows, bits, self.precision.dtype, self.arena)
-
-    def _matmul(self, part: _Part, shape: tuple[int, ...], bias: Tensor | None) -> Matmul:
-        if isinstance(part, Tensor):
-            return dense_matmul(part, bias)
-        if isinstance(part, Bags):
-            return partial(part.multiply, bias)
-        if isinstance(part, Packed):
-            return unpadded(self.packed_matmul(part), part, shape, bias)
-        multiply = partial(self.multiply_planar, part)
-        return multiply if bias is None else lambda x: multiply(x).add_(bias)
+    def bias(self, array: Array | None) -> Tensor | None:
+        return None if array is None else place(array, self.precision.dtype, self.arena)
 
 
 @dataclass(frozen=True)
 class LayerLoader:
     """Loads one layer's weights, by their names in `LayerNames`."""
 
-    loader: Loader
+    loader: Loader[Any]
     index: int
 
     @property
@@ -143,14 +120,6 @@ class LayerLoader:
     def norm(self, name: str) -> Norm:
         return self.loader.norm(name, self.index)
 
-    def matmul(self, name: str, expert: int | None = None) -> Matmul:
+    def matmul(self, name: str, mlp: MlpSpec | None = None) -> Matmul:
         loader = self.loader
-        return loader.matmul(loader.matrix(name, self.index, loader.precision.bits, expert))
-
-
-def _look_up(table: _Part, width: int, tokens: Tensor) -> Tensor:
-    if isinstance(table, Tensor):
-        return table.index_select(0, tokens).float()
-    if isinstance(table, Bags | PlanarMatrix):
-        return table.look_up(tokens)
-    return table.codes.index_select(0, tokens)[:, :width].float() * table.scales.index_select(0, tokens)[:, None]
+        return loader.matmul(loader.matrix(name, self.index, loader.precision.bits), mlp)

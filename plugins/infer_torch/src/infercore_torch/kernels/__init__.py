@@ -1,20 +1,29 @@
-"""The operations between the matmuls. `reference` has them in plain torch, and `fused` as Triton kernels."""
+"""The operations of a forward pass. `reference` has them in plain torch, and `fused` as Triton kernels."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from infercore.models import AttentionSpec, MlpSpec
+from infercore.models import AttentionSpec, ExpertsSpec, MlpSpec
 from infercore_torch.delta_rule import DeltaRule
-from infercore_torch.packing import Packed
+from infercore_torch.matmul import RoutedMatmul, Routing
 from infercore_torch.planes import PlanarMatrix
-from infercore_torch.weights import Norm
+from infercore_torch.weights import HeadNorms, Norm
 
 PAGE_SIZE = 16
 """Positions in a page of the KV cache."""
 CHUNK_SIZE = 32
 """Positions that the gated delta rule's kernels solve at once."""
+LONGEST_STEP = 16
+"""Positions of a row that the kernels for decoding take: a token with all its drafts."""
+
+
+class Tiles(NamedTuple):
+    """`spans` `[N, 2]` has the first and the count of up to `size` neighbours of one sequence. A count may be 0."""
+
+    spans: Tensor
+    size: int
 
 
 @dataclass(frozen=True)
@@ -23,13 +32,12 @@ class Layout:
 
     Attributes:
         places: `[T, 3]`: each position's token id, its index in its sequence, and that sequence's row of `table`.
-        tiles: `[N, 2]`: the first and the count of up to `tile_size` neighbours that are of one sequence.
+        tiles: Each position is in one tile. Short rows and prompts have tiles of their own sizes.
         table: `[slots, pages]`: each sequence's pages, in order.
     """
 
     places: Tensor
-    tiles: Tensor
-    tile_size: int
+    tiles: tuple[Tiles, ...]
     table: Tensor
 
 
@@ -41,7 +49,7 @@ class Runs:
     it writes its state to. The two may be the same, but no run reads a buffer that another writes.
 
     Attributes:
-        steps: `[N, 4]`: the runs of one position.
+        steps: `[N, 4]`: the runs of up to `LONGEST_STEP` positions, or of none.
         prompts: `[M, 4]`: the longer ones.
         chunks: `[Q, 2]`: for every `CHUNK_SIZE` positions of those, the run's index and the chunk's offset in it.
     """
@@ -61,12 +69,21 @@ class Kernels(Protocol):
         """Turn the fused gate and up projections into the down projection's input. `x` may be overwritten."""
 
     def rotate_and_store(
-        self, qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        layout: Layout,
+        rotary: Tensor | None,
+        norms: HeadNorms | None,
+        spec: AttentionSpec,
     ) -> None:
-        """Apply RoPE to the queries in place, and cache the rotated keys and the values.
+        """Apply any norms and RoPE to the queries in place and to the keys, and cache those and the values.
 
         `rotary` is float32 `[context, 2, rotated dimensions / 2]`: the cosines, and then the sines.
         """
+
+    def tile_sizes(self, spec: AttentionSpec, cache: Tensor) -> tuple[int, int]:
+        """Return the most positions in a tile of a short row, and in one of a prompt."""
 
     def attend(self, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
         """Return the causal attention of the queries in `qkv` over the cache, `[T, query_size]`."""
@@ -80,14 +97,17 @@ class Kernels(Protocol):
     def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
         """Return each head's RMS norm of float32 `x` `[T, heads, D]`, times the SiLU of `gate` `[T, heads * D]`."""
 
-    def multiply(self, matrix: Packed, x: Tensor) -> Tensor:
-        """Return `x @ matrix.T`, both with their padding."""
+    def matmul(self, matrix: PlanarMatrix, bias: Tensor | None, mlp: MlpSpec | None) -> RoutedMatmul:
+        """Return what gives `x @ matrix.T + bias`, through the activation of any `mlp`."""
 
-    def multiply_planar(self, matrix: PlanarMatrix, x: Tensor) -> Tensor:
-        """Return `x @ matrix.T`. Each weight is rounded only to the type of `x`."""
+    def route(self, logits: Tensor, spec: ExpertsSpec) -> Routing:
+        """Choose each position's experts from the router's float32 logits `[T, count]`."""
 
-    def perturb(self, logits: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
-        """Add the core sampler's noise to float32 `logits` `[N, V]`, and put -inf for those below `floors` `[N]`.
+    def combine(self, results: Tensor, routing: Routing) -> Tensor:
+        """Add up the pairs' `results` by their shares, and return float32 `[T, H]`."""
 
-        `keys` `[N]` holds each row's `noise_key`, as int64.
+    def sample(self, logits: Tensor, controls: Tensor, count: int) -> Tensor:
+        """Make the `count` draws that `infercore_torch.controls` has laid out, and return int32 `[count, 2]`.
+
+        Each has its token, and then the bits of its greatest float32 logit, which is finite unless none could be drawn.
         """

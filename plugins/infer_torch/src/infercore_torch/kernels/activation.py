@@ -5,25 +5,43 @@ import triton.language as tl
 from torch import Tensor
 
 from infercore.models import MlpSpec
+from infercore_torch.kernels.overlap import await_inputs
+from infercore_torch.kernels.tuning import Chip
 
 _BLOCK = 1024
 
 
-def activate(x: Tensor, mlp: MlpSpec) -> Tensor:
+def activate(chip: Chip, x: Tensor, mlp: MlpSpec) -> Tensor:
     result = x.new_empty(len(x), mlp.size)
-    _activate[len(x), triton.cdiv(mlp.size, _BLOCK)](x, result, mlp.activation, mlp.gated, mlp.size, _BLOCK)
+    _activate[len(x), triton.cdiv(mlp.size, _BLOCK)](
+        x, result, mlp.activation, mlp.gated, mlp.size, _BLOCK, **chip.launch_options
+    )
     return result
 
 
 @triton.jit
 def _activate(
-    x: tl.tensor, result: tl.tensor, kind: tl.constexpr, gated: tl.constexpr, size: tl.constexpr, block: tl.constexpr
+    x: tl.tensor,
+    result: tl.tensor,
+    kind: tl.constexpr,
+    gated: tl.constexpr,
+    size: tl.constexpr,
+    block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
+    await_inputs(overlaps)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < size
     own = x + row * (2 * size if gated else size) + columns
-    value = tl.load(own, inside, 0.0).to(tl.float32)
+    value = activated(tl.load(own, inside, 0.0).to(tl.float32), kind)
+    if gated:
+        value *= tl.load(own + size, inside, 0.0).to(tl.float32)
+    tl.store(result + row * size + columns, value.to(result.dtype.element_ty), inside)
+
+
+@triton.jit
+def activated(value: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == "silu":
         value *= sigmoid(value)
     elif kind == "gelu":
@@ -33,9 +51,7 @@ def _activate(
     else:
         tl.static_assert(kind == "relu")
         value = tl.maximum(value, 0.0)
-    if gated:
-        value *= tl.load(own + size, inside, 0.0).to(tl.float32)
-    tl.store(result + row * size + columns, value.to(result.dtype.element_ty), inside)
+    return value
 
 
 @triton.jit

@@ -4,61 +4,75 @@ A program takes one tile of positions and one key head, with all the query heads
 once a tile. When that makes too few programs to fill the GPU, the context is split too, and a second kernel merges.
 """
 
-from functools import cache as remembered
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from infercore.models import AttentionSpec
-from infercore_torch.kernels import PAGE_SIZE, Layout
+from infercore_torch.kernels import PAGE_SIZE, Layout, Tiles, tuning
+from infercore_torch.kernels.overlap import await_inputs
+from infercore_torch.kernels.tuning import Chip
 
 _MOST_SPLITS = 32
-_SMALLEST_DOT = 16
+_LOG2_E = 1.4426950408889634
 
 
-def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
-    count, group = len(qkv), spec.heads // spec.kv_heads
-    dim_block = max(triton.next_power_of_2(spec.head_dim), _SMALLEST_DOT)
+def tile_sizes(chip: Chip, spec: AttentionSpec, cache: Tensor) -> tuple[int, int]:
+    lanes = tuning.prompt_lanes(chip, _dim_block(spec) * cache.itemsize, cache.itemsize)
+    group = spec.heads // spec.kv_heads
+    return max(tuning.SMALLEST_DOT // group, 1), max(lanes // group, 1)
+
+
+def attend(chip: Chip, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
+    result = qkv.new_empty(len(qkv), spec.query_size)
+    for tiles in layout.tiles:
+        _launch(chip, qkv, cache, layout, tiles, spec, result)
+    return result
+
+
+def _launch(
+    chip: Chip, qkv: Tensor, cache: Tensor, layout: Layout, tiles: Tiles, spec: AttentionSpec, result: Tensor
+) -> None:
+    count, group, dim_block = len(tiles.spans), spec.heads // spec.kv_heads, _dim_block(spec)
+    options = chip.launch_options
+    lanes = max(triton.next_power_of_2(tiles.size * group), tuning.SMALLEST_DOT)
     # The split depends on no length, so a captured graph serves every context.
-    splits = min(max(_programs_to_fill(qkv.device) // (len(layout.tiles) * spec.kv_heads), 1), _MOST_SPLITS)
-    result = qkv.new_empty(count, spec.query_size)
+    splits = min(max(2 * chip.processors // (count * spec.kv_heads), 1), _MOST_SPLITS)
     parts = totals = None
     if splits > 1:
-        parts = qkv.new_empty((count * spec.heads, splits, spec.head_dim), dtype=torch.float32)
-        totals = qkv.new_empty((count * spec.heads, splits, 2), dtype=torch.float32)
-    head_bytes = dim_block * qkv.dtype.itemsize
-    _attend[len(layout.tiles), spec.kv_heads, splits](
+        parts = qkv.new_empty((count * tiles.size * spec.heads, splits, spec.head_dim), dtype=torch.float32)
+        totals = parts.new_empty((len(parts), splits, 2))
+    _attend[spec.kv_heads, count, splits](
         qkv,
         cache,
         layout.places,
-        layout.tiles,
+        tiles.spans,
         layout.table,
         result if parts is None else parts,
         totals,
         table_width=layout.table.shape[1],
-        scale=spec.scale,
+        scale=spec.scale * _LOG2_E,
         window=spec.window or 0,
         kv_heads=spec.kv_heads,
         group=group,
         head_dim=spec.head_dim,
         page_size=PAGE_SIZE,
-        lane_block=max(triton.next_power_of_2(layout.tile_size * group), _SMALLEST_DOT),
-        key_block=64 if head_bytes <= 256 and qkv.dtype.itemsize == 2 else 32 if head_bytes <= 512 else 16,
+        tile_size=tiles.size,
+        lane_block=lanes,
         dim_block=dim_block,
-        num_warps=4 if head_bytes <= 256 else 8,
-        num_stages=3 if head_bytes <= 256 else 2 if head_bytes <= 512 else 1,  # a consumer card has 99 KB for them
+        **tuning.attention_tiles(lanes, dim_block * qkv.itemsize, qkv.itemsize)._asdict(),
+        **options,
     )
     if parts is not None:
-        _merge[(len(parts),)](parts, totals, result, splits, spec.head_dim, _MOST_SPLITS, dim_block)
-    return result
+        _merge[spec.heads, count, tiles.size](
+            parts, totals, tiles.spans, result, splits, spec.head_dim, _MOST_SPLITS, dim_block, **options
+        )
 
 
-@remembered
-def _programs_to_fill(device: torch.device) -> int:
-    processors: int = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-    return 2 * processors
+def _dim_block(spec: AttentionSpec) -> int:
+    block: int = max(triton.next_power_of_2(spec.head_dim), tuning.SMALLEST_DOT)
+    return block
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -77,53 +91,60 @@ def _attend(
     group: tl.constexpr,
     head_dim: tl.constexpr,
     page_size: tl.constexpr,
+    tile_size: tl.constexpr,
     lane_block: tl.constexpr,
-    key_block: tl.constexpr,
     dim_block: tl.constexpr,
+    key_block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
-    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    kv_head, tile, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
+    earliest, slot = tl.load(places + first * 3 + 1), tl.load(places + first * 3 + 2).to(tl.int64)
     lanes, dims = tl.arange(0, lane_block), tl.arange(0, dim_block)[None, :]
-    tokens, heads, is_live = first + lanes // group, kv_head * group + lanes % group, lanes < count * group
-    inside = is_live[:, None] & (dims < head_dim)
-    positions = tl.load(places + tokens * 3 + 1, is_live, 0)
-    pages = table + tl.load(places + first * 3 + 2).to(tl.int64) * table_width
+    heads, is_live = kv_head * group + lanes % group, lanes < count * group
+    positions = earliest + tl.where(is_live, lanes // group, 0)  # so that every lane sees some key
+    skipped = tl.maximum(earliest + 1 - window, 0) // key_block * key_block if window > 0 else 0
+    span = tl.cdiv(tl.cdiv(earliest + count - skipped, key_block), splits) * key_block
+    begin = skipped + split * span
+    end = tl.minimum(begin + span, earliest + count)
+    await_inputs(overlaps)
+    if count == 0:
+        return
+    inside, tokens = is_live[:, None] & (dims < head_dim), first + lanes // group
     queries = tl.load(qkv + (tokens * kv_heads * (group + 2) + heads)[:, None] * head_dim + dims, inside, 0.0)
-
-    length = tl.max(positions) + 1
-    skipped = 0
-    if window > 0:
-        earliest = tl.load(places + first * 3 + 1)
-        positions = tl.where(is_live, positions, earliest)  # so that every lane sees some key
-        skipped = tl.maximum(earliest + 1 - window, 0) // key_block * key_block
-    span = tl.cdiv(tl.cdiv(length - skipped, key_block), splits) * key_block
-    end = tl.minimum(skipped + (split + 1) * span, length)
     best = tl.full((lane_block,), -1e30, tl.float32)  # finite, since a split may hold no key that a lane can see
     total = tl.zeros((lane_block,), tl.float32)
     mixed = tl.zeros((lane_block, dim_block), tl.float32)
-    for start in range(skipped + split * span, end, key_block):
-        seen = start + tl.arange(0, key_block)
-        page = tl.load(pages + seen // page_size, seen < end, 0).to(tl.int64)
-        cached = cache + ((page * 2 * kv_heads + kv_head) * page_size + seen % page_size)[:, None] * head_dim + dims
-        is_written = (seen < end)[:, None] & (dims < head_dim)
-        if window > 0:  # the pages behind it may have been freed
-            is_written &= (seen > earliest - window)[:, None]
-        keys = tl.load(cached, is_written, 0.0)
-        values = tl.load(cached + kv_heads * page_size * head_dim, is_written, 0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
-        if window > 0:
-            scores = tl.where(seen[None, :] > positions[:, None] - window, scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
-        best = new_best
+    # A prompt's tile first takes the keys that all its lanes see, which need no mask.
+    has_clear_keys: tl.constexpr = window == 0 and lane_block >= 64
+    clear = tl.maximum(tl.minimum(end, earliest + 1) // key_block * key_block, begin) if has_clear_keys else begin
+    for is_masked in tl.static_range(0 if has_clear_keys else 1, 2):
+        for start in range(clear if is_masked else begin, end if is_masked else clear, key_block):
+            seen = start + tl.arange(0, key_block)
+            page = tl.load(table + slot * table_width + seen // page_size, seen < end, 0).to(tl.int64)
+            cached = cache + ((page * 2 * kv_heads + kv_head) * page_size + seen % page_size)[:, None] * head_dim + dims
+            is_written = dims < head_dim
+            if is_masked:
+                is_written &= (seen < end)[:, None]
+            if window > 0:  # the pages behind it may have been freed
+                is_written &= (seen > earliest - window)[:, None]
+            keys = tl.load(cached, is_written, 0.0)
+            values = tl.load(cached + kv_heads * page_size * head_dim, is_written, 0.0)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if is_masked:
+                scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
+            if window > 0:
+                scores = tl.where(seen[None, :] > positions[:, None] - window, scores, float("-inf"))
+            new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+            weights, fade = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+            total = total * fade + tl.sum(weights, 1)
+            mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+            best = new_best
 
-    own = (tokens * kv_heads * group + heads) * splits + split
     if totals is None:
-        mixed /= total[:, None]
+        own, mixed = tokens * kv_heads * group + heads, mixed / total[:, None]
     else:
+        own = ((tile * tile_size + lanes // group) * kv_heads * group + heads) * splits + split
         tl.store(totals + own * 2, best, is_live)
         tl.store(totals + own * 2 + 1, total, is_live)
     tl.store(result + own[:, None] * head_dim + dims, mixed.to(result.dtype.element_ty), inside)
@@ -133,17 +154,25 @@ def _attend(
 def _merge(
     parts: tl.tensor,
     totals: tl.tensor,
+    tiles: tl.tensor,
     result: tl.tensor,
     splits: tl.int32,
     head_dim: tl.constexpr,
     split_block: tl.constexpr,
     dim_block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
-    head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, dim_block)
-    own, is_live = head * splits + tl.arange(0, split_block), tl.arange(0, split_block) < splits
+    head, tile, index, heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(0)
+    first, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
+    await_inputs(overlaps)
+    if index >= count:
+        return
+    lanes, dims = tl.arange(0, split_block), tl.arange(0, dim_block)
+    own, is_live = ((tile * tl.num_programs(2) + index) * heads + head) * splits + lanes, lanes < splits
     best = tl.load(totals + own * 2, is_live, -1e30)
     total = tl.load(totals + own * 2 + 1, is_live, 0.0)
     mixed = tl.load(parts + own[:, None] * head_dim + dims[None, :], is_live[:, None] & (dims < head_dim)[None, :], 0.0)
-    weights = tl.exp(best - tl.max(best))
+    weights = tl.exp2(best - tl.max(best))
     merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(total * weights)
-    tl.store(result + head * head_dim + dims, merged.to(result.dtype.element_ty), dims < head_dim)
+    own_result = result + ((first + index) * heads + head) * head_dim
+    tl.store(own_result + dims, merged.to(result.dtype.element_ty), dims < head_dim)

@@ -59,14 +59,15 @@ def _convolve(
     first, length, source, target = read_run(runs, run)
     channels = tl.program_id(1) * block + tl.arange(0, block)[None, :]
     new, old = qkv + first * width + channels, history + (source + 1) * (taps - 1) * width + channels
-    places = offset + tl.arange(0, token_block)[:, None]
-    inside = (places < length) & (channels < width)
-    total = tl.zeros((token_block, block), tl.float32)
-    for tap in tl.static_range(taps):
-        weights = tl.load(conv + tap * width + channels, channels < width, 0.0)
-        total += _inputs(new, old, places + (tap + 1 - taps), inside, width) * weights
-    total *= sigmoid(total)
-    tl.store(result + (first + places) * width + channels, total.to(result.dtype.element_ty), inside)
+    for start in range(offset, length if chunks is None else offset + 1, token_block):
+        places = start + tl.arange(0, token_block)[:, None]
+        inside = (places < length) & (channels < width)
+        total = tl.zeros((token_block, block), tl.float32)
+        for tap in tl.static_range(taps):
+            weights = tl.load(conv + tap * width + channels, channels < width, 0.0)
+            total += _inputs(new, old, places + (tap + 1 - taps), inside, width) * weights
+        total *= sigmoid(total)
+        tl.store(result + (first + places) * width + channels, total.to(result.dtype.element_ty), inside)
 
     entries = tl.arange(0, tap_block)[:, None]
     is_kept = (entries < taps - 1) & (channels < width) & (offset == 0)

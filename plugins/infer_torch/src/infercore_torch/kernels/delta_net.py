@@ -1,4 +1,4 @@
-"""The gated delta rule over a pool of states: a recurrent step for decoding, and a chunked form for prompts.
+"""The gated delta rule over a pool of states: recurrent steps for decoding, and a chunked form for prompts.
 
 A state's columns do not interact, so a program holds a block of them on the chip, and reads and writes it once.
 The chunked form is that of `infercore_torch.delta_rule.scan`. `_solve` does, for all chunks at once, what needs no
@@ -14,9 +14,9 @@ from infercore_torch.delta_rule import DeltaRule
 from infercore_torch.kernels import CHUNK_SIZE, Runs
 from infercore_torch.kernels.activation import sigmoid
 from infercore_torch.kernels.convolution import read_run
+from infercore_torch.kernels.tuning import SMALLEST_DOT
 
 _VALUE_BLOCK = 32
-_SMALLEST_DOT = 16
 
 
 def delta_rule(convolved: Tensor, rates: Tensor, matrices: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
@@ -29,7 +29,7 @@ def delta_rule(convolved: Tensor, rates: Tensor, matrices: Tensor, runs: Runs, r
         "neighbours": 1 if spec.is_tiled else spec.value_heads // spec.key_heads,
         "key_dim": spec.key_dim,
         "value_dim": spec.value_dim,
-        "key_block": max(triton.next_power_of_2(spec.key_dim), _SMALLEST_DOT),
+        "key_block": max(triton.next_power_of_2(spec.key_dim), SMALLEST_DOT),
     }
     if len(runs.steps):
         _step[len(runs.steps), spec.value_heads, blocks](
@@ -74,20 +74,22 @@ def _step(
     key_block: tl.constexpr,
     value_block: tl.constexpr,
 ) -> None:
-    token, _, source, target = read_run(runs, tl.program_id(0))
+    first, length, source, target = read_run(runs, tl.program_id(0))
     head, columns = tl.program_id(1), tl.program_id(2) * value_block + tl.arange(0, value_block)[None, :]
     dims = tl.arange(0, key_block)[:, None]
     own, inside = matrices + (head * key_dim + dims) * value_dim + columns, (dims < key_dim) & (columns < value_dim)
     state = tl.load(own + source * heads * key_dim * value_dim, inside, 0.0)
-    row = x + token * (2 * key_heads * key_dim + heads * value_dim)
-    query, key = _queries_and_keys(row + dims, dims < key_dim, 0, key_heads, neighbours, key_dim)
-    value = tl.load(row + 2 * key_heads * key_dim + head * value_dim + columns, columns < value_dim, 0.0)
-    strength, log_decay = _gates(rates, decay_scale, decay_bias, token, token >= 0, heads)
-    state *= tl.exp(log_decay)
-    state += key * (strength * (value.to(tl.float32) - tl.sum(key * state, 0)[None, :]))
+    for offset in range(length):
+        token = first + offset
+        row = x + token * (2 * key_heads * key_dim + heads * value_dim)
+        query, key = _queries_and_keys(row + dims, dims < key_dim, 0, key_heads, neighbours, key_dim)
+        value = tl.load(row + 2 * key_heads * key_dim + head * value_dim + columns, columns < value_dim, 0.0)
+        strength, log_decay = _gates(rates, decay_scale, decay_bias, token, token >= 0, heads)
+        state *= tl.exp(log_decay)
+        state += key * (strength * (value.to(tl.float32) - tl.sum(key * state, 0)[None, :]))
+        mixed = tl.sum(query * state, 0)[None, :]
+        tl.store(result + (token * heads + head) * value_dim + columns, mixed, columns < value_dim)
     tl.store(own + target * heads * key_dim * value_dim, state, inside)
-    mixed = tl.sum(query * state, 0)[None, :]
-    tl.store(result + (token * heads + head) * value_dim + columns, mixed, columns < value_dim)
 
 
 @triton.jit

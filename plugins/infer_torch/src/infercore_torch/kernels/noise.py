@@ -1,34 +1,30 @@
-"""The core sampler's Gumbel noise. It finishes the MurmurHash3 that `infercore.sampling.noise_key` begins."""
+"""The core sampler's Gumbel noise, from the MurmurHash3 that `infercore.sampling.noise` describes."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-_BLOCK = 1024
-
-
-def perturb(logits: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
-    result = torch.empty_like(logits)
-    count, size = logits.shape
-    _perturb[count, triton.cdiv(size, _BLOCK)](logits, floors, keys, result, size, _BLOCK)
-    return result
 
 
 @triton.jit
-def _perturb(
-    logits: tl.tensor, floors: tl.tensor, keys: tl.tensor, result: tl.tensor, size: tl.constexpr, block: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    tokens = tl.program_id(1) * block + tl.arange(0, block)
-    word = _roll(tokens.to(tl.uint32) * 0xCC9E2D51, 15) * 0x1B873593
-    state = (_roll(word ^ tl.load(keys + row).to(tl.uint32), 13) * 5 + 0xE6546B64) ^ 20
+def noise_key(words: tl.tensor) -> tl.tensor:
+    """Return the hash's state after four words: the seed's two halves, the choice and the position."""
+    state = tl.full((), 0, tl.uint32)
+    for index in tl.static_range(4):
+        state = _absorb(state, tl.load(words + index))
+    return state
+
+
+@triton.jit
+def gumbel_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    state = _absorb(key, tokens) ^ 20
     state = (state ^ (state >> 16)) * 0x85EBCA6B
     state = (state ^ (state >> 13)) * 0xC2B2AE35
-    uniform = (((state ^ (state >> 16)) >> 9).to(tl.float32) + 0.5) / 8388608.0
-    value = tl.load(logits + row * size + tokens, tokens < size, 0.0)
-    noisy = tl.where(value < tl.load(floors + row), float("-inf"), value - tl.log(-tl.log(uniform)))
-    tl.store(result + row * size + tokens, noisy, tokens < size)
+    uniform = (((state ^ (state >> 16)) >> 9).to(tl.float32) + 0.5) * (1 / 8388608)
+    return -tl.log(-tl.log(uniform))
+
+
+@triton.jit
+def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
+    return _roll((_roll(word.to(tl.uint32) * 0xCC9E2D51, 15) * 0x1B873593) ^ state, 13) * 5 + 0xE6546B64
 
 
 @triton.jit

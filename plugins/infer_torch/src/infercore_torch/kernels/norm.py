@@ -6,12 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from infercore_torch.kernels.activation import sigmoid
+from infercore_torch.kernels.overlap import await_inputs
+from infercore_torch.kernels.tuning import Chip
 from infercore_torch.weights import Norm
 
 _HEAD_BLOCK = 4
 
 
-def add_norm(residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+def add_norm(chip: Chip, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
     count, width = residual.shape
     result = torch.empty_like(residual, dtype=norm.dtype)
     block = triton.next_power_of_2(width)
@@ -26,6 +28,7 @@ def add_norm(residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         width=width,
         block=block,
         num_warps=min(max(block // 128, 1), 32),  # at 4 numbers a thread, 16-bit and 32-bit loads share a layout
+        **chip.launch_options,
     )
     return result
 
@@ -72,11 +75,13 @@ def _add_norm(
     centred: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, block)
     inside = columns < width
     own = tl.program_id(0).to(tl.int64) * width + columns
-    gains = tl.load(gain + columns, inside)  # asked for early, so that its wait overlaps the others
+    gains = tl.load(gain + columns, inside)
+    await_inputs(overlaps)
     x = tl.load(residual + own, inside, 0.0)
     if update is not None:
         x += tl.load(update + own, inside, 0.0).to(tl.float32)

@@ -1,24 +1,25 @@
 """Every kernel in plain torch.
 
-The plain path runs `add_norm`, `gated_norm`, `activate` and `rotation`. The rest define what the Triton kernels must
-compute, and are written to be read rather than to be fast.
+The plain path runs the norms, `activate`, `rotation`, `route` and `combine`. The rest define what the Triton kernels
+must compute, and are written to be read rather than to be fast.
 """
 
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infercore.models import AttentionSpec, MlpSpec
+from infercore.models import AttentionSpec, ExpertsSpec, MlpSpec
 from infercore_torch import delta_rule as rules
+from infercore_torch.controls import decode
 from infercore_torch.delta_rule import DeltaRule, Terms
 from infercore_torch.kernels import PAGE_SIZE, Layout, Runs
-from infercore_torch.packing import Packed, unpack_4_bits
+from infercore_torch.matmul import RoutedMatmul, Routing
 from infercore_torch.planes import PlanarMatrix
-from infercore_torch.precision import GROUP
-from infercore_torch.weights import Norm
+from infercore_torch.weights import HeadNorms, Norm
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -26,7 +27,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
-_WORD = 0xFFFFFFFF
 
 
 def add_norm(residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -50,6 +50,12 @@ def activate(x: Tensor, mlp: MlpSpec) -> Tensor:
     return _ACTIVATIONS[mlp.activation](gate).mul_(up)
 
 
+def norm_heads(qkv: Tensor, norms: HeadNorms | None) -> None:
+    if norms is not None:
+        heads = qkv.view(len(qkv), -1, norms.gains.shape[1])[:, : len(norms.gains)]
+        heads.copy_(torch.rms_norm(heads.float(), norms.gains.shape[1:], None, norms.epsilon).mul_(norms.gains))
+
+
 def rotation(heads: Tensor, rotary: Tensor, positions: Tensor) -> Callable[[], Tensor]:
     """Return a function that applies RoPE to whatever `heads` `[T, count, head_dim]` then holds, in place."""
     cos, sin = rotary.index_select(0, positions)[:, None].chunk(2, 2)
@@ -58,13 +64,20 @@ def rotation(heads: Tensor, rotary: Tensor, positions: Tensor) -> Callable[[], T
     return lambda: halves.copy_((halves.flip(2) * signed_sin).addcmul_(halves.float(), cos))
 
 
-def rotate_and_store(qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec) -> None:
+def rotate_and_store(
+    qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, norms: HeadNorms | None, spec: AttentionSpec
+) -> None:
+    norm_heads(qkv, norms)
     _, positions, slots = layout.places.unbind(1)
     heads = qkv.view(len(qkv), -1, spec.head_dim)
     if rotary is not None:
         rotation(heads[:, : spec.heads + spec.kv_heads], rotary, positions)()
     pages = layout.table[slots, positions // PAGE_SIZE]
     cache[pages, :, :, positions % PAGE_SIZE] = heads[:, spec.heads :].unflatten(1, (2, spec.kv_heads))
+
+
+def tile_sizes(spec: AttentionSpec, cache: Tensor) -> tuple[int, int]:
+    return 4, 32
 
 
 def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
@@ -81,11 +94,11 @@ def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> T
 
 def convolve(qkv: Tensor, history: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
     result = torch.empty_like(qkv)
-    tokens, _, sources, targets = runs.steps.unbind(1)
+    (tokens, _, sources, targets), longer = _by_length(runs)
     own = history[sources]
     result[tokens] = rules.convolve(qkv[tokens, None], own, rule.conv)[:, 0].to(qkv.dtype)
     history[targets] = own
-    for first, length, source, target in runs.prompts.tolist():
+    for first, length, source, target in longer:
         span, history[target] = slice(first, first + length), history[source]
         result[span] = rules.convolve(qkv[None, span], history[target, None], rule.conv)[0]
     return result
@@ -94,37 +107,49 @@ def convolve(qkv: Tensor, history: Tensor, runs: Runs, rule: DeltaRule) -> Tenso
 def delta_rule(convolved: Tensor, rates: Tensor, matrices: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
     terms = Terms.of(convolved, rates, rule)
     result = terms.values.new_empty(terms.values.shape)
-    tokens, _, sources, targets = runs.steps.unbind(1)
+    (tokens, _, sources, targets), longer = _by_length(runs)
     own = matrices[sources]
     result[tokens] = rules.step(terms.part(tokens), own)
     matrices[targets] = own
-    for first, length, source, target in runs.prompts.tolist():
+    for first, length, source, target in longer:
         span, matrices[target] = slice(first, first + length), matrices[source]
         result[span] = rules.scan(terms.part(span), matrices[target])
     return result
 
 
-def multiply(matrix: Packed, x: Tensor) -> Tensor:
-    if matrix.bits == 8:
-        weights = matrix.codes.float() * matrix.scales[:, None]
-    else:
-        scales, offsets = matrix.scales.permute(2, 1, 0).repeat_interleave(GROUP, 2)
-        weights = (unpack_4_bits(matrix.codes).float() - 8) * scales + offsets
-    return (x.float() @ weights.T).to(x.dtype)
+def matmul(matrix: PlanarMatrix, bias: Tensor | None, mlp: MlpSpec | None) -> RoutedMatmul:
+    def multiply(x: Tensor, routing: Routing | None = None) -> Tensor:
+        result = x.float() @ matrix.look_up(torch.arange(len(matrix), device=x.device)).to(x.dtype).float().T
+        result = result if bias is None else result + bias
+        if routing is not None:
+            chosen = routing.chosen.view(len(x), -1, 1).long()
+            result = result.view(len(x), matrix.experts, -1).take_along_dim(chosen, 1).flatten(0, 1)
+        return (result if mlp is None else activate(result, mlp)).to(x.dtype)
+
+    return multiply
 
 
-def multiply_planar(matrix: PlanarMatrix, x: Tensor) -> Tensor:
-    weights = matrix.look_up(torch.arange(len(matrix), device=x.device)).to(x.dtype)
-    return (x.float() @ weights.float().T).to(x.dtype)
+def route(logits: Tensor, spec: ExpertsSpec) -> Routing:
+    shares, chosen = logits.softmax(1).topk(spec.chosen)
+    return Routing(shares / shares.sum(1, keepdim=True) if spec.renormalise else shares, chosen.int())
 
 
-def perturb(logits: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
-    def roll(word: Tensor, bits: int) -> Tensor:
-        return (word << bits | word >> 32 - bits) & _WORD
+def combine(results: Tensor, routing: Routing) -> Tensor:
+    return (results.view(*routing.shares.shape, -1) * routing.shares[..., None]).sum(1)
 
-    block = roll(torch.arange(logits.shape[1], device=logits.device) * 0xCC9E2D51 & _WORD, 15) * 0x1B873593 & _WORD
-    state = (roll(block ^ keys[:, None], 13) * 5 + 0xE6546B64 & _WORD) ^ 20
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        state = (state ^ state >> shift) * factor & _WORD
-    uniform = (((state ^ state >> 16) >> 9).float() + 0.5) * 2.0**-23
-    return (logits - uniform.log().neg().log()).masked_fill(logits < floors[:, None], -torch.inf)
+
+def sample(logits: Tensor, controls: Tensor, count: int) -> Tensor:
+    result = np.zeros((count, 2), np.int32)
+    for index, row, sampler in decode(controls.cpu().numpy(), count):
+        own = logits[row, : sampler.settings.vocab_size].float().cpu().numpy()
+        best = own.max()
+        if np.isfinite(best) and sampler.steering is not None:
+            best = sampler.steering.apply(own, 0).max()
+        result[index] = sampler.sample(own).item() if np.isfinite(best) else 0, best.view(np.int32)
+    return torch.from_numpy(result).to(logits.device)
+
+
+def _by_length(runs: Runs) -> tuple[tuple[Tensor, ...], list[list[int]]]:
+    """Return the columns of the runs of one position, and the longer runs."""
+    every = torch.cat((runs.steps, runs.prompts))
+    return every[every[:, 1] == 1].unbind(1), every[every[:, 1] > 1].tolist()

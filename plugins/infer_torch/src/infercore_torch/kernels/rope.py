@@ -1,4 +1,4 @@
-"""RoPE and the cache write, with a program for each position and key head."""
+"""The heads' norms, RoPE and the cache write, with a program for each position and key head."""
 
 import triton
 import triton.language as tl
@@ -6,9 +6,20 @@ from torch import Tensor
 
 from infercore.models import AttentionSpec
 from infercore_torch.kernels import PAGE_SIZE, Layout
+from infercore_torch.kernels.overlap import await_inputs
+from infercore_torch.kernels.tuning import Chip
+from infercore_torch.weights import HeadNorms
 
 
-def rotate_and_store(qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor | None, spec: AttentionSpec) -> None:
+def rotate_and_store(
+    chip: Chip,
+    qkv: Tensor,
+    cache: Tensor,
+    layout: Layout,
+    rotary: Tensor | None,
+    norms: HeadNorms | None,
+    spec: AttentionSpec,
+) -> None:
     group = spec.heads // spec.kv_heads
     _rotate_and_store[len(qkv), spec.kv_heads](
         qkv,
@@ -16,7 +27,9 @@ def rotate_and_store(qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor 
         layout.places,
         layout.table,
         rotary,
+        norms and norms.gains,
         table_width=layout.table.shape[1],
+        epsilon=norms and norms.epsilon,
         kv_heads=spec.kv_heads,
         group=group,
         head_dim=spec.head_dim,
@@ -24,6 +37,7 @@ def rotate_and_store(qkv: Tensor, cache: Tensor, layout: Layout, rotary: Tensor 
         page_size=PAGE_SIZE,
         head_block=triton.next_power_of_2(group + 2),
         dim_block=triton.next_power_of_2(spec.head_dim),
+        **chip.launch_options,
     )
 
 
@@ -34,7 +48,9 @@ def _rotate_and_store(
     places: tl.tensor,
     table: tl.tensor,
     rotary: tl.tensor,
+    gains: tl.tensor,
     table_width: tl.int32,
+    epsilon: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     head_dim: tl.constexpr,
@@ -42,6 +58,7 @@ def _rotate_and_store(
     page_size: tl.constexpr,
     head_block: tl.constexpr,
     dim_block: tl.constexpr,
+    overlaps: tl.constexpr,
 ) -> None:
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(places + token * 3 + 1)
@@ -52,14 +69,24 @@ def _rotate_and_store(
     heads = tl.where(lanes < group, kv_head * group + lanes, lanes * kv_heads + kv_head)
     inside = (lanes < group + 2) & (dims < head_dim)
     own = qkv + (token * kv_heads * (group + 2) + heads) * head_dim
-    x = tl.load(own + dims, inside, 0.0)
+    is_turned, is_low = (lanes <= group) & (dims < 2 * half), dims < half
+    partners = tl.where(is_low, dims + half, dims - half)
     if rotary is not None:
-        is_rotated, is_low = (lanes <= group) & (dims < 2 * half), dims < half
-        partner = tl.load(own + tl.where(is_low, dims + half, dims - half), is_rotated, 0.0).to(tl.float32)
         angles = rotary + position * 2 * half + dims % half
-        rotated = x.to(tl.float32) * tl.load(angles) + tl.where(is_low, -partner, partner) * tl.load(angles + half)
-        x = tl.where(is_rotated, rotated.to(x.dtype), x)
-        tl.debug_barrier()  # every thread has read its partner before any query is overwritten
-        tl.store(own + dims, x, is_rotated & (lanes < group))
+        cos, sin = tl.load(angles), tl.load(angles + half)
+    if gains is not None:
+        gain = tl.load(gains + heads * head_dim + dims, (lanes <= group) & (dims < head_dim), 1.0)
+        partner_gain = tl.load(gains + heads * head_dim + partners, is_turned, 0.0)
+    await_inputs(overlaps)
+    x = tl.load(own + dims, inside, 0.0).to(tl.float32)
+    partner = tl.load(own + partners, is_turned, 0.0).to(tl.float32)
+    if gains is not None:
+        scale = tl.where(lanes <= group, tl.rsqrt(tl.sum(x * x, 1) / head_dim + epsilon)[:, None], 1.0)
+        x, partner = x * scale * gain, partner * scale * partner_gain
+    if rotary is not None:
+        x = tl.where(is_turned, x * cos + tl.where(is_low, -partner, partner) * sin, x)
+    x = x.to(qkv.dtype.element_ty)
+    tl.debug_barrier()  # every thread has read its partner before any query is overwritten
+    tl.store(own + dims, x, inside & (lanes < group))
     cached = ((page * 2 + lanes - group) * kv_heads + kv_head) * page_size + position % page_size
     tl.store(cache + cached * head_dim + dims, x, inside & (lanes >= group))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -10,10 +11,22 @@ from torch import Tensor
 from infercore import EngineError, Row
 from infercore.contract import Array, CachePart
 from infercore_torch.delta_rule import DeltaRule, State
-from infercore_torch.kernels import Kernels, Layout, Runs
+from infercore_torch.kernels import Kernels, Layout, Runs, Tiles
 from infercore_torch.mixers import Mixers
 from infercore_torch.paged.pages import ZEROS, Owner, StateBuffers
 from infercore_torch.paged.pools import PagePool
+from infercore_torch.weights import HeadNorms
+
+
+class Ahead(NamedTuple):
+    """A row that was not asked for."""
+
+    sequence_id: str
+    start: int
+    length: int = 1
+
+
+Span: TypeAlias = Row | Ahead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,22 +61,26 @@ class PagedCache:
         self._slots: dict[str, int] = {}
         self._free_slots = list(range(self.slot_count, 0, -1))
 
-    def place(self, rows: Sequence[Row], tokens: Array | int) -> Array:
+    def place(self, rows: Sequence[Span], tokens: Array | int) -> Array:
         """Make room in the KV cache for the rows, and return their `Layout.places`."""
         slots = [self._slots.get(row.sequence_id) or self._open(row.sequence_id) for row in rows]
         for pool in self.pools:
             for slot, row in zip(slots, rows, strict=True):
                 pool.pages.reserve(slot, row.start, row.start + row.length)
             pool.apply_changes()
-        positions = [position for row in rows for position in range(row.start, row.start + row.length)]
-        places = np.empty((len(positions), 3), np.int32)
-        places[:, 0], places[:, 1], places[:, 2] = tokens, positions, np.repeat(slots, [row.length for row in rows])
+        places, lengths = np.empty((len(rows), 3), np.int32), [row.length for row in rows]
+        places[:, 1], places[:, 2] = [row.start for row in rows], slots
+        if (count := sum(lengths)) > len(rows):
+            places[:, 1] -= np.cumsum(lengths) - lengths
+            places = places.repeat(lengths, 0)
+            places[:, 1] += np.arange(count)
+        places[:, 0] = tokens
         return places
 
-    def place_states(self, rows: Sequence[Row], *, is_ahead: bool) -> list[tuple[int, int]] | None:
+    def place_states(self, rows: Sequence[Span], *, is_ahead: bool) -> list[tuple[int, int]]:
         """Return the source and the target buffer of each row that has its `place`, if there is recurrent state."""
         if self.buffers is None:
-            return None
+            return []
         return [self.buffers.reserve(self._slots[row.sequence_id], row.start, is_ahead=is_ahead) for row in rows]
 
     def commit(self, rows: Sequence[Row]) -> None:
@@ -75,7 +92,7 @@ class PagedCache:
             if self.buffers is not None:
                 self.buffers.commit(slot)
 
-    def retract(self, row: Row) -> None:
+    def retract(self, row: Span) -> None:
         """Give back what a row that ran ahead has taken."""
         slot = self._slots[row.sequence_id]
         for pool in self.pools:
@@ -146,19 +163,18 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class PagedCaches:
-    """One pass's `Caches`. `places`, `tiles` and `tile_size` are those of a `Layout`."""
+    """One pass's `Caches`. `places` and `tiles` are those of a `Layout`."""
 
     cache: PagedCache
     kernels: Kernels
     places: Tensor
-    tiles: Tensor
-    tile_size: int
+    tiles: tuple[Tiles, ...]
     runs: Runs | None
 
-    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
         pool = self.cache.pool_of[layer]
-        (group, pages), layout = pool.layers[layer], Layout(self.places, self.tiles, self.tile_size, pool.table)
-        self.kernels.rotate_and_store(qkv, pages, layout, group.rotary, group.spec)
+        (group, pages), layout = pool.layers[layer], Layout(self.places, self.tiles, pool.table)
+        self.kernels.rotate_and_store(qkv, pages, layout, group.rotary, norms, group.spec)
         return self.kernels.attend(qkv, pages, layout, group.spec)
 
     def recur(self, layer: int, qkv: Tensor, rates: Tensor, rule: DeltaRule) -> Tensor:

@@ -1,31 +1,35 @@
 """The tuned engine. While the host reads one decoding step's tokens, the GPU is already running the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from infercore import Batch, Capabilities, EngineConfig, EngineError, Row, RowOutput, SamplerSettings, Shard
+from infercore import Batch, Capabilities, EngineConfig, EngineError, RowOutput, SamplerSettings, Shard
 from infercore.contract import Array, CachePart, LayerCosts
 from infercore.sampling import NumpySampler
+from infercore_torch.arena import Arena
 from infercore_torch.devices import is_out_of_memory
-from infercore_torch.engine import TorchEngine
-from infercore_torch.kernels import PAGE_SIZE, Kernels
-from infercore_torch.matmul import Matmul
+from infercore_torch.engine import DRAFT_ROWS, TorchEngine
+from infercore_torch.kernels import LONGEST_STEP, PAGE_SIZE, Kernels
 from infercore_torch.mixers import Mixers
-from infercore_torch.packing import Packed
-from infercore_torch.paged.answers import Answers
-from infercore_torch.paged.cache import CacheSizes, PagedCache
+from infercore_torch.paged.answers import SCORED_AT_ONCE, Answers
+from infercore_torch.paged.cache import Ahead, CacheSizes, PagedCache
 from infercore_torch.paged.graphs import Recorder, batch_sizes
+from infercore_torch.paged.loader import PagedLoader
 from infercore_torch.paged.pages import SCRATCH, pages_for
 from infercore_torch.paged.passes import Passes
-from infercore_torch.paged.sampling import BYTES_PER_LOGIT, ROWS_AT_ONCE, draw
-from infercore_torch.paged.transfers import upload
+from infercore_torch.paged.sampling import GRAPH_WORDS, DeviceSampler
 from infercore_torch.precision import Precision
+from infercore_torch.weights import Loader
+
+_PREFILL_CHUNK = 2048
+_POSITION_COST = 0.005
+_MOE_DRAFT_COST = 0.2  # each of a few positions reads experts of its own
 
 
 @dataclass(frozen=True)
@@ -33,21 +37,23 @@ class _RunAhead:
     """A decoding pass that was launched before it was asked for.
 
     Attributes:
-        answers: What was drawn from `logits`, if the rows' samplers were known too.
-        inputs: The index and the token of each sequence whose row is neither committed nor retracted.
+        indexes: Of each sequence whose row is neither committed nor retracted.
+        tokens: The rows' inputs, once the host has read them. That of a row that failed is -1.
     """
 
-    rows: tuple[Row, ...]
+    rows: list[Ahead]
     logits: Tensor
-    answers: Answers | None
-    inputs: dict[str, tuple[int, int]]
+    indexes: dict[str, int]
+    tokens: list[int]
 
-    def find(self, batch: Batch) -> list[int] | None:
+    def find(self, batch: Batch, wanted: Array) -> list[int] | None:
         """Return the index of each of the batch's rows in this pass, if it has them all."""
+        if not len(batch.rows) == len(batch.tokens) == len(wanted) <= len(self.tokens):
+            return None
         order = []
-        for row, token in zip(batch.rows, batch.tokens.tolist(), strict=False):
-            index, fed = self.inputs.get(row.sequence_id, (0, None))
-            if fed != token or row.start != self.rows[index].start or row.length != 1 or not row.logit_count:
+        for row, token in zip(batch.rows, batch.tokens.tolist(), strict=True):
+            index = self.indexes.get(row.sequence_id)
+            if index is None or token != self.tokens[index] or row.start != self.rows[index].start:
                 return None
             order.append(index)
         return order
@@ -63,6 +69,8 @@ class PagedEngine(TorchEngine):
 
     _cache: PagedCache
     _passes: Passes
+    _sampler: DeviceSampler
+    answers_drafts = True
 
     def __init__(
         self,
@@ -75,21 +83,35 @@ class PagedEngine(TorchEngine):
         if config.checkpoint and config.checkpoint.block_formats and config.quantize != "none":
             precision = precision.keeping_blocks(config.checkpoint)
         super().__init__(config, device, precision, kernels)
-        self._recorder = None if "experts" in self.spec.features else recorder
+        self._recorder = recorder
+        self._graph_sizes = batch_sizes(config.max_sequences) if recorder else []
         self._ahead: _RunAhead | None = None
         # A state is counted twice, for the buffer that running ahead writes to.
         self.footprint = replace(
-            self.footprint, state_size=8, block_size=PAGE_SIZE, shares_blocks=True, preallocates=True
+            self.footprint,
+            prefill_chunk=_PREFILL_CHUNK,
+            state_size=8,
+            block_size=PAGE_SIZE,
+            shares_blocks=True,
+            preallocates=True,
         )
         self._table_shape = config.max_sequences + self.footprint.spare_sequences + 1, pages_for(config.max_context)
 
-    def packed_matmul(self, matrix: Packed) -> Matmul:
-        return partial(self.kernels.multiply, matrix)
+    def loader(self, arena: Arena) -> Loader[Any]:
+        return PagedLoader(self.checkpoint, self.precision, arena, self.kernels)
+
+    def sampler(self) -> DeviceSampler:
+        return DeviceSampler(self.kernels, self.device)
+
+    @property
+    def most_draws(self) -> int:
+        return max(self.config.max_sequences, min(self.config.max_sequences, DRAFT_ROWS) * LONGEST_STEP)
 
     def workspace_bytes(self) -> int:
-        sequences, vocabulary = self.config.max_sequences, self.spec.vocab_size
-        sampling = min(sequences, ROWS_AT_ONCE) * vocabulary * BYTES_PER_LOGIT
-        graphs = sum(batch_sizes(sequences)) * vocabulary * self.precision.dtype.itemsize
+        draws, vocabulary = self.most_draws, self.spec.vocab_size
+        # A float32 copy of the logits, in graphs and outside them, and three for log-probabilities.
+        sampling = 4 * (GRAPH_WORDS + (2 * draws + 3 * min(draws, SCORED_AT_ONCE)) * vocabulary)
+        graphs = sum(self._graph_sizes) * vocabulary * self.precision.dtype.itemsize
         tables = len({self.config.kept_window(each) is None for each in self.attention_specs})
         return sampling + graphs + 4 * tables * self._table_shape[0] * self._table_shape[1]
 
@@ -109,13 +131,16 @@ class PagedEngine(TorchEngine):
             buffers=SCRATCH + 1 + 2 * states,
         )
         self._cache = PagedCache(mixers, sizes, self.cache_dtype, self.device)
-        self._passes = Passes(self.decoder, self._cache, self.kernels)
+        self._passes = Passes(self.decoder, self._cache, self.kernels, self._graph_sizes)
+        self._sampler = self.sampler()
         if mixers.recurrent and states > running:  # only a running sequence needs its second buffer
             pools = layout.pools[0], replace(layout.pools[1], capacity=2 * states - running)
             capabilities = replace(capabilities, cache=replace(layout, pools=pools))
         try:
             if self._recorder is not None:
-                self._passes.capture(batch_sizes(self.config.max_sequences), self._recorder(self.device).record)
+                results = self._passes.capture(self._recorder(self.device).record)
+                if shard.is_last_layer():
+                    self._sampler.capture(results, self._recorder(self.device).record)
             if self.device.type == "cuda":
                 self._warm_up(shard)
         except Exception as error:
@@ -125,7 +150,12 @@ class PagedEngine(TorchEngine):
                 f"The tuned CUDA path failed to start ({type(error).__name__}: {error}). "
                 "Try --engine-option graphs=off, and then kernels=torch."
             ) from error
-        return capabilities
+        return replace(
+            capabilities,
+            draft_cost=_MOE_DRAFT_COST if "experts" in self.spec.features else _POSITION_COST,
+            prompt_cost=_POSITION_COST,
+            runs_ahead=shard.is_first_layer() and shard.is_last_layer(),
+        )
 
     def compute(self, batch: Batch, wanted: Array) -> Tensor:
         self._discard_ahead()
@@ -170,77 +200,57 @@ class PagedEngine(TorchEngine):
             with suppress(RuntimeError):
                 torch.cuda.synchronize(self.device)  # a run-ahead may still be in a graph
         self._ahead = None
-        for name in ("_passes", "_cache"):
+        for name in ("_sampler", "_passes", "_cache"):
             vars(self).pop(name, None)
         super().unload()
 
     def _answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
-        in_order = list(range(len(batch.rows)))
-        answers, order = self._take_ahead(batch) or (
-            Answers(batch.rows, self.compute(batch, wanted), self.kernels),
-            in_order,
-        )
-        self._ahead = self._run_ahead(batch, answers, order)
-        every = answers.read()
-        outputs = tuple(every[index] for index in order)
+        logits, places = self._take_ahead(batch, wanted) or (self.compute(batch, wanted), range(len(wanted)))
+        answers = Answers(batch, logits, places, self._sampler)
+        self._ahead = self._run_ahead(batch, answers.tokens)
+        outputs = answers.read()
         if self._ahead is not None:
-            for index, (row, output) in enumerate(zip(batch.rows, outputs, strict=True)):
-                if output.tokens:
-                    self._ahead.inputs[row.sequence_id] = index, output.tokens[0]
-        return outputs
+            self._ahead.tokens.extend([output.tokens[0] if output.tokens else -1 for output in outputs])
+        return tuple(outputs)
 
-    def _take_ahead(self, batch: Batch) -> tuple[Answers, list[int]] | None:
-        """Return the batch's answers and each row's index in them, if its pass has been launched."""
+    def _take_ahead(self, batch: Batch, wanted: Array) -> tuple[Tensor, Sequence[int]] | None:
+        """Return logits and each row's index in them, if the batch's pass has been launched."""
         ahead = self._ahead
-        if ahead is None or (order := ahead.find(batch)) is None:
+        if ahead is None or (order := ahead.find(batch, wanted)) is None:
             return None
         self._cache.commit(batch.rows)
         for row in batch.rows:
-            del ahead.inputs[row.sequence_id]
+            del ahead.indexes[row.sequence_id]
         self._discard_ahead()
-        if ahead.answers is not None and all(ahead.rows[i] == row for i, row in zip(order, batch.rows, strict=True)):
-            return ahead.answers, order
-        return Answers(batch.rows, self._selected(ahead.logits, order), self.kernels), list(range(len(order)))
+        return ahead.logits, order
 
-    def _run_ahead(self, batch: Batch, answers: Answers, order: list[int]) -> _RunAhead | None:
-        last = self.config.max_context - 1
-        goes_on = all(row.length == 1 and row.sampler is not None and row.start < last for row in batch.rows)
-        if not (goes_on and batch.shard.is_first_layer()):
+    def _run_ahead(self, batch: Batch, tokens: Tensor) -> _RunAhead | None:
+        if not (len(tokens) == len(batch.tokens) == len(batch.rows) and batch.shard.is_first_layer()):
             return None
-        sampled = self.next_rows(batch)
-        rows = sampled or tuple(Row(row.sequence_id, row.start + 1, 1) for row in batch.rows)
-
-        def launch() -> _RunAhead:
-            logits = self._passes.run(rows, self._selected(answers.tokens, order), None, np.arange(len(rows)))
-            inputs = {row.sequence_id: (index, -1) for index, row in enumerate(rows)}  # no token is known yet
-            return _RunAhead(rows, logits, Answers(rows, logits, self.kernels) if sampled else None, inputs)
-
+        rows = [Ahead(row.sequence_id, row.start + 1) for row in batch.rows]
+        if max([row.start for row in rows]) >= self.config.max_context:
+            return None
         try:
-            return self.guarded(launch)
+            logits = self.guarded(self._passes.run, rows, tokens, None, np.arange(len(rows)))
         except EngineError:  # there is no room to run ahead, and the step that was asked for does not need it
             for row in rows:
                 self._cache.retract(row)
             return None
-
-    def _selected(self, tensor: Tensor, order: list[int]) -> Tensor:
-        if order == list(range(len(tensor))):
-            return tensor
-        return tensor.index_select(0, upload(np.array(order, np.int64), self.device))
+        return _RunAhead(rows, logits, {row.sequence_id: index for index, row in enumerate(rows)}, [])
 
     def _discard_ahead(self) -> None:
-        for sequence_id in list(self._ahead.inputs) if self._ahead else ():
+        for sequence_id in list(self._ahead.indexes) if self._ahead else ():
             self._forget(sequence_id)
         self._ahead = None
 
     def _forget(self, sequence_id: str) -> None:
-        if self._ahead is not None and sequence_id in self._ahead.inputs:
-            self._cache.retract(self._ahead.rows[self._ahead.inputs.pop(sequence_id)[0]])
+        if self._ahead is not None and sequence_id in self._ahead.indexes:
+            self._cache.retract(self._ahead.rows[self._ahead.indexes.pop(sequence_id)])
 
     def _warm_up(self, shard: Shard) -> None:
-        for length in (self.footprint.prefill_chunk, 256, 32, 2):  # each takes other kernels
-            self._passes.warm_up(length)
+        for length in (_PREFILL_CHUNK, 1024, 512, 256, 128, 64, 32):  # each may take other tiles
+            self._passes.warm_up([length - 1, 1])
         if shard.is_last_layer():
-            settings = SamplerSettings(temperature=1, top_p=0.5, vocab_size=self.spec.vocab_size - 1)
             logits = torch.zeros(1, self.spec.vocab_size, dtype=self.precision.dtype, device=self.device)
-            draw(logits, [NumpySampler(settings)], self.kernels)
+            self._sampler.draw(logits, [(0, NumpySampler(SamplerSettings(temperature=1, top_p=0.5)))])
         torch.cuda.synchronize(self.device)

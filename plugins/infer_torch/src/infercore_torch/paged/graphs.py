@@ -6,14 +6,18 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from infercore_torch.kernels import LONGEST_STEP
+
 Step: TypeAlias = Callable[[], Tensor]
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_DRAFTED = 64  # positions that have graphs for the sake of drafts
 
 
 def batch_sizes(max_sequences: int) -> list[int]:
-    """The sizes worth a graph, ascending. Beyond them, a step's arithmetic hides the cost of launching it."""
-    return sorted({min(size, max_sequences) for size in _SIZES})
+    """The counts of positions worth a graph, ascending. Beyond them, arithmetic hides the cost of launches."""
+    most = max(max_sequences, min(max_sequences * LONGEST_STEP, _DRAFTED))
+    return sorted({min(size, most) for size in _SIZES})
 
 
 class Recorder:

@@ -61,6 +61,10 @@ class Pages(_Pool):
 
     def reserve(self, slot: int, start: int, end: int) -> None:
         """Forget a sequence's positions from `start` on, and give it pages of its own up to `end`."""
+        skipped, pages = self._held.get(slot) or (0, [])
+        held = (skipped + len(pages)) * PAGE_SIZE
+        if held - PAGE_SIZE < start < end <= held and pages and self._users[pages[-1]] == 1:
+            return  # it stays in its last page, as all but one of a page's decoding steps do
         skipped, pages = self.truncate(slot, start)
         if start % PAGE_SIZE and self._users[pages[-1]] > 1:
             shared, own = pages[-1], self._take()

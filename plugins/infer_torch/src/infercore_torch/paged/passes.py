@@ -2,117 +2,154 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from infercore import Row
 from infercore.contract import Array
 from infercore_torch.decoder import Decoder
-from infercore_torch.kernels import CHUNK_SIZE, Kernels, Runs
-from infercore_torch.paged.cache import PagedCache, PagedCaches
+from infercore_torch.kernels import CHUNK_SIZE, LONGEST_STEP, Kernels, Runs, Tiles
+from infercore_torch.paged.cache import PagedCache, PagedCaches, Span
 from infercore_torch.paged.graphs import Step
 from infercore_torch.paged.pages import SCRATCH, ZEROS
 from infercore_torch.paged.transfers import staged, upload
 
-_LANES = 64  # a prompt's tile has about this many queries for each key head
+_Words = TypeVar("_Words", Array, Tensor)
 _PADDING = ZEROS, SCRATCH
+_WIDTHS = 3, 2, 4  # of a position's place, a tile and a run
 
 
 class Passes:
-    """A decoding step reads fixed buffers, so that a graph can replay it. Any other batch is launched as it comes."""
+    """A step whose rows are all short reads fixed buffers, so that a graph can replay it, with drafts or without.
 
-    def __init__(self, decoder: Decoder, cache: PagedCache, kernels: Kernels) -> None:
-        self._decoder, self._cache, self._device = decoder, cache, cache.device
+    Any other batch is launched as it comes.
+    """
+
+    def __init__(self, decoder: Decoder, cache: PagedCache, kernels: Kernels, sizes: Sequence[int]) -> None:
+        """`sizes` are the counts of positions that are to have graphs, ascending."""
+        self._decoder, self._cache, self._device, self._sizes = decoder, cache, cache.device, sizes
         self._caches = partial(PagedCaches, cache, kernels)
-        specs = [group.spec for pool in cache.pools for group, _ in pool.layers.values()]
-        self._tile_size = max(min((_LANES * spec.kv_heads // spec.heads for spec in specs), default=_LANES), 1)
-        most = cache.slot_count
-        self._places = torch.zeros(most, 3, dtype=torch.int32, device=self._device)
-        self._tiles = upload(_tiles([1] * most, 1), self._device)
-        self._runs = runs_of([1] * most, [_PADDING] * most, self._device) if cache.states else None
-        is_first = decoder.ends.embedding is not None
+        own = [kernels.tile_sizes(group.spec, pages) for pool in cache.pools for group, pages in pool.layers.values()]
+        self._step_tile, self._prompt_tile = (min((each[kind] for each in own), default=1) for kind in (0, 1))
+        most, is_first = max(sizes, default=0), decoder.ends.embedding is not None
+        self._words = torch.zeros(_bounds(most)[-1], dtype=torch.int32, device=self._device)
         self._hidden = None if is_first else torch.zeros(most, decoder.spec.hidden_size, device=self._device)
-        self._graphs: dict[int, Step] = {}
+        self._graphs: dict[int, tuple[Step, Tensor, Tensor]] = {}  # with their words, and the token ids among those
 
-    def capture(self, sizes: Sequence[int], record: Callable[[Step], Step]) -> None:
-        # The largest first, so that the others fit in its memory.
-        self._graphs = {size: record(partial(self._decode, size)) for size in sorted(sizes, reverse=True)}
+    def capture(self, record: Callable[[Step], Step]) -> list[Tensor]:
+        """Return the tensor in which each graph leaves its result."""
+        results = []
+        for size in reversed(self._sizes):  # the largest first, so that the others fit in its memory
+            words = self._words[: _bounds(size)[-1]]
+            words.copy_(torch.from_numpy(self._padded(size, np.zeros((0, 3), np.int32), [], [])))
+            self._graphs[size] = record(partial(self._decode, size)), words, _parts(words, size)[0][:, 0]
+            results.append(self._graphs[size][0]())
+        return results
 
-    def run(self, rows: Sequence[Row], tokens: Array | Tensor, hidden: Array | None, wanted: Array) -> Tensor:
+    def run(self, rows: Sequence[Span], tokens: Array | Tensor, hidden: Array | None, wanted: Array) -> Tensor:
         """Return what `Decoder.run` does, valid until the next pass. `tokens` that run ahead are on the device."""
-        is_ahead = isinstance(tokens, Tensor)
+        ahead, lengths = tokens if isinstance(tokens, Tensor) else None, [row.length for row in rows]
         places = self._cache.place(rows, 0 if isinstance(tokens, Tensor) else tokens)
-        buffers = self._cache.place_states(rows, is_ahead=is_ahead)
-        is_last = self._decoder.ends.head is not None
-        if len(places) > len(rows) or (is_last and len(wanted) < len(rows)):
-            return self._ragged(places, [row.length for row in rows], buffers, hidden, wanted)
-        count = len(rows)
-        size = min((size for size in self._graphs if size >= count), default=count)
-        self._fill(self._places, places, size)
-        if isinstance(tokens, Tensor):
-            self._places[:count, 0].copy_(tokens)
-        if self._runs is not None and buffers is not None:
-            self._fill(self._runs.steps, _runs([1] * size, buffers + [_PADDING] * (size - count)), size)
+        buffers = self._cache.place_states(rows, is_ahead=ahead is not None)
+        count = len(places)
+        size = next((size for size in self._sizes if size >= count), None)
+        if size is None or max(lengths) > LONGEST_STEP:
+            return self._ragged(places, lengths, buffers, hidden, wanted, ahead)
+        replay, words, ids = self._graphs[size]
+        words.copy_(staged(self._padded(size, places, lengths, buffers), self._device), non_blocking=True)
+        if ahead is not None:
+            ids[:count].copy_(ahead)
         if self._hidden is not None and hidden is not None:
-            self._fill(self._hidden, hidden, size)
-        return (self._graphs[size]() if size in self._graphs else self._decode(size))[:count]
+            padded = np.zeros((size, hidden.shape[1]), np.float32)
+            padded[:count] = hidden
+            self._hidden[:size].copy_(staged(padded, self._device), non_blocking=True)
+        if self._decoder.ends.head is None or len(wanted) == count:
+            return replay()[:count]
+        return replay().index_select(0, self._put(wanted))
 
-    def warm_up(self, length: int) -> None:
-        """Run a prompt chunk of padding, so that its kernels are compiled before a request needs them."""
-        hidden = None if self._hidden is None else np.zeros((length, self._hidden.shape[1]), np.float32)
-        buffers = None if self._runs is None else [_PADDING]
-        self._ragged(np.zeros((length, 3), np.int32), [length], buffers, hidden, np.zeros(1, np.int64))
+    def warm_up(self, lengths: list[int]) -> None:
+        """Run rows of padding, so that their kernels are compiled before a request needs them."""
+        count = sum(lengths)
+        hidden = None if self._hidden is None else np.zeros((count, self._hidden.shape[1]), np.float32)
+        wanted = np.cumsum(lengths) - 1
+        self._ragged(np.zeros((count, 3), np.int32), lengths, [_PADDING] * len(lengths), hidden, wanted, None)
 
-    def _fill(self, buffer: Tensor, values: Array, size: int) -> None:
-        padded = np.zeros((size, values.shape[1]), np.int32 if buffer.dtype == torch.int32 else np.float32)
-        padded[: len(values)] = values
-        buffer[:size].copy_(staged(padded, self._device), non_blocking=True)
+    def _padded(self, size: int, places: Array, lengths: list[int], buffers: list[tuple[int, int]]) -> Array:
+        """Return a graph's input. Each position of padding is a row, and the tiles and runs left over are empty."""
+        words, padding = np.zeros(_bounds(size)[-1], np.int32), size - len(places)
+        own_places, tiles, runs = _parts(words, size)
+        own_places[: len(places)] = places
+        spans = _spans(lengths + [1] * padding)
+        own_tiles = spans if len(spans) == size else _tiles(spans, self._step_tile)
+        tiles[: len(own_tiles)] = own_tiles
+        if self._cache.states:
+            runs[: len(spans), :2], runs[:, 2:] = spans, buffers + [_PADDING] * (size - len(buffers))
+        return words
 
     def _decode(self, size: int) -> Tensor:
-        runs = self._runs and Runs(self._runs.steps[:size], self._runs.prompts, self._runs.chunks)
-        caches = self._caches(self._places[:size], self._tiles[:size], 1, runs)
+        places, tiles, runs = _parts(self._words, size)
+        caches = self._caches(places, (Tiles(tiles, self._step_tile),), Runs(runs, runs[:0], tiles[:0]))
         return self._forward(caches, None if self._hidden is None else self._hidden[:size], None)
 
     def _ragged(
         self,
         places: Array,
         lengths: list[int],
-        buffers: list[tuple[int, int]] | None,
+        buffers: list[tuple[int, int]],
         hidden: Array | None,
         wanted: Array,
+        ahead: Tensor | None,
     ) -> Tensor:
-        put = partial(upload, device=self._device)
-        runs = None if buffers is None else runs_of(lengths, buffers, self._device)
-        caches = self._caches(put(places), put(_tiles(lengths, self._tile_size)), self._tile_size, runs)
-        residual = None if hidden is None else put(np.array(hidden, np.float32, order="C"))
-        return self._forward(caches, residual, put(wanted) if len(wanted) else self._places[:0, 0])
+        spans, own_places = _spans(lengths), self._put(places)
+        if ahead is not None:
+            own_places[:, 0].copy_(ahead)
+        is_short = spans[:, 1] <= LONGEST_STEP
+        kinds = (spans[is_short], self._step_tile), (spans[~is_short], self._prompt_tile)
+        tiles = tuple(Tiles(self._put(_tiles(own, size)), size) for own, size in kinds if len(own))
+        runs = runs_of(lengths, buffers, self._device) if self._cache.states else None
+        residual = None if hidden is None else self._put(np.array(hidden, np.float32, order="C"))
+        return self._forward(self._caches(own_places, tiles, runs), residual, self._put(wanted))
 
     def _forward(self, caches: PagedCaches, residual: Tensor | None, wanted: Tensor | None) -> Tensor:
         if residual is None:
             residual = self._decoder.embed(caches.places[:, 0], caches.places[:, 1])
         return self._decoder.run(residual, caches, wanted)
 
+    def _put(self, array: Array) -> Tensor:
+        return upload(array, self._device)
+
 
 def runs_of(lengths: list[int], buffers: list[tuple[int, int]], device: torch.device) -> Runs:
     """Lay out rows of these `lengths`, each with its source and target buffer."""
-    runs = _runs(lengths, buffers)
-    steps, prompts = runs[runs[:, 1] == 1], runs[runs[:, 1] > 1]
+    runs = np.concatenate([_spans(lengths), buffers], 1, dtype=np.int32)
+    steps, prompts = runs[runs[:, 1] <= LONGEST_STEP], runs[runs[:, 1] > LONGEST_STEP]
     chunks = [(index, offset) for index, length in enumerate(prompts[:, 1]) for offset in range(0, length, CHUNK_SIZE)]
-    parts = steps, prompts, np.array(chunks, np.int32).reshape(-1, 2)
-    return Runs(*(upload(part, device) if len(part) else torch.from_numpy(part).to(device) for part in parts))
+    return Runs(*(upload(part, device) for part in (steps, prompts, np.array(chunks, np.int32).reshape(-1, 2))))
 
 
-def _runs(lengths: list[int], buffers: list[tuple[int, int]]) -> Array:
-    runs = np.empty((len(lengths), 4), np.int32)
-    runs[:, 0], runs[:, 1], runs[:, 2:] = np.cumsum(lengths) - lengths, lengths, buffers
-    return runs
+def _spans(lengths: list[int]) -> Array:
+    """Return the first index and the length of each row."""
+    spans = np.empty((len(lengths), 2), np.int32)
+    spans[:, 1] = lengths
+    spans[:, 0] = spans[:, 1].cumsum() - spans[:, 1]
+    return spans
 
 
-def _tiles(lengths: list[int], size: int) -> Array:
-    tiles, first = [], 0
-    for length in lengths:
-        tiles += [(first + start, min(size, length - start)) for start in range(0, length, size)]
-        first += length
-    return np.array(tiles, np.int32)
+def _tiles(spans: Array, size: int) -> Array:
+    """The last come first. They see the most keys, so the device should not be left with only them."""
+    tiles = [(first + at, min(size, length - at)) for first, length in spans.tolist() for at in range(0, length, size)]
+    return np.array(tiles[::-1], np.int32)
+
+
+def _bounds(size: int) -> list[int]:
+    """Where each part of a graph's input begins. They are aligned, or Triton would compile a kernel twice."""
+    return list(accumulate((width * (size + -size % 4) for width in _WIDTHS), initial=0))
+
+
+def _parts(words: _Words, size: int) -> list[_Words]:
+    return [
+        words[at : at + size * width].reshape(size, width) for at, width in zip(_bounds(size), _WIDTHS, strict=False)
+    ]

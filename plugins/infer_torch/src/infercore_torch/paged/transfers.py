@@ -1,7 +1,6 @@
 """Copies between the host and a GPU that wait for nothing queued there."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from infercore.contract import Array
 def staged(array: Array, device: torch.device) -> Tensor:
     """Return the array as the source of a non-blocking copy. torch keeps pinned memory until the copy is done."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    return tensor.pin_memory() if device.type == "cuda" and array.size else tensor
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
@@ -32,7 +31,7 @@ class Download:
         ]
         self._done = torch.cuda.current_stream(device).record_event() if is_cuda else None
 
-    def read(self) -> list[list[Any]]:
+    def read(self) -> list[Array]:
         if self._done is not None:
             self._done.synchronize()
-        return [copy.tolist() for copy in self._copies]
+        return [copy.numpy() for copy in self._copies]

@@ -11,18 +11,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infercore import Batch, Capabilities, EngineConfig, Shard
 from infercore.contract import Array, CachePart, LayerCosts
+from infercore_torch.arena import Arena
 from infercore_torch.delta_rule import DeltaRule
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import reference
-from infercore_torch.matmul import Matmul, packed_matmul
 from infercore_torch.mixers import Mixers
-from infercore_torch.packing import Packed
 from infercore_torch.plain.contiguous import GROWTH, Attend, ContiguousCache
+from infercore_torch.plain.loader import PlainLoader
 from infercore_torch.plain.states import Recur, StateCache
 from infercore_torch.precision import Precision
+from infercore_torch.weights import HeadNorms
 
 # Not cuDNN, which makes a new plan for each length, and so for each token.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_DRAFT_COST, _PROMPT_COST = 0.25, 1 / 32
+_ROW_BOUND_DRAFT_COST = 0.7  # a CPU unpacks each weight again for each position, and each position has its own experts
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class _Caches:
     attention: Mapping[int, Attend]
     recurrence: Recur
 
-    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+        reference.norm_heads(qkv, norms)
         return self.attention[layer](layer, qkv)
 
     def recur(self, layer: int, qkv: Tensor, rates: Tensor, rule: DeltaRule) -> Tensor:
@@ -50,8 +54,8 @@ class PlainEngine(TorchEngine):
             self.cache_dtype = torch.float32
             self.footprint = replace(self.footprint, kv_size=4, block_size=1)
 
-    def packed_matmul(self, matrix: Packed) -> Matmul:
-        return packed_matmul(matrix)
+    def loader(self, arena: Arena) -> PlainLoader:
+        return PlainLoader(self.checkpoint, self.precision, arena)
 
     def workspace_bytes(self) -> int:
         heads = max((each.heads for each in self.attention_specs), default=0)
@@ -64,7 +68,9 @@ class PlainEngine(TorchEngine):
     def start(self, shard: Shard, capabilities: Capabilities, mixers: Mixers) -> Capabilities:
         self._kv = [ContiguousCache(group, self.cache_dtype, self.device) for group in mixers.attention]
         self._states = StateCache(mixers.recurrent, self.device)
-        return capabilities
+        is_bound_by_rows = "experts" in self.spec.features or (self.precision.bits and self.device.type == "cpu")
+        draft_cost = _ROW_BOUND_DRAFT_COST if is_bound_by_rows else _DRAFT_COST
+        return replace(capabilities, draft_cost=draft_cost, prompt_cost=_PROMPT_COST)
 
     def compute(self, batch: Batch, wanted: Array) -> Tensor:
         indexes = np.concatenate([np.arange(row.start, row.start + row.length) for row in batch.rows])

@@ -29,7 +29,7 @@ def choose_tiles(x: Tensor) -> dict[str, int]:
 def multiply(matrix: Packed, x: Tensor) -> Tensor:
     rows, outputs, tiles = len(x), len(matrix.codes), choose_tiles(x)
     result = x.new_empty(rows, outputs)
-    _multiply[triton.cdiv(rows, tiles["row_block"]), triton.cdiv(outputs, tiles["output_block"])](
+    _multiply_packed[triton.cdiv(rows, tiles["row_block"]), triton.cdiv(outputs, tiles["output_block"])](
         x,
         matrix.codes,
         matrix.scales,
@@ -45,7 +45,7 @@ def multiply(matrix: Packed, x: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _multiply(
+def _multiply_packed(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,

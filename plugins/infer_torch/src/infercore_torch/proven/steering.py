@@ -1,6 +1,6 @@
 """Penalties, biases and masks on the device. The host's work is in proportion to the ids that they name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from infercore import EngineError
 from infercore.contract import Array
 from infercore.sampling import Steering
+from infercore_torch.controls import distinct_biases
 from infercore_torch.paged.transfers import upload
 
 
@@ -22,7 +23,7 @@ def steer(logits: Tensor, steerings: Sequence[Steering]) -> Tensor:
         seen = flat.index_select(0, cells)
         flat.index_copy_(0, cells, torch.where(seen > 0, seen / penalties, seen * penalties))
     nothing = np.empty(0, np.uint32), np.empty(0, np.float32)
-    for parts in zip_longest(*map(_distinct_biases, steerings), fillvalue=nothing):
+    for parts in zip_longest(*map(distinct_biases, steerings), fillvalue=nothing):
         cells = _cells([ids for ids, _ in parts], size, device)
         biases = upload(np.concatenate([biases for _, biases in parts], dtype=np.float32), device)
         flat.index_copy_(0, cells, flat.index_select(0, cells) + biases)
@@ -46,16 +47,3 @@ def _cells(ids: list[Array], size: int, device: torch.device) -> Tensor:
         raise EngineError(f"Token ids must be from 0 to {size - 1}.")
     cells += np.arange(0, len(ids) * size, size).repeat([len(each) for each in ids])
     return upload(cells, device)
-
-
-def _distinct_biases(steering: Steering) -> Iterator[tuple[Array, Array]]:
-    """Yield ids that differ, with their biases. An id's biases are added one by one, so as to round as on the host."""
-    ids, biases = steering.biased, steering.biases
-    while len(ids):
-        if len(steering.counts) == len(steering.biased) or len(first := np.unique(ids, return_index=True)[1]) == len(
-            ids
-        ):
-            yield ids, biases
-            return
-        yield ids[first], biases[first]
-        ids, biases = np.delete(ids, first), np.delete(biases, first)
