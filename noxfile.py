@@ -197,7 +197,7 @@ def smollm3(session: nox.Session) -> None:
 @nox.session(default=False)
 def gpu(session: nox.Session) -> None:
     """Check and time the torch engine on this machine's GPU, with the newest torch."""
-    session.install(*group("test"), ".[onnx,torch,dummy,gguf]")
+    session.install(*group("test", "reference"), ".[onnx,torch,dummy,gguf]")
     session.run("python", "-m", "benchmarks.gpu", *session.posargs)
 
 

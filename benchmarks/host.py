@@ -73,7 +73,7 @@ def timers(tree: Path, scratch: Path, streams: int) -> Iterator[dict[str, Timer]
         yield {"`AsyncLLM.stream`": through_library} | {name: through(route) for name, route in ROUTES.items()}
 
 
-async def fetch(port: int | None, route: str, prompt: str, controls: dict[str, Any]) -> int:
+async def fetch(port: int | None, route: str, prompt: str | list[int], controls: dict[str, Any]) -> int:
     """Stream an answer, and return its count of tokens. It parses no event, so that it keeps up with any server."""
     given = {"messages": [{"role": "user", "content": prompt}]} if "chat" in route else {"prompt": prompt}
     body = json.dumps({**given, **controls, "stream": True, "stream_options": {"include_usage": True}}).encode()
