@@ -41,7 +41,7 @@ def test_a_truncated_file_is_named(tmp_path, kept):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*gpt2, llama"),
+        ({"model_type": "mamba"}, "'mamba'.*gpt2, .*llama"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_hidden_layers": None}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "3 key and value heads"),

@@ -54,8 +54,9 @@ def logits_of(folder, options, cuts):
 def test_every_engine_gives_the_logits_of_transformers_whole_and_split(tmp_path, case):
     with torch.inference_mode():
         expected = save_random(tmp_path, CASES[case])(torch.tensor([TEXT])).logits[0].numpy()
+    whole = Checkpoint(str(tmp_path)).spec.n_layers
     for options in engines(case):
-        for cuts in ([4], [1, 3, 4]):
+        for cuts in ([whole], [1, 2 if whole > 4 else 3, whole]):  # the deeper one's layers share caches from 2 on
             assert np.abs(logits_of(tmp_path, options, cuts) - expected).max() < TOLERANCE, (options, cuts)
 
 

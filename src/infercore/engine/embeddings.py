@@ -1,18 +1,16 @@
-"""Embedding tables that stay on disk."""
+"""What a stage reads of each token from embedding tables."""
 
-import os
 from functools import partial
-from io import FileIO
 from typing import BinaryIO
 
 import numpy as np
 
-from infercore.contract import Array, Batch, EngineError
+from infercore.contract import Array, Batch, Shard
 from infercore.engine.store import Store
 from infercore.models import FLOATS, BlockMatrix, Checkpoint
+from infercore.models.tables import BlockTable
 
 _ROWS_AT_ONCE = 4096  # so that a large table is never in memory twice
-_SAMPLED_ROWS = 16
 
 
 class Embeddings:
@@ -25,7 +23,7 @@ class Embeddings:
         self._spec = checkpoint.spec
         names = filter(self._spec.names.parts, ("embedding", "positions"))
         matrices = {name: (checkpoint.weights.blocks(name) or [_stored(checkpoint, name, store)])[0] for name in names}
-        self._tables = {name: _Table(matrix) for name, matrix in matrices.items()}
+        self._tables = {name: BlockTable(matrix) for name, matrix in matrices.items()}
 
     def of(self, batch: Batch) -> Array:
         """Return the first shard's residual stream, float32 `[T, H]`."""
@@ -38,28 +36,25 @@ class Embeddings:
 
     def close(self) -> None:
         for table in self._tables.values():
-            table.file.close()
+            table.close()
 
 
-class _Table:
-    """Its file stays open, so it may be moved or deleted meanwhile. If its time changes, some rows are checked."""
+class LayerInputs:
+    """What a stage's layers read of each token, in a model with `layer_inputs`. Both tables stay on disk."""
 
-    def __init__(self, matrix: BlockMatrix) -> None:
-        path, self._start = matrix.locate()
-        self._matrix, self.file = matrix, FileIO(path)
-        self._written, self._sample = os.fstat(self.file.fileno()).st_mtime_ns, self._read_sample()
+    def __init__(self, checkpoint: Checkpoint, shard: Shard) -> None:
+        self._embedding, self._inputs = map(checkpoint.weights.table, ("embedding", "layer_embedding"))
+        self._size = checkpoint.spec.layers[0].input_size
+        self._layers = slice(shard.start_layer, shard.end_layer + 1)
 
-    def rows(self, indexes: Array) -> Array:
-        if len(unknown := indexes[(indexes < 0) | (indexes >= len(self._matrix))]):
-            raise EngineError(f"The model has no embedding for {unknown[0]}.")
-        if (written := os.fstat(self.file.fileno()).st_mtime_ns) != self._written:
-            if self._read_sample() != self._sample:
-                raise EngineError(f"{self.file.name} has changed since the model was loaded. Start again.")
-            self._written = written
-        return np.asarray(self._matrix.decoded(self._matrix[indexes].read(self.file, self._start)), np.float32)
+    def of(self, tokens: Array) -> tuple[Array, Array]:
+        """Return the `e` and `t` of `LayerSpec`, as float32 `[T, H]` and `[the stage's layers, T, input_size]`."""
+        rows = self._inputs.rows(tokens).reshape(len(tokens), -1, self._size)[:, self._layers]
+        return self._embedding.rows(tokens), np.multiply(rows.swapaxes(0, 1), (self._size / 2) ** 0.5, order="C")
 
-    def _read_sample(self) -> bytes:
-        return self._matrix[:: -(-len(self._matrix) // _SAMPLED_ROWS)].read(self.file, self._start).tobytes()
+    def close(self) -> None:
+        self._embedding.close()
+        self._inputs.close()
 
 
 def _stored(checkpoint: Checkpoint, name: str, store: Store) -> BlockMatrix:

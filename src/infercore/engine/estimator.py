@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from infercore.contract import CacheLayout, Capabilities, Costs, LayerCosts, MemoryPool, Shard
 from infercore.engine.block_sizes import BlockSizes
 from infercore.engine.config import SHORTEST_USEFUL_CONTEXT, EngineConfig
-from infercore.models import DecoderSpec, GatedDeltaNetSpec, LayerSpec
+from infercore.models import DecoderSpec, GatedDeltaNetSpec, LatentAttentionSpec, LayerSpec
 
 # Pools that are allocated ahead are divided for conversations of this length, each with one snapshot.
 _USUAL_LENGTH, _STATES_A_CONVERSATION = 2048, 2
@@ -116,8 +116,14 @@ class Footprint:
         mixer = layer.mixer
         if isinstance(mixer, GatedDeltaNetSpec):
             return replace(weights, state_bytes=mixer.state_size * self.state_size)
-        token = mixer.kv_heads * (2 * mixer.head_dim + -mixer.head_dim % self.value_multiple) * self.kv_size
-        if self.trims_windows and (window := config.kept_window(mixer)):
+        if isinstance(mixer, LatentAttentionSpec):
+            token, window = mixer.key_size * self.kv_size, None
+        elif mixer.kv_source is None:
+            token = mixer.kv_heads * (2 * mixer.head_dim + -mixer.head_dim % self.value_multiple) * self.kv_size
+            window = config.kept_window(mixer)
+        else:
+            return weights
+        if self.trims_windows and window:
             ends = 2 * self.block_size * token  # a window begins and ends inside a block
             return replace(
                 weights, token_bytes=token, window=window, state_bytes=ends, reserved_bytes=self.prefill_chunk * token

@@ -5,7 +5,14 @@ from infercore.models.checkpoint import Checkpoint
 from infercore.models.config import Config
 from infercore.models.formats import CheckpointContents, CheckpointFormat, TensorPlace
 from infercore.models.hub import HubFiles
-from infercore.models.layers import AttentionSpec, ExpertsSpec, GatedDeltaNetSpec, LayerSpec, MlpSpec
+from infercore.models.layers import (
+    AttentionSpec,
+    ExpertsSpec,
+    GatedDeltaNetSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MlpSpec,
+)
 from infercore.models.names import LayerNames, Stored, WeightNames
 from infercore.models.packed import PackedMatrix
 from infercore.models.quantization import QuantizedMatrix, level_outliers, quantize
@@ -30,6 +37,7 @@ __all__ = [
     "Family",
     "GatedDeltaNetSpec",
     "HubFiles",
+    "LatentAttentionSpec",
     "LayerNames",
     "LayerSpec",
     "MlpSpec",

@@ -13,7 +13,7 @@ from infercore.models.layers import AttentionSpec
 from infercore.models.names import OF_A_LAYER, OF_EACH_EXPERT, Stored
 from infercore.models.spec import DecoderSpec
 from infercore.models.tensors import TensorReader
-from infercore.models.weights import Affine, DecoderWeights
+from infercore.models.weights import Affine, DecoderWeights, adjusted
 
 
 class BlockWeights(DecoderWeights):
@@ -31,7 +31,7 @@ class BlockWeights(DecoderWeights):
     ) -> None:
         super().__init__(spec, reader)
         self._tensors, self._locate = tensors, locate
-        for name in filter(spec.names.parts, ("embedding", "positions", "final_norm", "head")):
+        for name in filter(spec.names.parts, ("embedding", "positions", "layer_embedding", "final_norm", "head")):
             self._check(name, None, ())
         for index, layer in enumerate(spec.layers):
             for name in filter(layer.names.parts, OF_A_LAYER):
@@ -46,7 +46,7 @@ class BlockWeights(DecoderWeights):
         weights = []
         for part, matrix in zip(self._parts(name, layer, expert), self.blocks(name, layer, expert), strict=True):
             weight = part.convert(matrix.floats()) if part.convert else matrix.floats()
-            weights.append(weight.astype(np.float32) + part.offset if part.offset else weight)
+            weights.append(adjusted(weight, part))
         whole = np.concatenate(weights, dtype=np.float32) if len(weights) > 1 else weights[0]
         return Affine(whole.reshape(self.shape(name, layer)), self.bias(name, layer, expert))
 
@@ -71,7 +71,7 @@ class BlockWeights(DecoderWeights):
         wanted, parts = self.shape(name, layer), self._parts(name, layer, 0)
         columns, counts = math.prod(wanted[1:]), []
         for part in parts:
-            if part.transposed:
+            if part.transposed or part.transposed_heads:
                 raise ModelError(f"{part.name} is stored transposed, which a checkpoint format's tensors cannot be.")
             stored = self._count(part.name + part.suffix, stack, columns)
             expected = stored if part.order is None else part.rows or len(part.order)

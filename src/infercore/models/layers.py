@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from infercore.models.names import MATRICES, NORMS, OF_EACH_EXPERT, LayerNames
-from infercore.models.rope import Rotary
+from infercore.models.rope import QueryScaling, Rotary
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,12 @@ class AttentionSpec:
     """Causal grouped-query attention. `scale` multiplies the scores, and `rotary` is its RoPE, if it has any.
 
     With a sliding `window`, a position sees only that many, counting itself. If the layer has a `gate`, the heads'
-    results are multiplied by its sigmoid before `attention_out`.
+    results are multiplied by its sigmoid before `attention_out`. If it has `sinks`, each head's softmax has that one
+    more score, which is not scaled and has no value.
+
+    Attributes:
+        value_norm: Whether each value head has an RMS norm without a gain.
+        kv_source: The earlier layer whose cached keys and values this one reads. Then `qkv` gives only queries.
     """
 
     heads: int
@@ -24,6 +29,9 @@ class AttentionSpec:
     scale: float
     rotary: Rotary | None = None
     window: int | None = None
+    value_norm: bool = False
+    kv_source: int | None = None
+    query_scaling: QueryScaling | None = None
 
     @property
     def query_size(self) -> int:
@@ -36,12 +44,56 @@ class AttentionSpec:
     @property
     def qkv_size(self) -> int:
         """The width of the query, key and value projections together."""
-        return self.query_size + 2 * self.kv_size
+        return self.query_size + 2 * self.kv_size * (self.kv_source is None)
 
     @property
     def output_size(self) -> int:
         """The width of all the heads' results."""
         return self.query_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec:
+    """Multi-head latent attention. A position's cache is one key of `key_size`, which all the heads share.
+
+    1. `qkv` gives the queries, and then that key: `rope_dim` numbers, and the latent of `kv_rank`.
+       With a `query_rank`, it gives that many numbers in place of the queries, which are `query_up(query_norm(those))`.
+    2. The latent goes through `key_norm`. Both norms are RMS norms with this `epsilon`.
+    3. Each query head is `rope_dim` numbers and then `nope_dim`. RoPE turns the first part, as it does the key's.
+       The head's own `[kv_rank, nope_dim]` rows of `key_up` multiply the second, so the query has `key_size` too.
+    4. The values are the latents. The head's own `[value_dim, kv_rank]` rows of `value_up` multiply its result.
+    """
+
+    heads: int
+    query_rank: int
+    kv_rank: int
+    nope_dim: int
+    value_dim: int
+    scale: float
+    rotary: Rotary
+    epsilon: float
+
+    @property
+    def rope_dim(self) -> int:
+        return 2 * len(self.rotary.frequencies)
+
+    @property
+    def key_size(self) -> int:
+        return self.rope_dim + self.kv_rank
+
+    @property
+    def query_size(self) -> int:
+        """The width of all the heads' queries, before `key_up`."""
+        return self.heads * (self.rope_dim + self.nope_dim)
+
+    @property
+    def qkv_size(self) -> int:
+        return (self.query_rank or self.query_size) + self.key_size
+
+    @property
+    def output_size(self) -> int:
+        """The width of all the heads' results."""
+        return self.heads * self.value_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,21 +133,36 @@ class GatedDeltaNetSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
-    """MoE: each position goes through the `chosen` likeliest of `count` MLPs, by the softmax of the router's logits.
+    """MoE: each position goes through the `chosen` likeliest of `count` MLPs.
 
-    Their results are added, each times its probability. With `renormalise`, those first are scaled to add up to 1.
-    With a `shared_size`, every position also goes through an MLP of that size, times the sigmoid of `shared_gate`.
+    1. The experts' scores are the softmax of the router's logits, or each one's sigmoid, as `scoring` says.
+    2. Experts are ranked by their scores plus any `choice_bias`. If they are in `groups` of consecutive ones, only
+       those in the `chosen_groups` best are ranked. A group is as good as the sum of its best two.
+    3. Each chosen expert's result is multiplied by its score, by `scale`, and by any entry of `expert_scales`.
+       With `renormalise`, the chosen scores are first scaled to add up to 1. The results are added.
+    4. With a `shared_size`, an MLP of that size is added too, times the sigmoid of any `shared_gate`.
+
+    All of them read `mlp_norm(x)`, unless the layer has an `experts_norm`. Then the router reads `router_norm(x)` and
+    the experts `experts_norm(x)`. Their sum goes through `experts_post_norm`, and the shared MLP's result through
+    `shared_post_norm`, before the two are added.
     """
 
     count: int
     chosen: int
     renormalise: bool
     shared_size: int = 0
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec:
-    """`down(activation(up(x)))`, or if gated, `down(activation(gate(x)) * up(x))`. With experts, each is such."""
+    """`down(activation(up(x)))`, or if gated, `down(activation(gate(x)) * up(x))`. With experts, each is such.
+
+    `swiglu_oai` is `down(g * sigmoid(1.702 * g) * (u + 1))`, where `g = min(gate(x), 7)` and `u = clip(up(x), -7, 7)`.
+    """
 
     size: int
     activation: Activation
@@ -110,12 +177,20 @@ class MlpSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """`x += mixer(norm(x))`, and then `x += ffn(norm(x))`. `names` says which norms, gates and biases it has."""
+    """`x += mixer(norm(x))`, and then `x += ffn(norm(x))`. `names` says which norms, gates and biases it has.
+
+    With an `input_size`, it then reads the token again: `e` is its row of the embedding, unscaled, and `t` is this
+    layer's part of its row of `layer_embedding`, times `sqrt(input_size / 2)`. With the MLP's activation,
+    `x += input_post_norm(input_out(activation(input_gate(x)) * (input_norm(input_projection(e)) + t)))`.
+
+    Last, `x` is multiplied by any `layer_scale`.
+    """
 
     hidden_size: int
-    mixer: AttentionSpec | GatedDeltaNetSpec
+    mixer: AttentionSpec | LatentAttentionSpec | GatedDeltaNetSpec
     ffn: MlpSpec
     names: LayerNames
+    input_size: int = 0
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -133,9 +208,22 @@ class LayerSpec:
             "shared_in": (shared * (1 + ffn.gated), hidden),
             "shared_out": (hidden, shared),
             "shared_gate": (1, hidden),
+            **dict.fromkeys(("choice_bias", "expert_scales"), (experts,)),
+            **dict.fromkeys(("input_projection", "input_gate"), (self.input_size, hidden)),
+            "input_norm": (self.input_size,),
+            "input_out": (hidden, self.input_size),
+            "layer_scale": (1,),
         }
         if isinstance(mixer, AttentionSpec):
-            return shapes | dict.fromkeys(("query_norm", "key_norm"), (mixer.head_dim,))
+            return shapes | dict.fromkeys(("query_norm", "key_norm"), (mixer.head_dim,)) | {"sinks": (mixer.heads,)}
+        if isinstance(mixer, LatentAttentionSpec):
+            return shapes | {
+                "query_norm": (mixer.query_rank,),
+                "key_norm": (mixer.kv_rank,),
+                "query_up": (mixer.query_size, mixer.query_rank),
+                "key_up": (mixer.heads * mixer.kv_rank, mixer.nope_dim),
+                "value_up": (mixer.output_size, mixer.kv_rank),
+            }
         return shapes | {
             "rates": (2 * mixer.value_heads, hidden),
             "conv": (mixer.qkv_size, 1, mixer.conv_size),
@@ -152,13 +240,28 @@ class LayerSpec:
         used = {
             "local_layers": attention and attention.window,
             "attention_gate": attention and names.gate,
-            "gated_delta_net": attention is None,
+            "attention_sinks": names.sinks,
+            "value_norm": attention and attention.value_norm,
+            "shared_kv": attention and attention.kv_source is not None,
+            "query_scaling": attention and attention.query_scaling,
+            "latent_attention": isinstance(self.mixer, LatentAttentionSpec),
+            "gated_delta_net": isinstance(self.mixer, GatedDeltaNetSpec),
             "tiled_value_heads": isinstance(self.mixer, GatedDeltaNetSpec) and self.mixer.is_tiled,
-            "head_norms": names.query_norm,
+            "head_norms": attention and names.query_norm,
             "post_norms": names.attention_post_norm or names.mlp_post_norm,
             "parallel": names.mlp_norm is None,
             "experts": experts,
             "shared_expert": experts and experts.shared_size,
+            "ungated_shared_expert": experts and experts.shared_size and not names.shared_gate,
+            "sigmoid_router": experts and experts.scoring == "sigmoid",
+            "expert_groups": experts and experts.groups > 1,
+            "choice_bias": names.choice_bias,
+            "expert_scales": experts and (names.expert_scales or experts.scale != 1),
+            "expert_biases": experts and any(each.bias for each in (*names.parts("router"), *names.mlp_in)),
+            "expert_norms": names.experts_norm,
+            "swiglu_oai": self.ffn.activation == "swiglu_oai",
+            "layer_inputs": self.input_size,
+            "layer_scale": names.layer_scale,
         }
         return frozenset(name for name, is_used in used.items() if is_used)
 
@@ -179,6 +282,8 @@ class LayerSpec:
     def activation_width(self) -> int:
         """How many numbers one position has in its projections, for estimates of memory."""
         ffn, mixer = self.ffn, self.mixer.qkv_size + self.mixer.output_size * bool(self.names.gate)
+        if isinstance(self.mixer, LatentAttentionSpec):
+            mixer += self.mixer.query_size + self.mixer.heads * self.mixer.key_size
         if ffn.experts is None:
             return mixer + ffn.in_size
         return mixer + ffn.experts.chosen * (ffn.in_size + self.hidden_size) + 2 * ffn.experts.shared_size

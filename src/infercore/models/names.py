@@ -1,18 +1,25 @@
 """Where a checkpoint keeps each weight, and how that differs from the one layout that engines read."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 from infercore.contract import Array, Shard
 
-NORMS = ("attention_norm", "query_norm", "key_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm")
-MATRICES = (
-    *("qkv", "gate", "rates", "attention_out"),
-    *("router", "mlp_in", "mlp_out", "shared_in", "shared_out", "shared_gate"),
+NORMS = (
+    *("attention_norm", "query_norm", "key_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm"),
+    *("router_norm", "experts_norm", "experts_post_norm", "shared_post_norm", "input_norm", "input_post_norm"),
 )
-OF_A_LAYER = (*NORMS, *MATRICES, "conv", "decay_log", "decay_bias", "state_norm")
+MATRICES = (
+    *("qkv", "gate", "rates", "query_up", "key_up", "value_up", "attention_out"),
+    *("router", "mlp_in", "mlp_out", "shared_in", "shared_out", "shared_gate"),
+    *("input_projection", "input_gate", "input_out"),
+)
+OF_A_LAYER = (
+    *(*NORMS, *MATRICES, "conv", "decay_log", "decay_bias", "state_norm"),
+    *("sinks", "choice_bias", "expert_scales", "layer_scale"),
+)
 OF_EACH_EXPERT = ("mlp_in", "mlp_out")
-LARGE = ("qkv", "gate", "attention_out", "mlp_in", "mlp_out", "shared_in", "shared_out")
+LARGE = tuple(name for name in MATRICES if name not in ("rates", "router", "shared_gate"))
 """The matrices that engines quantise. The others are small, and each of their outputs steers many more."""
 
 
@@ -27,6 +34,11 @@ class Stored:
         rows: How many rows are stored, if `order` takes only some.
         suffix: Follows `name`. It is empty for a tensor that belongs to no module of its own.
         convert: Turns the stored numbers of a vector into the layout's. Only a checkpoint format may set it.
+        factor: Multiplies a norm's stored gain.
+        bias_suffix: Follows `name` for the bias.
+        stacked: Whether the tensor, like its bias, has a first dimension for the experts.
+        transposed_heads: After `order`, the rows are this many matrices, each of which is stored transposed.
+        alternatives: Where else a checkpoint may keep it. The first that is there is read.
     """
 
     name: str
@@ -38,6 +50,15 @@ class Stored:
     rows: int | None = field(default=None, kw_only=True, repr=False)
     suffix: str = field(default=".weight", kw_only=True, repr=False)
     convert: Callable[[Array], Array] | None = field(default=None, kw_only=True, repr=False)
+    factor: float = field(default=1, kw_only=True, repr=False)
+    bias_suffix: str = field(default=".bias", kw_only=True, repr=False)
+    stacked: bool = field(default=False, kw_only=True, repr=False)
+    transposed_heads: int = field(default=0, kw_only=True, repr=False)
+    alternatives: tuple["Stored", ...] = field(default=(), kw_only=True, repr=False, compare=False)
+
+    def at(self, layer: int | None, expert: int | None) -> "Stored":
+        """Return it with the indexes in its name."""
+        return replace(self, name=self.name.format(layer=layer, expert=expert))
 
 
 class _Names:
@@ -56,8 +77,6 @@ class LayerNames(_Names):
         qkv: The query, key and value projections, or one that holds them in that order.
         mlp_in: The gate, if there is one, and the up projection, or one that holds them in that order.
         shared_in: The same for a shared expert.
-        fused_mlp_in: The whole name of a tensor `[experts, out, in]` that a checkpoint may have in place of each
-            expert's `mlp_in`. `fused_mlp_out` is the same for `mlp_out`.
     """
 
     attention_norm: Stored
@@ -70,23 +89,32 @@ class LayerNames(_Names):
     decay_log: Stored | None = None
     decay_bias: Stored | None = None
     state_norm: Stored | None = None
+    query_up: Stored | None = None
+    key_up: Stored | None = None
+    value_up: Stored | None = None
+    sinks: Stored | None = None
     attention_out: Stored
     attention_post_norm: Stored | None = None
     mlp_norm: Stored | None
     router: Stored | None = None
+    choice_bias: Stored | None = None
+    expert_scales: Stored | None = None
     mlp_in: tuple[Stored, ...]
     mlp_out: Stored
-    fused_mlp_in: str | None = None
-    fused_mlp_out: str | None = None
     shared_in: tuple[Stored, ...] = ()
     shared_out: Stored | None = None
     shared_gate: Stored | None = None
+    router_norm: Stored | None = None
+    experts_norm: Stored | None = None
+    experts_post_norm: Stored | None = None
+    shared_post_norm: Stored | None = None
     mlp_post_norm: Stored | None = None
-
-    def fused(self, name: str, layer: int) -> str | None:
-        """Return the name of the tensor that may hold this weight for every expert."""
-        pattern = {"mlp_in": self.fused_mlp_in, "mlp_out": self.fused_mlp_out}.get(name)
-        return pattern and pattern.format(layer=layer)
+    input_projection: Stored | None = None
+    input_norm: Stored | None = None
+    input_gate: Stored | None = None
+    input_out: Stored | None = None
+    input_post_norm: Stored | None = None
+    layer_scale: Stored | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,9 +123,11 @@ class WeightNames(_Names):
 
     Attributes:
         positions: A learned table that is added to the embedding.
+        layer_embedding: A table with each layer's input for each token. See `LayerSpec`.
         head: The same as `embedding` when the two are tied.
         optional_prefix: What a checkpoint that was saved without its head leaves off every name.
         wrapped_prefix: What a multimodal checkpoint has in place of `optional_prefix`.
+        outer_prefix: What another kind of multimodal checkpoint has before every whole name.
         tied_head: The name of a tied head. A checkpoint may have the one matrix under it, and not as `embedding`.
     """
 
@@ -118,6 +148,8 @@ class WeightNames(_Names):
     head: Stored
     optional_prefix: str = ""
     wrapped_prefix: str = field(default="", repr=False)
+    outer_prefix: str = field(default="", repr=False)
+    layer_embedding: Stored | None = field(default=None, repr=False)
     tied_head: str = field(default="", repr=False, compare=False)
 
     @property
@@ -133,16 +165,21 @@ class WeightNames(_Names):
     ) -> list[str]:
         """The same, given the names and the number of experts of each of the shard's layers."""
         ends = ("embedding", "positions") * shard.is_first_layer() + ("final_norm", "head") * shard.is_last_layer()
-        found = [each for name in ends for part in self.parts(name) for each in self._of(part, part.name, present)]
+        ends += ("embedding", "layer_embedding") * bool(self.layer_embedding)
+        parts = [part for name in ends for part in self.parts(name)]
         for index, (names, experts) in layers.items():
             for name in OF_A_LAYER:
-                if (fused := names.fused(name, index)) and (fused := self.as_stored(fused, present)) in present:
-                    found.append(fused)
-                    continue
                 for expert in range(max(experts, 1) if name in OF_EACH_EXPERT else 1):
-                    for part in names.parts(name):
-                        found += self._of(part, part.name.format(layer=index, expert=expert), present)
-        return list(dict.fromkeys(found))
+                    parts += (self.chosen(part, index, expert, present) for part in names.parts(name))
+        return list(dict.fromkeys(name for part in parts for name in self._of(part, present)))
+
+    def chosen(self, part: Stored, layer: int | None, expert: int | None, present: Container[str]) -> Stored:
+        """Return the part, or the first of its alternatives that the checkpoint has, with the indexes in its name."""
+        if part.alternatives:
+            for each in (each.at(layer, expert) for each in (part, *part.alternatives)):
+                if any(name in present for name in self._of(each, present)):
+                    return each
+        return part.at(layer, expert)
 
     def as_stored(self, name: str, present: Container[str]) -> str:
         """Return the name under which a checkpoint with the tensors `present` has this one."""
@@ -161,11 +198,12 @@ class WeightNames(_Names):
 
     def _prefixed(self, name: str, present: Container[str]) -> str:
         short = name.removeprefix(self.optional_prefix)
-        return next((each for each in (short, self.wrapped_prefix + short) if each in present), name)
+        spellings = short, self.wrapped_prefix + short, self.outer_prefix + name
+        return next((each for each in spellings if each in present), name)
 
-    def _of(self, part: Stored, stem: str, present: Container[str]) -> Iterator[str]:
-        yield self.as_stored(stem + part.suffix, present)
+    def _of(self, part: Stored, present: Container[str]) -> Iterator[str]:
+        yield self.as_stored(part.name + part.suffix, present)
         if part.bias:
-            yield self.as_stored(f"{stem}.bias", present)
-        of_packed = (self.as_stored(f"{stem}.{kind}", present) for kind in ("scales", "biases"))
+            yield self.as_stored(part.name + part.bias_suffix, present)
+        of_packed = (self.as_stored(f"{part.name}.{kind}", present) for kind in ("scales", "biases"))
         yield from (name for name in of_packed if name in present)

@@ -2,12 +2,14 @@
 
 import math
 import zlib
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from infercore.contract import Array
 from infercore.models.names import Stored
+from infercore.models.tables import Table
 from infercore.models.weights import Affine, DecoderWeights
 
 _POOL_SIZE = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -24,10 +26,26 @@ class RandomWeights(DecoderWeights):
     def read_packed(self, name: str, layer: int | None = None) -> None:
         return None
 
-    def _fused(self, name: str, layer: int) -> None:
-        return None
+    def table(self, name: str) -> Table:
+        return _RandomTable(self._pool, self.shape(name)[1])
 
-    def _read(self, parts: list[Stored], shape: tuple[int, ...]) -> Affine:
-        pool = np.roll(self._pool, zlib.crc32(parts[0].name.encode()) % _POOL_SIZE)
+    def _chosen(self, part: Stored, layer: int | None, expert: int | None) -> Stored:
+        return part.at(layer, expert)
+
+    def _read(self, parts: list[Stored], shape: tuple[int, ...], expert: int | None) -> Affine:
+        pool = np.roll(self._pool, (zlib.crc32(parts[0].name.encode()) + (expert or 0) * parts[0].stacked) % _POOL_SIZE)
         weight = np.resize(pool[: math.prod(shape)], shape) if len(shape) > 1 else np.ones(shape, np.float16)
         return Affine(weight, np.zeros(shape[:1], np.float16) if parts[0].bias else None)
+
+
+@dataclass(frozen=True, eq=False)
+class _RandomTable:
+    pool: Array
+    columns: int
+
+    def rows(self, indexes: Array) -> Array:
+        places = indexes.astype(np.int64)[:, None] * self.columns + np.arange(self.columns)
+        return np.asarray(self.pool[places % _POOL_SIZE], np.float32)
+
+    def close(self) -> None:
+        pass

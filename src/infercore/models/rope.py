@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -30,6 +31,18 @@ class Rotary:
         return np.cos(angles) * np.float32(self.magnitude), np.sin(angles) * np.float32(self.magnitude)
 
 
+@dataclass(frozen=True)
+class QueryScaling:
+    """The query at a position is multiplied by `1 + beta * log(1 + position // period)`."""
+
+    beta: float
+    period: int
+
+    def table(self, length: int) -> Array:
+        """Return each position's factor, as float32."""
+        return np.asarray(1 + self.beta * np.log1p(np.arange(length) // self.period), np.float32)
+
+
 def rope_settings(config: Config, theta: float = 10_000) -> Config:
     """Join `rope_parameters`, or the older `rope_scaling`, with what older configs keep beside them."""
     context = config.get("max_position_embeddings")
@@ -47,6 +60,10 @@ def read_rotary(settings: Config, head_dim: int) -> Rotary:
     size = int(head_dim * settings.number("partial_rotary_factor", 1))
     if size % 2 or not 0 < size <= head_dim:
         raise ModelError(f"config.json's partial_rotary_factor would turn {size} of a head's {head_dim} dimensions.")
+    if settings.get("rope_type") == "proportional":  # the whole head's frequencies, of which the rest are zero
+        whole = read_rotary(settings.with_values(rope_type="default", partial_rotary_factor=1), head_dim).frequencies
+        factor = settings.number("factor", 1)
+        return Rotary(tuple(each / factor * (i < size // 2) for i, each in enumerate(whole)))
     scale = settings.choice("rope_type", _SCALINGS, "default")
     frequencies, magnitude = scale(settings.number("rope_theta") ** -(np.arange(0, size, 2) / size), settings)
     return Rotary(tuple(frequencies.tolist()), magnitude)
@@ -59,6 +76,10 @@ def usable_context(settings: Config, stated: int) -> int:
         case "yarn":  # Qwen's instructions add the scaling, and leave the stated context as it was
             return max(stated, int(settings.count(_ORIGINAL) * _factor(settings)))
     return stated
+
+
+def yarn_sharpening(settings: Config, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(_factor(settings), 1))
 
 
 def _factor(settings: Config) -> float:
@@ -74,13 +95,10 @@ def _llama3(frequencies: Array, settings: Config) -> tuple[Array, float]:
 
 def _yarn(frequencies: Array, settings: Config) -> tuple[Array, float]:
     """The same idea, but the ramp is over the dimensions' indexes, and the scores are sharpened."""
-    factor, count = _factor(settings), len(frequencies)
+    factor, count, sharpening = _factor(settings), len(frequencies), partial(yarn_sharpening, settings)
 
     def index_of(turns: float) -> float:
         return count * math.log(settings.count(_ORIGINAL) / (2 * math.pi * turns), settings.number("rope_theta"))
-
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
 
     low, high = index_of(settings.number("beta_fast", 32)), index_of(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):

@@ -31,10 +31,15 @@ class DecoderSpec:
         head_norms: Each query and key head has an RMS norm, with the gain `query_norm` or `key_norm`, before RoPE.
         post_norms: The mixer's and the MLP's results each have a norm, before they are added to `x`.
         parallel: There is no `mlp_norm`. The MLP reads what the attention reads.
-        experts: See `ExpertsSpec`, as for `shared_expert`.
+        experts: See `ExpertsSpec`, as for `shared_expert`, `ungated_shared_expert`, `sigmoid_router`, `expert_groups`,
+            `choice_bias`, `expert_scales` (or a `scale`), `expert_biases` (or the router's) and `expert_norms`.
         unlike_layers: Only `layers` describes the layers. The short form does not.
-        attention_gate: See `AttentionSpec`.
+        attention_gate: See `AttentionSpec`, as for `attention_sinks`, `value_norm`, `shared_kv` and `query_scaling`.
+        latent_attention: See `LatentAttentionSpec`.
         gated_delta_net: See `GatedDeltaNetSpec`, whose `is_tiled` needs `tiled_value_heads`.
+        swiglu_oai: See `MlpSpec`.
+        layer_inputs: See `LayerSpec`, as for `layer_scale`.
+        logit_cap: The logits become `logit_cap * tanh(logits / logit_cap)`.
 
     Attributes:
         joined_layers: Those that must be in the same stage as the layer before them.
@@ -53,6 +58,7 @@ class DecoderSpec:
     local_layers: frozenset[int] = frozenset()
     unlike_layers: tuple[LayerSpec, ...] = ()
     joined_layers: frozenset[int] = frozenset()
+    logit_cap: float | None = None
 
     def __post_init__(self) -> None:
         if len(self.unlike_layers) not in (0, self.n_layers):
@@ -88,6 +94,7 @@ class DecoderSpec:
             "embedding_scale": self.embedding_scale != 1,
             "local_layers": self.local_layers,
             "unlike_layers": self.unlike_layers,
+            "logit_cap": self.logit_cap,
         }
         own = frozenset(name for name, is_used in used.items() if is_used)
         return own.union(*(layer.features for layer in self.layers))

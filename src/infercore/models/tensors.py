@@ -9,9 +9,11 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from infercore.contract import Array, ModelError
+from infercore.models.blocks import FLOATS, BlockMatrix
 from infercore.models.headers import Entry, read_header
 from infercore.models.packed import ALTERNATIVE
 from infercore.models.source import WEIGHTS, WEIGHTS_INDEX, Source, is_inside, read_json, refuse_lfs_pointer
@@ -31,10 +33,7 @@ class TensorReader:
 
     def read(self, name: str, *, packed: bool = False, index: int | None = None) -> Array:
         """Return a copy of the tensor, or of one `index` of its first dimension, in the dtype that it was stored in."""
-        if name not in self:
-            problem = f"The weights in {self._source.folder} have no tensor {name}, which config.json implies."
-            raise ModelError(f"{problem} {why_absent(name, self._files)}".strip())
-        with _opened(self._source.fetch(self._files[name])) as file:
+        with _opened(self._fetch(name)) as file:
             dtype = file.get_slice(name).get_dtype()
             if dtype not in _FLOATS and not (packed and dtype == "U32"):
                 raise ModelError(f"The tensor {name} is {dtype}. infercore reads {', '.join(_FLOATS)}.")
@@ -45,6 +44,14 @@ class TensorReader:
             tensor: Array = file.get_tensor(name) if index is None else file.get_slice(name)[index]
             return tensor
 
+    def matrix(self, name: str, shape: tuple[int, ...]) -> BlockMatrix:
+        """Return a matrix of floats, unread."""
+        path, entry = self._entry(name)
+        stored_as = next((each for each in FLOATS if each.name == entry.dtype), None)
+        if stored_as is None or tuple(entry.shape) != shape:
+            raise ModelError(f"{name} is {entry.dtype} of {entry.shape}, but config.json implies floats of {shape}.")
+        return BlockMatrix(stored_as, shape[1], np.arange(shape[0]), lambda: (path, entry.start))
+
     def are_equal(self, first: str, second: str) -> bool:
         """Whether two tensors have the same bytes. It holds a block at a time, and stops at a difference."""
         return all(ours == theirs for ours, theirs in zip_longest(self._blocks(first), self._blocks(second)))
@@ -54,8 +61,14 @@ class TensorReader:
         path, entry = self._entry(name)
         return path, entry.start
 
+    def _fetch(self, name: str) -> Path:
+        if name not in self:
+            problem = f"The weights in {self._source.folder} have no tensor {name}, which config.json implies."
+            raise ModelError(f"{problem} {why_absent(name, self._files)}".strip())
+        return self._source.fetch(self._files[name])
+
     def _entry(self, name: str) -> tuple[Path, Entry]:
-        path = self._source.fetch(self._files[name])
+        path = self._fetch(name)
         if (entry := read_header(path)[1].get(name)) is None:
             raise ModelError(f"{path} has no tensor {name}, though the checkpoint's index says so.")
         return path, entry

@@ -1,6 +1,6 @@
 """A checkpoint's weights in one layout, whatever the family."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from infercore.models.blocks import BlockMatrix
 from infercore.models.names import LARGE, OF_A_LAYER, OF_EACH_EXPERT, Stored
 from infercore.models.packed import PackedMatrix
 from infercore.models.spec import DecoderSpec
+from infercore.models.tables import BlockTable, Table
 from infercore.models.tensors import TensorReader
 
 
@@ -37,24 +38,30 @@ class DecoderWeights:
             return spec.layers[layer or 0].shapes[name]
         table = spec.vocab_size, hidden
         ends = {"embedding": table, "positions": (spec.context_length, hidden), "final_norm": (hidden,), "head": table}
+        if name == "layer_embedding":
+            return spec.vocab_size, sum(each.input_size for each in spec.layers)
         return ends[name]
 
     def read(self, name: str, layer: int | None = None, expert: int | None = None) -> Affine:
         """Read one of `WeightNames` or `LayerNames`. Those that each layer or expert has need its index."""
-        shape = self.shape(name, layer)
-        if layer is not None and expert is not None and (fused := self._fused(name, layer)):
-            return Affine(_stack({f"one expert of {fused}": self._reader.read(fused, index=expert)}, shape))
-        return self._read(self._parts(name, layer, expert), shape)
+        return self._read(self._parts(name, layer, expert), self.shape(name, layer), expert)
+
+    def table(self, name: str) -> Table:
+        """Open `embedding` or `layer_embedding` where it lies, to read rows as they are needed."""
+        (part,) = self._parts(name, None, None)
+        stored = self._spec.names.as_stored(part.name + part.suffix, self._reader)
+        return BlockTable((self.blocks(name) or [self._reader.matrix(stored, self.shape(name))])[0])
 
     def read_packed(self, name: str, layer: int | None = None) -> tuple[list[PackedMatrix], Array | None] | None:
         """Read a matrix that is stored quantised, as it is: its parts from top to bottom, and its bias. Else None."""
         parts, shape = self._parts(name, layer, None), self.shape(name, layer)
-        matrices = [matrix for part in parts if part.order is None and (matrix := self._packed(part.name, shape))]
+        plain = (part for part in parts if part.order is None and not part.transposed_heads)
+        matrices = [matrix for part in plain if (matrix := self._packed(part, shape[-1], None))]
         if len(matrices) < len(parts):
             return None
         if (rows := sum(len(matrix.codes) for matrix in matrices)) != shape[0]:
             raise ModelError(f"The quantised {name} has {rows} rows, but config.json implies {shape[0]}.")
-        return matrices, self._bias(parts, shape)
+        return matrices, self._bias(parts, shape, None)
 
     def blocks(self, name: str, layer: int | None = None, expert: int | None = None) -> list[BlockMatrix]:
         """Return a matrix's parts from top to bottom, unread, each in its block format. Safetensors have none."""
@@ -70,7 +77,7 @@ class DecoderWeights:
 
     def bias(self, name: str, layer: int | None = None, expert: int | None = None) -> Array | None:
         """Read only a weight's bias."""
-        return self._bias(self._parts(name, layer, expert), self.shape(name, layer))
+        return self._bias(self._parts(name, layer, expert), self.shape(name, layer), expert)
 
     def embedding(self) -> Array:
         """`[V, H]`."""
@@ -92,37 +99,50 @@ class DecoderWeights:
 
     def _parts(self, name: str, layer: int | None, expert: int | None) -> list[Stored]:
         names = self._spec.layers[layer or 0].names if name in OF_A_LAYER else self._spec.names
-        return [replace(part, name=part.name.format(layer=layer, expert=expert)) for part in names.parts(name)]
+        return [self._chosen(part, layer, expert) for part in names.parts(name)]
 
-    def _fused(self, name: str, layer: int) -> str | None:
-        fused = self._spec.layers[layer].names.fused(name, layer)
-        stored = fused and self._spec.names.as_stored(fused, self._reader)
-        return stored if stored in self._reader else None
+    def _chosen(self, part: Stored, layer: int | None, expert: int | None) -> Stored:
+        return self._spec.names.chosen(part, layer, expert, self._reader)
 
-    def _read(self, parts: list[Stored], shape: tuple[int, ...]) -> Affine:
-        weights = {}
+    def _read(self, parts: list[Stored], shape: tuple[int, ...], expert: int | None) -> Affine:
+        weights = []
         for part in parts:
-            if packed := self._packed(part.name, shape):
+            heads = part.transposed_heads
+            if packed := self._packed(part, shape[0] // heads if heads else shape[-1], expert):
                 weight = packed.unpack()
             else:
-                weight = self._tensor(part.name + part.suffix)
+                weight = self._tensor(part, part.suffix, expert)
                 weight = weight.T if part.transposed else weight
-            weight = weight.astype(np.float32) + part.offset if part.offset else weight
-            weights[part.name + part.suffix] = _ordered(weight, part)
-        return Affine(_stack(weights, shape), self._bias(parts, shape))
+            weights.append((part.name + part.suffix, adjusted(_ordered(weight, part), part)))
+        return Affine(_stack(weights, shape), self._bias(parts, shape, expert))
 
-    def _bias(self, parts: list[Stored], shape: tuple[int, ...]) -> Array | None:
-        biases = {f"{part.name}.bias": _ordered(self._tensor(f"{part.name}.bias"), part) for part in parts if part.bias}
+    def _bias(self, parts: list[Stored], shape: tuple[int, ...], expert: int | None) -> Array | None:
+        biases = [
+            (part.name + part.bias_suffix, _ordered(self._tensor(part, part.bias_suffix, expert), part))
+            for part in parts
+            if part.bias
+        ]
         return _stack(biases, shape[:1]) if biases else None
 
-    def _packed(self, name: str, shape: tuple[int, ...]) -> PackedMatrix | None:
-        if self._spec.names.as_stored(f"{name}.scales", self._reader) not in self._reader:
+    def _packed(self, part: Stored, columns: int, expert: int | None) -> PackedMatrix | None:
+        if self._spec.names.as_stored(f"{part.name}.scales", self._reader) not in self._reader:
             return None
-        scales, offsets = self._tensor(f"{name}.scales"), self._tensor(f"{name}.biases")
-        return PackedMatrix.checked(name, self._tensor(f"{name}.weight", packed=True), scales, offsets, shape[-1])
+        scales, offsets = (self._tensor(part, suffix, expert) for suffix in (".scales", ".biases"))
+        codes = self._tensor(part, ".weight", expert, packed=True)
+        return PackedMatrix.checked(part.name, codes, scales, offsets, columns)
 
-    def _tensor(self, name: str, *, packed: bool = False) -> Array:
-        return self._reader.read(self._spec.names.as_stored(name, self._reader), packed=packed)
+    def _tensor(self, part: Stored, suffix: str, expert: int | None, *, packed: bool = False) -> Array:
+        name = self._spec.names.as_stored(part.name + suffix, self._reader)
+        return self._reader.read(name, packed=packed, index=expert if part.stacked else None)
+
+
+def adjusted(weight: Array, part: Stored) -> Array:
+    """Apply to rows that are in order whatever else `part` says of them."""
+    if part.offset or part.factor != 1:
+        weight = weight.astype(np.float32) * np.float32(part.factor) + part.offset
+    if heads := part.transposed_heads:
+        weight = weight.reshape(heads, len(weight) // heads, -1).swapaxes(1, 2).reshape(-1, len(weight) // heads)
+    return weight
 
 
 def _ordered(tensor: Array, part: Stored) -> Array:
@@ -133,10 +153,10 @@ def _ordered(tensor: Array, part: Stored) -> Array:
     return tensor[list(part.order)]
 
 
-def _stack(tensors: dict[str, Array], shape: tuple[int, ...]) -> Array:
-    shapes = [tensor.shape for tensor in tensors.values()]
+def _stack(tensors: list[tuple[str, Array]], shape: tuple[int, ...]) -> Array:
+    shapes = [tensor.shape for _, tensor in tensors]
     if any(not part or part[1:] != shape[1:] for part in shapes) or sum(part[0] for part in shapes) != shape[0]:
         found = " + ".join(map(str, shapes))
-        raise ModelError(f"The shape of {' + '.join(tensors)} is {found}, but config.json implies {shape}.")
-    first, *rest = tensors.values()
+        raise ModelError(f"The shape of {' + '.join(dict(tensors))} is {found}, but config.json implies {shape}.")
+    first, *rest = (tensor for _, tensor in tensors)
     return np.concatenate([first, *rest]) if rest else first

@@ -4,8 +4,15 @@ from dataclasses import replace
 
 from infercore.models.config import Config
 from infercore.models.families import llama
-from infercore.models.families.variations import changed, text_part, with_gains_less_one, with_head_norms, with_window
-from infercore.models.names import MATRICES, NORMS, Stored
+from infercore.models.families.variations import (
+    changed,
+    text_part,
+    with_gains_less_one,
+    with_head_norms,
+    with_post_norms,
+    with_window,
+)
+from infercore.models.names import MATRICES, NORMS
 from infercore.models.rope import read_rotary, rope_settings
 from infercore.models.spec import DecoderSpec
 
@@ -35,17 +42,10 @@ def read(config: Config) -> DecoderSpec:
     local = Config(
         {"rope_parameters": ropes.get("sliding_attention"), "rope_theta": config.get("rope_local_base_freq")}
     )
-    rotary, layer = read_rotary(rope_settings(local), spec.attention.head_dim), "model.layers.{layer}"
-    names = replace(
-        spec.names,
-        attention_post_norm=Stored(f"{layer}.post_attention_layernorm"),
-        mlp_norm=Stored(f"{layer}.pre_feedforward_layernorm"),
-        mlp_post_norm=Stored(f"{layer}.post_feedforward_layernorm"),
-    )
+    rotary = read_rotary(rope_settings(local), spec.attention.head_dim)
     local_attention = spec.local_attention and replace(spec.local_attention, rotary=rotary)
-    return with_gains_less_one(
-        replace(spec, embedding_scale=spec.hidden_size**0.5, local_attention=local_attention, names=names)
-    )
+    spec = replace(spec, embedding_scale=spec.hidden_size**0.5, local_attention=local_attention)
+    return with_gains_less_one(with_post_norms(spec))
 
 
 def read_text_part(config: Config) -> DecoderSpec:

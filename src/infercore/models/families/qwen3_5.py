@@ -37,8 +37,6 @@ def read_moe(config: Config) -> DecoderSpec:
                 shared_in=(gate, up),
                 shared_out=down,
                 shared_gate=Stored(f"{_LAYER}.mlp.shared_expert_gate"),
-                fused_mlp_in=f"{_LAYER}.mlp.experts.gate_up_proj",
-                fused_mlp_out=f"{_LAYER}.mlp.experts.down_proj",
             ),
         )
         for layer in spec.layers

@@ -10,7 +10,7 @@ from infercore.models.layers import ExpertsSpec
 from infercore.models.names import NORMS, Stored, WeightNames
 from infercore.models.spec import DecoderSpec
 
-_LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
+LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
 
 
 def per_layer(
@@ -49,7 +49,7 @@ def with_gains_less_one(spec: DecoderSpec) -> DecoderSpec:
 def with_window(spec: DecoderSpec, config: Config, is_local: Callable[[int], bool] = lambda _: True) -> DecoderSpec:
     """Give `sliding_window` to the layers that `layer_types` names, or without that list, that `is_local` does."""
     has_window = bool(config.get("sliding_window"))
-    kinds = per_layer(config, "layer_types", spec.n_layers, _LAYER_TYPES, lambda layer: has_window and is_local(layer))
+    kinds = per_layer(config, "layer_types", spec.n_layers, LAYER_TYPES, lambda layer: has_window and is_local(layer))
     local = frozenset(layer for layer, kind in enumerate(kinds) if kind)
     if not local:
         return spec
@@ -63,6 +63,16 @@ def with_head_norms(spec: DecoderSpec) -> DecoderSpec:
     return replace(spec, names=replace(spec.names, query_norm=query, key_norm=key))
 
 
+def with_post_norms(spec: DecoderSpec) -> DecoderSpec:
+    """As Gemma names them."""
+    after_attention, before, after = (
+        Stored(f"model.layers.{{layer}}.{name}_layernorm")
+        for name in ("post_attention", "pre_feedforward", "post_feedforward")
+    )
+    names = replace(spec.names, attention_post_norm=after_attention, mlp_norm=before, mlp_post_norm=after)
+    return replace(spec, names=names)
+
+
 def with_experts(
     spec: DecoderSpec, experts: ExpertsSpec, size: int, block: str, names: tuple[str, str, str]
 ) -> DecoderSpec:
@@ -70,9 +80,28 @@ def with_experts(
     if experts.chosen > experts.count:
         raise ModelError(f"config.json has num_experts_per_tok {experts.chosen}, of only {experts.count} experts.")
     block = f"model.layers.{{layer}}.{block}"
-    gate, up, down = (Stored(f"{block}.experts.{{expert}}.{name}") for name in names)
+    stacks = stacked_experts(f"{block}.experts", f"{block}.switch_mlp", size)
+    gate, up, down = (
+        Stored(f"{block}.experts.{{expert}}.{name}", alternatives=each)
+        for name, each in zip(names, stacks, strict=True)
+    )
     return replace(
         spec,
         mlp=replace(spec.mlp, size=size, experts=experts),
         names=replace(spec.names, router=Stored(f"{block}.gate"), mlp_in=(gate, up), mlp_out=down),
     )
+
+
+def stacked_experts(fused: str, switch: str, size: int) -> list[tuple[Stored, Stored]]:
+    """Return the gate, up and down of all the experts, as `transformers` fuses them and as mlx-lm stacks them."""
+    both = Stored(f"{fused}.gate_up_proj", suffix="", stacked=True, rows=2 * size)
+    halves = (replace(both, order=tuple(range(start, start + size))) for start in (0, size))
+    own = *halves, Stored(f"{fused}.down_proj", suffix="", stacked=True)
+    others = (Stored(f"{switch}.{name}_proj", stacked=True) for name in ("gate", "up", "down"))
+    return list(zip(own, others, strict=True))
+
+
+def wrapped(spec: DecoderSpec) -> DecoderSpec:
+    """Its tensors may be those of a multimodal model's text, in either of the two layouts that are published."""
+    names = replace(spec.names, wrapped_prefix="model.language_model.", outer_prefix="language_model.")
+    return replace(spec, names=names)
