@@ -18,15 +18,23 @@ from tests.support.reference import TOLERANCE
 
 pytestmark = pytest.mark.slow
 
-KINDS = ["qwen3_5 text", "qwen3_5_moe fused", "gemma3_text scaled", "smollm3 window"]
+KINDS = [
+    "qwen3_5 text",
+    "qwen3_5_moe fused",
+    "gemma3_text scaled",
+    "smollm3 window",
+    "gemma4 small",
+    "deepseek_v3 yarn",
+]
+OTHER_LAYERS = ["gemma4 moe", "gpt_oss yarn", "glm4_moe_lite plain", "mistral3 ministral", "phi3 long context"]
 EXACT = {"dtype": "float32", "device": "cpu", "threads": 1, "max_context": 512, "max_sequences": 4}
 SAMPLED = SamplingParams(max_tokens=12, temperature=1, seed=1, logprobs=0, ignore_eos=True)
 
 
-def on(*wanted):
+def on(*wanted, kinds=KINDS):
     cases = [
         (kind, engine)
-        for kind in KINDS
+        for kind in kinds
         for engine in (*FAMILIES[CASES[kind]["model_type"]].engines, "paged")
         if engine in (wanted or [engine])
     ]
@@ -39,7 +47,10 @@ def model(request, tmp_path_factory):
     return SimpleNamespace(folder=folder, network=save_random(folder, CASES[request.param]))
 
 
-def loaded(model, engine, **options):
+def loaded(model, engine, first=None, **options):
+    """With `first`, that many layers are a stage of their own."""
+    if first:
+        options["split"] = [first, model.network.config.get_text_config().num_hidden_layers - first]
     chosen = paged_options() if engine == "paged" else {"engine": engine}
     return AsyncLLM(model.folder, **EXACT | chosen | options)
 
@@ -50,17 +61,17 @@ def text(length, seed):
 
 def check(model, results):
     for result in results:
-        with torch.inference_mode():
-            logits = model.network(torch.tensor([[*result.prompt_tokens, *result.tokens]])).logits[0]
-        rows = logits[len(result.prompt_tokens) - 1 : -1].log_softmax(-1)
+        with torch.inference_mode():  # what follows the answer has `transformers` use LongRoPE's long factors too
+            logits = model.network(torch.tensor([[*result.prompt_tokens, *result.tokens, *[0] * 32]])).logits[0]
+        rows = logits[len(result.prompt_tokens) - 1 :][: len(result.tokens)].log_softmax(-1)
         expected = [float(row[token]) for row, token in zip(rows, result.tokens, strict=True)]
         assert [each.logprob for each in result.logprobs] == pytest.approx(expected, abs=TOLERANCE)
 
 
-@on()
+@on(kinds=KINDS + OTHER_LAYERS)
 async def test_a_batch_that_branches_in_the_middle_of_a_cached_prompt(model, engine):
     trunk = text(200, 0)
-    async with loaded(model, engine, split=[1, 3]) as llm:
+    async with loaded(model, engine, first=1) as llm:
         cold = await llm.generate([trunk, [7], text(70, 1)], SAMPLED)
         branches = [(await llm.generate(trunk[:130] + text(40, seed), SAMPLED))[0] for seed in (2, 3)]
         longer = [*trunk, *cold[0].tokens, *text(5, 4)]
@@ -81,12 +92,12 @@ async def test_answers_that_are_preempted(model, engine, monkeypatch):
 
 
 @on("native", "onnx", "paged")
-@pytest.mark.parametrize(("penalty", "split"), [(0, [4]), (1, [2, 2])])
-async def test_drafts_that_are_accepted_and_rejected(model, engine, penalty, split):
+@pytest.mark.parametrize(("penalty", "first"), [(0, None), (1, 2)])
+async def test_drafts_that_are_accepted_and_rejected(model, engine, penalty, first):
     """With only two tokens to choose from, the answer often repeats itself and often does not."""
     params = replace(SAMPLED, max_tokens=300, temperature=3, logit_bias={20: 100, 21: 95}, presence_penalty=penalty)
     prompt = [*text(30, 0), 21, *[20] * 12]  # a long match, which even an engine that runs ahead is sent drafts for
-    async with loaded(model, engine, speculate=False) as plain, loaded(model, engine, split=split) as eager:
+    async with loaded(model, engine, speculate=False) as plain, loaded(model, engine, first) as eager:
         (expected,), (result,) = await plain.generate(prompt, params), await eager.generate(prompt, params)
         status = eager.status()
     assert result.tokens == expected.tokens
@@ -95,13 +106,15 @@ async def test_drafts_that_are_accepted_and_rejected(model, engine, penalty, spl
 
 
 @pytest.mark.parametrize(
-    ("model", "engine"), [(KINDS[0], "native"), (KINDS[1], "torch"), (KINDS[2], "onnx")], indirect=["model"]
+    ("model", "engine"),
+    [(KINDS[0], "native"), (KINDS[1], "torch"), (KINDS[2], "onnx"), ("gemma4 small", "native")],
+    indirect=["model"],
 )
 async def test_answers_through_the_death_of_a_node(model, engine):
     prompts, params = [text(100, 0) + text(30, seed) for seed in range(3)], replace(SAMPLED, max_tokens=300)
     with Cluster() as cluster:
         node = cluster.node("a", "--engine", engine, "--device", "cpu", "--threads", 1)
-        async with loaded(model, "native", peers=[node.address], split=[1, 3]) as llm:
+        async with loaded(model, "native", peers=[node.address], first=1) as llm:
             answering = asyncio.create_task(llm.generate(prompts, params))
             await until(lambda: llm.status()["stages"][0]["steps"] > 30)
             node.kill()

@@ -161,7 +161,7 @@ def test_a_node_is_sent_the_experts_of_its_layers(tmp_path):
             {
                 "rope_theta": 500,
                 "partial_rotary_factor": 0.5,
-                "rope_scaling": {"type": "su", "short_factor": [1 + i / 4 for i in range(8)]},
+                "rope_scaling": {"type": "su", "short_factor": [1 + i / 4 for i in range(8)], "long_factor": [9] * 8},
             },
         ),
     ],

@@ -89,12 +89,13 @@ FAMILIES = {
     "qwen2": Family("Qwen2 and 2.5", _LIKE_LLAMA, {"plain": _WINDOW, "window": _QWEN_WINDOW}),
     "qwen3": Family("Qwen3", _UNTIED | {"head_dim": 32}, {"plain": {}, "yarn": _rope("yarn", factor=64.0, **_SHORT)}),
     "phi3": Family(
-        "Phi-3 and 3.5. With `longrope`, the context is the original one, usually 4,096.",
+        "Phi-3, 3.5 and 4-mini",
         _UNTIED,
         {
             "window": _WINDOW,
             "partial longrope": {"hidden_size": 128, "original_max_position_embeddings": 128}
             | _rope("longrope", partial_rotary_factor=0.5, **_FACTORS),
+            "long context": {"original_max_position_embeddings": 32} | _WINDOW | _rope("longrope", **_FACTORS),
         },
     ),
     "gemma3_text": Family("Gemma 3 270M and 1B", _GEMMA, {"plain": {}, "scaled": {"rope_parameters": _GEMMA_ROPES}}),

@@ -32,5 +32,7 @@ async def disk_driver(pipeline: LocalPipeline, limits: Limits, folder: PrefixFol
                 "Leave that out, or use the native or the torch engine."
             )
     weights = await asyncio.to_thread(lambda: model.checkpoint.revision if model.checkpoint else model.model_id)
+    if model.checkpoint and model.checkpoint.spec.long_context:  # its cached keys depend on which RoPE is in use
+        weights += f" {model.checkpoint.spec.context_length}"
     logger.info("Long prompts are cached in %s, up to %s.", folder.path, format_size(folder.limit))
     return DiskDriver(pipeline, limits, folder, weights)

@@ -68,7 +68,7 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False) -> P
     if model_id is None:
         model_id = next((name for engine in likely[:1] for name in engine.models), DEFAULT_MODEL)
     if owner is None:
-        model = _open(model_id, likely, registry, options.random_weights, dry_run)
+        model = _open(model_id, likely, registry, options.random_weights, dry_run).for_context(options.max_context or 0)
     else:
         with blamed_on(owner):
             model = EngineModel(model_id, owner.files[file.suffix.lower()](file, options.max_context), file)
@@ -77,6 +77,8 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False) -> P
         raise ConfigError(
             f"max_context is {options.max_context}, but {model_id} has a context of {model.context_length}."
         )
+    if options.max_context is None and model.checkpoint and (longer := model.checkpoint.spec.long_context):
+        logger.info("The context is %d tokens. --max-context can raise it to %d.", model.context_length, longer.length)
     if options.split is not None and sum(options.split) != model.n_layers:
         raise ConfigError(f"The split has {sum(options.split)} layers, but {model_id} has {model.n_layers}.")
     if fault := fault_in_cuts(accumulate(options.split or ()), model.joined_layers):

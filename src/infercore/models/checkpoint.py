@@ -1,5 +1,6 @@
 """A model as it is published: a config, a tokenizer and weights."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -184,6 +185,15 @@ def amended_config(checkpoint: Checkpoint) -> bytes | None:
     """For the core alone: the config by which a node reads the same model from its tensors, unless that is its own."""
     amendments = checkpoint._amendments
     return json.dumps(read_json(checkpoint.folder / CONFIG) | amendments).encode() if amendments else None
+
+
+def for_context(checkpoint: Checkpoint, length: int) -> Checkpoint:
+    """For the core alone: the same files, with the spec that `DecoderSpec.for_context` gives."""
+    if (spec := checkpoint.spec.for_context(length)) is checkpoint.spec:
+        return checkpoint
+    longer = copy.copy(checkpoint)
+    longer.spec = spec
+    return longer
 
 
 def own_tokenizer(checkpoint: Checkpoint, template: str | None) -> HuggingFaceTokenizer:

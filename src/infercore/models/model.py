@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from infercore.contract import ConfigError, InferenceEngine, ModelInfo, Shard, Tokenizer
-from infercore.models.checkpoint import Checkpoint, own_tokenizer
+from infercore.models.checkpoint import Checkpoint, for_context, own_tokenizer
 from infercore.models.spec import DecoderSpec
 from infercore.models.vocabulary import read_tokenizer
 from infercore.tokenization.engine import EngineTokenizer
@@ -36,6 +36,10 @@ class Model(ABC):
     def __init__(self, model_id: str, shape: DecoderSpec | ModelInfo) -> None:
         self.id = model_id
         self.n_layers, self.context_length, self.vocab_size = shape.n_layers, shape.context_length, shape.vocab_size
+
+    def for_context(self, length: int) -> "Model":
+        """Return the model for sequences of up to `length`, which may have a longer context than this one."""
+        return self
 
     @property
     @abstractmethod
@@ -80,6 +84,10 @@ class CheckpointModel(Model):
         self.description = self.checkpoint = checkpoint
         self.hidden_size, self.features = checkpoint.spec.hidden_size, checkpoint.spec.features
         self.joined_layers = checkpoint.spec.joined_layers
+
+    def for_context(self, length: int) -> "CheckpointModel":
+        longer = for_context(self.checkpoint, length)
+        return self if longer is self.checkpoint else CheckpointModel(self.id, longer)
 
     @cached_property
     def fingerprint(self) -> str:

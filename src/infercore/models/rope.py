@@ -43,6 +43,14 @@ class QueryScaling:
         return np.asarray(1 + self.beta * np.log1p(np.arange(length) // self.period), np.float32)
 
 
+@dataclass(frozen=True)
+class LongContext:
+    """LongRoPE's other frequencies, which hold for `length` positions."""
+
+    length: int
+    rotary: Rotary
+
+
 def rope_settings(config: Config, theta: float = 10_000) -> Config:
     """Join `rope_parameters`, or the older `rope_scaling`, with what older configs keep beside them."""
     context = config.get("max_position_embeddings")
@@ -55,7 +63,7 @@ def rope_settings(config: Config, theta: float = 10_000) -> Config:
     return own.with_defaults(rope_type=own.get("type", "default"), **beside).with_values(**sizes)
 
 
-def read_rotary(settings: Config, head_dim: int) -> Rotary:
+def read_rotary(settings: Config, head_dim: int, *, is_long: bool = False) -> Rotary:
     """`settings` are from `rope_settings`."""
     size = int(head_dim * settings.number("partial_rotary_factor", 1))
     if size % 2 or not 0 < size <= head_dim:
@@ -64,14 +72,20 @@ def read_rotary(settings: Config, head_dim: int) -> Rotary:
         whole = read_rotary(settings.with_values(rope_type="default", partial_rotary_factor=1), head_dim).frequencies
         factor = settings.number("factor", 1)
         return Rotary(tuple(each / factor * (i < size // 2) for i, each in enumerate(whole)))
-    scale = settings.choice("rope_type", _SCALINGS, "default")
+    scale = partial(_longrope, which="long_factor") if is_long else settings.choice("rope_type", _SCALINGS, "default")
     frequencies, magnitude = scale(settings.number("rope_theta") ** -(np.arange(0, size, 2) / size), settings)
     return Rotary(tuple(frequencies.tolist()), magnitude)
 
 
+def read_long_context(settings: Config, head_dim: int, stated: int) -> LongContext | None:
+    if usable_context(settings, stated) >= stated or settings.get("long_factor") is None:
+        return None
+    return LongContext(stated, read_rotary(settings, head_dim, is_long=True))
+
+
 def usable_context(settings: Config, stated: int) -> int:
     match settings.get("rope_type"):
-        case "longrope":  # past its original context every earlier position turns anew, so no cache would hold
+        case "longrope":  # see `DecoderSpec.for_context`
             return min(stated, settings.count(_ORIGINAL))
         case "yarn":  # Qwen's instructions add the scaling, and leave the stated context as it was
             return max(stated, int(settings.count(_ORIGINAL) * _factor(settings)))
@@ -111,13 +125,13 @@ def _yarn(frequencies: Array, settings: Config) -> tuple[Array, float]:
     return frequencies * (1 - slowed + slowed / factor), settings.number("attention_factor", magnitude)
 
 
-def _longrope(frequencies: Array, settings: Config) -> tuple[Array, float]:
-    divisors = settings.get("short_factor")
+def _longrope(frequencies: Array, settings: Config, which: str = "short_factor") -> tuple[Array, float]:
+    divisors = settings.get(which)
     if not isinstance(divisors, list) or len(divisors) != len(frequencies):
-        raise ModelError(f"config.json needs a list of {len(frequencies)} numbers for short_factor.")
+        raise ModelError(f"config.json needs a list of {len(frequencies)} numbers for {which}.")
     for name in ("short_mscale", "long_mscale"):
         settings.require(name, None)
-    checked = [Config({"short_factor": divisor}).number("short_factor") for divisor in divisors]
+    checked = [Config({which: divisor}).number(which) for divisor in divisors]
     magnitude = math.sqrt(1 + math.log(max(_factor(settings), 1), max(settings.count(_ORIGINAL), 2)))
     return frequencies / checked, settings.number("attention_factor", magnitude)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 from infercore.contract import ModelError, Shard
 from infercore.models.config import Config
 from infercore.models.layers import AttentionSpec, LayerSpec, MlpSpec
 from infercore.models.names import WeightNames
+from infercore.models.rope import LongContext
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class DecoderSpec:
 
     Attributes:
         joined_layers: Those that must be in the same stage as the layer before them.
+        long_context: What `for_context` can give beyond `context_length`.
     """
 
     n_layers: int
@@ -59,6 +61,7 @@ class DecoderSpec:
     unlike_layers: tuple[LayerSpec, ...] = ()
     joined_layers: frozenset[int] = frozenset()
     logit_cap: float | None = None
+    long_context: LongContext | None = None
 
     def __post_init__(self) -> None:
         if len(self.unlike_layers) not in (0, self.n_layers):
@@ -74,6 +77,21 @@ class DecoderSpec:
         """Return a copy that has these in place of those of the short form."""
         listed = tuple(layers)
         return self if listed == self.layers else replace(self, unlike_layers=listed)
+
+    def for_context(self, length: int) -> "DecoderSpec":
+        """Return the spec for sequences of up to `length`. Its `long_context` serves all positions or none of them.
+
+        To change frequencies when a sequence grows past `context_length` would outdate all that is cached.
+        """
+        if self.long_context is None or self.unlike_layers or length <= self.context_length:
+            return self
+        turned = partial(replace, rotary=self.long_context.rotary)
+        return replace(
+            self,
+            context_length=self.long_context.length,
+            attention=turned(self.attention),
+            local_attention=self.local_attention and turned(self.local_attention),
+        )
 
     def attention_of(self, layer: int) -> AttentionSpec:
         """Return the mixer of a layer that has attention."""

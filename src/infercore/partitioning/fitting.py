@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
-from itertools import permutations
+from itertools import count, permutations
 
 import numpy as np
 
@@ -71,7 +71,7 @@ def shortfall(problem: Problem) -> int:
 def fault_in(problem: Problem, shares: Sequence[Share]) -> str | None:
     """Say why these stages cannot run the model, if they cannot."""
     indexes, counts = [share.machine for share in shares], [share.layers for share in shares]
-    if sum(counts) != problem.n_layers or any(type(count) is not int or count < 1 for count in counts):
+    if sum(counts) != problem.n_layers or any(type(each) is not int or each < 1 for each in counts):
         return f"The stages have {counts} layers. Each needs at least one, and the model has {problem.n_layers}."
     if len(set(indexes) & set(range(len(problem.machines)))) != len(indexes) or HEAD in indexes[1:]:
         return f"The stages are on the machines {indexes}. Each may have one, and the head node only the first."
@@ -92,5 +92,7 @@ def fault_in(problem: Problem, shares: Sequence[Share]) -> str | None:
 def fault_in_cuts(starts: Iterable[int], joined_layers: Set[int]) -> str | None:
     """Say why stages cannot begin at these layers, if they cannot."""
     if wrong := joined_layers & set(starts):
-        return f"A stage cannot begin at layer {min(wrong)}, which must be with the layer before it."
+        first = next(layer for layer in count(min(wrong), -1) if layer not in joined_layers)
+        last = next(layer for layer in count(min(wrong)) if layer + 1 not in joined_layers)
+        return f"A stage cannot begin at layer {min(wrong)}, since layers {first} to {last} must be in one stage."
     return None

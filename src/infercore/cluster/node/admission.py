@@ -64,6 +64,7 @@ class JobAcceptor:
                 f"The node has {model.id} at revision {model.fingerprint}, and the head has {label} at revision "
                 f"{plain(job.fingerprint)}. Give both the same model, or start the node without --model."
             )
+        model = model.for_context(job.max_context)
         (spec,) = selector.choose(model)
         if not (2 <= job.max_context <= model.context_length and 1 <= job.max_sequences <= MAX_SEQUENCES):
             raise NodeError(f"{label} cannot have {job.max_sequences} sequences of {job.max_context} tokens.")

@@ -5,7 +5,7 @@ from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
 from infercore.models.layers import AttentionSpec, MlpSpec
 from infercore.models.names import Stored, WeightNames
-from infercore.models.rope import read_rotary, rope_settings, usable_context
+from infercore.models.rope import read_long_context, read_rotary, rope_settings, usable_context
 from infercore.models.spec import DecoderSpec, NormSpec
 
 
@@ -18,7 +18,7 @@ def read(config: Config, *, turns_in_part: bool = False) -> DecoderSpec:
     config.require("rope_interleaved", False)
     config.require("is_causal", True)
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
-    rope = rope_settings(config)
+    rope, stated = rope_settings(config), config.count("max_position_embeddings", 2048)
     if not turns_in_part:
         rope.require("partial_rotary_factor", 1)
     embedding = Stored("model.embed_tokens")
@@ -27,7 +27,8 @@ def read(config: Config, *, turns_in_part: bool = False) -> DecoderSpec:
         n_layers=config.count("num_hidden_layers"),
         hidden_size=hidden_size,
         vocab_size=config.count("vocab_size"),
-        context_length=usable_context(rope, config.count("max_position_embeddings", 2048)),
+        context_length=usable_context(rope, stated),
+        long_context=read_long_context(rope, head_dim, stated),
         norm=NormSpec("rms", config.number("rms_norm_eps", 1e-6)),
         attention=AttentionSpec(
             heads=heads,
