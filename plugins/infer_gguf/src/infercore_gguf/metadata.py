@@ -40,6 +40,14 @@ class Metadata:
             raise self._wrong(key, f"an integer from {least} to {most:,}", value)
         return value
 
+    def counts(self, key: str, layers: int, most: int) -> list[int]:
+        """Read one positive integer for all the `layers`, or an array with one for each."""
+        if not isinstance(value := self.raw(key), list):
+            return [self.count(key, most)] * layers
+        if len(value) < layers or not all(type(each) is int and 1 <= each <= most for each in value[:layers]):
+            raise self._wrong(key, f"an integer from 1 to {most:,} for each of {layers} layers", value)
+        return value[:layers]
+
     def number(self, key: str, least: float, most: float, default: float | None = None) -> float:
         if not least <= (value := self.get(key, float, default)) <= most:
             raise self._wrong(key, f"a number from {least:g} to {most:g}", value)

@@ -1,8 +1,9 @@
-"""Restates the keys and names of Ollama's own Gemma 3 and Qwen3.5 files as llama.cpp's converter has them."""
+"""Restates the keys and names of Ollama's own files as llama.cpp's converter has them."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from infercore import ModelError
 from infercore.models import TensorPlace
 
 _GEMMA_KEYS = {
@@ -13,6 +14,15 @@ _GEMMA_DEFAULTS = {"gemma3.attention.layer_norm_rms_epsilon": 1e-6, "gemma3.rope
 _GEMMA_SCALING = {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
 _GEMMA_SCALED_CONTEXT = 131_072  # that of every size but 270M and 1B
 _GEMMA_CAP = "gemma3.final_logit_softcapping"
+_GEMMA4_ENDINGS = {".ffn_gate_inp.per_expert_scale": ".ffn_down_exps.scale"}
+_GPT_OSS_ENDINGS = {f".attn_out.{kind}": f".attn_output.{kind}" for kind in ("weight", "bias")}
+_GPT_OSS_ENDINGS |= {".attn_sinks": ".attn_sinks.weight"}
+_MISTRAL_KEYS = {
+    "mistral3.rope.scaling.beta_fast": "mistral3.rope.scaling.yarn_beta_fast",
+    "mistral3.rope.scaling.beta_slow": "mistral3.rope.scaling.yarn_beta_slow",
+    "mistral3.rope.scaling.mscale_all_dim": "mistral3.rope.scaling.yarn_log_multiplier",
+    "mistral3.rope.scaling_beta": "mistral3.attention.temperature_scale",
+}
 
 
 def in_usual_layout(
@@ -22,9 +32,41 @@ def in_usual_layout(
     match values.get("general.architecture"):
         case "gemma3" if _is_ollamas_gemma(values, tensors):
             return _gemma(values), tensors
+        case "gemma4":
+            return values, _renamed(tensors, _GEMMA4_ENDINGS)
+        case "gptoss":
+            return _gpt_oss(values, tensors), _renamed(tensors, _GPT_OSS_ENDINGS)
+        case "glm4moelite":
+            return _under("deepseek2", values), tensors
+        case "mistral3":  # its converter writes an empty name where RoPE has no scaling
+            return {_MISTRAL_KEYS.get(key, key): value for key, value in values.items() if value != ""}, tensors
         case "qwen35" | "qwen35moe" as architecture:
             return _qwen(architecture, values), {_qwen_name(name, tensors): place for name, place in tensors.items()}
     return values, tensors
+
+
+def _renamed(tensors: Mapping[str, TensorPlace], endings: Mapping[str, str]) -> dict[str, TensorPlace]:
+    def usual(name: str) -> str:
+        return next((name.removesuffix(own) + other for own, other in endings.items() if name.endswith(own)), name)
+
+    return {usual(name): place for name, place in tensors.items()}
+
+
+def _under(architecture: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    own = f"{values['general.architecture']}."
+    restated = {key.replace(own, f"{architecture}.", key.startswith(own)): value for key, value in values.items()}
+    return restated | {"general.architecture": architecture}
+
+
+def _gpt_oss(values: Mapping[str, Any], tensors: Mapping[str, TensorPlace]) -> dict[str, Any]:
+    if fused := tensors.get("blk.0.ffn_gate_up_exps.weight"):
+        raise ModelError(
+            f"{fused.file} is Ollama's first form of gpt-oss, whose gates and up projections alternate. Pull it again."
+        )
+    implied: dict[str, Any] = {"gpt-oss.rope.scaling.type": "yarn"}
+    if gates := tensors.get("blk.0.ffn_gate_exps.weight"):
+        implied["gpt-oss.expert_feed_forward_length"] = gates.shape[-2:][0]
+    return implied | _under("gpt-oss", values)
 
 
 def _is_ollamas_gemma(values: Mapping[str, Any], tensors: Mapping[str, TensorPlace]) -> bool:

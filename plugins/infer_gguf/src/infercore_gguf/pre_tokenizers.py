@@ -36,6 +36,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = _CONTRACTION + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_V3_CJK = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_DEEPSEEK_V3_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 _DEEPSEEK_MARKS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
 _DEEPSEEK_LETTERS = (
     "\\s?[A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376\u0377"
@@ -73,6 +75,7 @@ _KINDS = {
     ("qwen35",): PreTokenizer(_like_gpt4(_DIGIT, r"\p{L}\p{M}")),
     ("tekken", "pixtral"): PreTokenizer(_like_gpt4o(_DIGIT), ignore_merges=True, add_bos=True),
     ("gpt-4o", "llama4"): PreTokenizer(_like_gpt4o(_THREE_DIGITS, f"(?i:{_CONTRACTION})?")),
+    ("deepseek-v3",): PreTokenizer((_THREE_DIGITS, _DEEPSEEK_V3_CJK, _DEEPSEEK_V3_WORDS)),
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
     ("deepseek-llm",): PreTokenizer((r"[\r\n]", _DEEPSEEK_LETTERS, _DEEPSEEK_MARKS, r"\s+$", _DEEPSEEK_CJK, _DIGIT)),
 }

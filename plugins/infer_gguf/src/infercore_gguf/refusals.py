@@ -17,8 +17,8 @@ _NO_MODELS = {
 
 # These say nothing about the logits of text. For text, all of M-RoPE's sections have the same position.
 _HARMLESS = re.compile(
-    r"(vision|audio|mm)\..*|\w+_token_id|.*mrope_\w+|rope\.dimension_sections|vocab_size|pooling_type"
-    r"|tensor_data_layout|rope\.scaling\.(finetuned|original_context_length)"
+    r"(vision|audio|mm)\..*|\w+_token_(id|index)|.*mrope_\w+|rope\.dimension_sections|vocab_size|pooling_type"
+    r"|spatial_merge_size|tensor_data_layout|rope\.scaling\.(finetuned|original_context_length)"
     r"|use_parallel_residual|attention\.layer_norm_epsilon"  # converters write these where llama.cpp reads neither
 )
 _NEUTRAL: dict[str, tuple[float, ...]] = {
@@ -29,7 +29,7 @@ _NEUTRAL: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("expert_feed_forward_length", "expert_shared_feed_forward_length"), (0,)),
     **dict.fromkeys(("expert_group_count", "expert_group_used_count", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(("attention.causal", "expert_weights_norm", "norm_top_k_prob", "ssm.v_head_reordered"), (1,)),
-    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), (1,)),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "rope.scaling.mscale"), (1,)),
     "expert_gating_func": (1,),  # softmax
 }
 

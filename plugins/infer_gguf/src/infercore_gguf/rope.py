@@ -10,8 +10,8 @@ from infercore_gguf.metadata import Metadata
 
 logger = logging.getLogger("infercore.gguf")
 
-_FREQUENCIES, _SHORT = "rope_freqs.weight", "rope_factors_short.weight"
-FACTOR_TENSORS = (_FREQUENCIES, _SHORT, "rope_factors_long.weight")
+FREQUENCIES, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+FACTOR_TENSORS = (FREQUENCIES, _SHORT, _LONG)
 MOST_CONTEXT = 2**24
 
 Factors: TypeAlias = Mapping[str, list[float]]
@@ -41,6 +41,17 @@ def read_rope(metadata: Metadata, factors: Factors, head_dim: int, context: int,
     }
 
 
+def read_original(metadata: Metadata, context: int) -> int:
+    """Return the context that the model had before RoPE was scaled."""
+    return metadata.count(f"{_SCALING}.original_context_length", MOST_CONTEXT, context, least=0) or context
+
+
+def read_mscale(metadata: Metadata, rope: Mapping[str, Any]) -> float:
+    """Return what the file has of YaRN's `mscale_all_dim`, or 0. `rope` is from `read_rope`."""
+    stated = metadata.number(f"{_SCALING}.yarn_log_multiplier", 0, 100, 0.0)
+    return stated if rope["rope_type"] == "yarn" else 0
+
+
 def _scaling(metadata: Metadata, factors: Factors, context: int) -> dict[str, Any]:
     if (kind := metadata.get(f"{_SCALING}.type", str, "linear")) not in _KINDS:
         raise ModelError(
@@ -48,14 +59,14 @@ def _scaling(metadata: Metadata, factors: Factors, context: int) -> dict[str, An
         )
     stated = [key for key in (f"{_SCALING}.factor", "{arch}.rope.scale_linear") if metadata.get(key, float, 0.0)]
     factor = metadata.number(stated[0], 0.001, MOST_CONTEXT) if stated and kind != "none" else 1.0
-    original = metadata.count(f"{_SCALING}.original_context_length", MOST_CONTEXT, context, least=0) or context
+    original = read_original(metadata, context)
     if not factors and kind != "longrope":
         if kind == "yarn":
             return _yarn(metadata, factor, original)
         return {"rope_type": "linear", "factor": factor} if factor != 1 else {"rope_type": "default"}
     # The core's `longrope` divides each frequency by a number of its own, which is all that Llama 3's scaling does.
-    name = _FREQUENCIES if _FREQUENCIES in factors else _SHORT
-    if kind == "yarn" or name not in factors or (name == _FREQUENCIES and len(factors) > 1):
+    name = FREQUENCIES if FREQUENCIES in factors else _SHORT
+    if kind == "yarn" or name not in factors or (name == FREQUENCIES and len(factors) > 1):
         raise ModelError(
             f"{metadata.file} has the RoPE scaling {kind!r} with {', '.join(factors) or 'no factors'}, "
             "which infercore does not support. Convert it again."
@@ -63,8 +74,9 @@ def _scaling(metadata: Metadata, factors: Factors, context: int) -> dict[str, An
     return {
         "rope_type": "longrope",
         "short_factor": [divisor * factor for divisor in factors[name]],
+        "long_factor": [divisor * factor for divisor in factors.get(_LONG, ())] or None,
         "attention_factor": metadata.number(f"{_SCALING}.attn_factor", 0.01, 100, 1.0),
-        _ORIGINAL: context if name == _FREQUENCIES else original,
+        _ORIGINAL: context if name == FREQUENCIES else original,
     }
 
 

@@ -12,7 +12,7 @@ from infercore_gguf.tokens import ADVICE, CONTROL, UNKNOWN, USER_DEFINED, Tokens
 
 _MODEL, _PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
 # Some of Ollama's files name no pre-tokenizer. It tells theirs by the architecture, or by Llama 3's own tokens.
-_PRE_OF_ARCHITECTURE = {"gptoss": "gpt-4o", "mistral3": "tekken"}
+_PRE_OF_ARCHITECTURE = {"glm4moelite": "glm4", "gptoss": "gpt-4o", "mistral3": "tekken"}
 _LLAMA3_TOKENS = {128006: "<|start_header_id|>", 128009: "<|eot_id|>"}
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
