@@ -11,6 +11,9 @@ INFERCORE_API_VERSION = 1
 _FEATURES = (
     *("embedding_scale", "unlike_layers", "parallel", "post_norms", "experts", "shared_expert"),
     *("head_norms", "local_layers", "attention_gate", "gated_delta_net", "tiled_value_heads"),
+    *("attention_sinks", "value_norm", "shared_kv", "query_scaling", "latent_attention"),
+    *("ungated_shared_expert", "sigmoid_router", "expert_groups", "choice_bias", "expert_scales", "expert_biases"),
+    *("expert_norms", "swiglu_oai", "layer_inputs", "layer_scale", "logit_cap"),
 )
 _ON_METAL, _ELSEWHERE = 80, 10  # on a CPU, every other engine is many times faster
 

@@ -9,7 +9,7 @@ from copy import copy
 
 import mlx.core as mx
 
-from infercore.models import AttentionSpec, GatedDeltaNetSpec
+from infercore.models import GatedDeltaNetSpec
 
 BLOCK_SIZE = 128
 """Keys and values are allocated for this many positions at a time. Within a block, MLX writes them in place."""
@@ -25,6 +25,9 @@ class LayerCache(ABC):
     def cut(self, length: int) -> None:
         """End after `length` positions. If it cannot go back so far, it is of no use until it starts again."""
 
+    def end_step(self, length: int) -> None:  # noqa: B027
+        """Free what only the layers of this step had to read."""
+
     def fork(self, length: int) -> "LayerCache":
         forked = copy(self)
         forked.arrays = [array[...] for array in self.arrays]  # new handles, so a write to one cache spares the other
@@ -33,25 +36,28 @@ class LayerCache(ABC):
 
 
 class KVCache(LayerCache):
-    """Keys and values `[1, kv_heads, positions, head_dim]`, in whole blocks. It frees those behind a `window`."""
+    """Arrays `[1, heads, positions, size]`, in whole blocks. It frees those behind a `window`."""
 
-    def __init__(self, spec: AttentionSpec, window: int | None, dtype: mx.Dtype) -> None:
-        self.arrays = [mx.zeros((1, spec.kv_heads, 0, spec.head_dim), dtype) for _ in range(2)]
+    def __init__(self, shapes: Sequence[tuple[int, int]], window: int | None, dtype: mx.Dtype) -> None:
+        """`shapes` has the heads and the size of the keys and of the values, or of the latent keys alone."""
+        self.arrays = [mx.zeros((1, heads, 0, size), dtype) for heads, size in shapes]
         self.is_in_snapshots = window is not None
         self._window = window
         self._first = 0
 
-    def extend(self, start: int, keys: mx.array, values: mx.array, seen_from: int) -> list[mx.array]:
-        """Write positions from `start` on, and return the keys and the values from `seen_from` to the last of those."""
-        end = start + keys.shape[2]
+    def write(self, start: int, new: Sequence[mx.array]) -> None:
+        """Write each array's positions from `start` on."""
+        end = start + new[0].shape[2]
         self._hold(min(self._first, start), start, end)
-        first = self._first
-        for array, new in zip(self.arrays, (keys, values), strict=True):
-            array[:, :, start - first : end - first] = new
-        seen = [array[:, :, seen_from - first : end - first] for array in self.arrays]
+        for array, own in zip(self.arrays, new, strict=True):
+            array[:, :, start - self._first : end - self._first] = own
+
+    def read(self, first: int, end: int) -> list[mx.array]:
+        return [array[:, :, first - self._first : end - self._first] for array in self.arrays]
+
+    def end_step(self, length: int) -> None:
         if self._window is not None:
-            self.cut(end)
-        return seen
+            self.cut(length)
 
     def cut(self, length: int) -> None:
         # One more than the window: a sequence of just that length can be cut anywhere, even after a run-ahead.
@@ -110,7 +116,7 @@ class RecurrentState(LayerCache):
 
 
 class Caches:
-    """A cache for each layer of each sequence, and the snapshots."""
+    """The caches of each sequence, one for each layer that has its own, and the snapshots."""
 
     def __init__(self, new: Callable[[], list[LayerCache]]) -> None:
         self._new = new

@@ -11,6 +11,7 @@ from infercore.contract import Array, Costs, LayerCosts
 from infercore.engine import Footprint
 from infercore.models import GatedDeltaNetSpec, LayerSpec
 from infercore_mlx import devices, sampling
+from infercore_mlx.attention import scores_bytes
 from infercore_mlx.blocks import WIDENED
 from infercore_mlx.cache import BLOCK_SIZE, RecurrentState
 from infercore_mlx.decoder import Decoder
@@ -136,21 +137,24 @@ class MlxEngine(TunedEngine):
 
     def unload(self) -> None:
         self._ahead.clear()
-        vars(self).pop("_decoder", None)
+        if hasattr(self, "_decoder"):
+            self._decoder.close()
+            del self._decoder
         mx.synchronize(mx.default_stream(self._device))
         mx.clear_cache()
 
     def _run(self, batch: Batch, wanted: Array) -> mx.array:
         self.check_inputs(batch)  # MLX does not check an index, so a wrong id would read any memory
-        hidden = batch.hidden
-        inputs = mx.array(batch.tokens.astype(np.int32)) if hidden is None else devices.from_host(hidden, mx.float32)
-        return self._decoder.run(batch.rows, inputs, mx.array(wanted.astype(np.int32)))
+        hidden = None if batch.hidden is None else devices.from_host(batch.hidden, mx.float32)
+        tokens, places = (mx.array(each.astype(np.int32)) for each in (batch.tokens, wanted))
+        return self._decoder.run(batch.rows, tokens, hidden, places)
 
     def _run_ahead(self, rows: tuple[Row, ...], drawn: mx.array) -> None:
         ends = {index: row.start + row.length for index, row in enumerate(rows)}
         following = {i: Row(rows[i].sequence_id, end, 1) for i, end in ends.items() if end < self.config.max_context}
         if following:
-            logits = self._decoder.run(list(following.values()), mx.maximum(_rows(drawn, list(following)), 0), None)
+            tokens = mx.maximum(_rows(drawn, list(following)), 0)
+            logits = self._decoder.run(list(following.values()), tokens, None, None)
             self._ahead = {row.sequence_id: _Ahead(row.start, logits, i) for i, row in enumerate(following.values())}
 
     def _take_ahead(self, batch: Batch) -> mx.array | None:
@@ -198,6 +202,8 @@ class MlxEngine(TunedEngine):
     def _sizes(self) -> Costs:
         spec = self.checkpoint.spec
         costs = replace(self._footprint.costs(spec, self.config), device=self._device_name)
+        scores = max(scores_bytes(layer, _PREFILL_CHUNK * self.config.max_context) for layer in spec.layers)
+        costs = replace(costs, stage_bytes=costs.stage_bytes + scores)
         return costs.with_layers(map(_with_pending, costs.layers, spec.layers))
 
 

@@ -1,6 +1,6 @@
 """Matrices on the device, as floats or in MLX's quantised formats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ class Floats:
     weight: mx.array
 
     def times(self, x: mx.array) -> mx.array:
-        return x @ self.weight.T
+        return x @ self.weight.swapaxes(-1, -2)
 
     def rows(self, indexes: mx.array) -> mx.array:
         return self.weight[indexes]
@@ -64,19 +64,48 @@ class Linear:
     bias: mx.array | None
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self._whole([part.times(x) for part in self.parts])
+        result = _side_by_side([part.times(x) for part in self.parts])
+        return result if self.bias is None else result + self.bias
 
     def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
-        return self._whole([part.routed(x, experts, is_sorted) for part in self.parts])
+        result = _side_by_side([part.routed(x, experts, is_sorted) for part in self.parts])
+        return result if self.bias is None else result + self.bias[experts, None]
 
-    def _whole(self, results: list[mx.array]) -> mx.array:
-        result = mx.concatenate(results, axis=-1) if len(results) > 1 else results[0]
-        return result if self.bias is None else result + self.bias
+    def by_head(self, heads: int) -> "Linear":
+        """Return it as a matrix for each head, which takes `[heads, T, in]`."""
+        (matrix,) = self.parts
+        split = joined([matrix], lambda arrays: arrays[0].reshape(heads, -1, arrays[0].shape[1]))
+        return Linear((split,), None if self.bias is None else self.bias.reshape(heads, 1, -1))
 
 
 def joined(parts: Sequence[Matrix], join: Callable[[list[mx.array]], mx.array]) -> Matrix:
-    """Stack or concatenate matrices of one format."""
-    fields = [field for field, value in vars(parts[0]).items() if isinstance(value, mx.array)]
-    arrays: dict[str, Any] = {field: join([getattr(each, field) for each in parts]) for field in fields}
+    """Make one of matrices of one format, field by field."""
+    arrays: dict[str, Any] = {field: join([getattr(each, field) for each in parts]) for field in _arrays(parts[0])}
     mx.eval(arrays)
     return replace(parts[0], **arrays)
+
+
+def stacked(experts: Iterable[Sequence[Matrix]], count: int) -> tuple[Matrix, ...] | None:
+    """Write each expert's parts into stacks as it comes, so that none is held twice. None if their formats differ."""
+    stacks: list[Matrix] = []
+    for index, parts in enumerate(experts):
+        stacks = stacks or [joined([part], lambda a: mx.zeros((count, *a[0].shape), a[0].dtype)) for part in parts]
+        if list(map(_layout, parts)) != list(map(_layout, stacks)):
+            return None
+        for stack, part in zip(stacks, parts, strict=True):
+            for field, array in _arrays(stack).items():
+                array[index] = getattr(part, field)
+                mx.eval(array)
+    return tuple(stacks)
+
+
+def _arrays(matrix: Matrix) -> dict[str, mx.array]:
+    return {field: value for field, value in vars(matrix).items() if isinstance(value, mx.array)}
+
+
+def _layout(matrix: Matrix) -> list[object]:
+    return [value.shape[-2:] if isinstance(value, mx.array) else value for value in vars(matrix).values()]
+
+
+def _side_by_side(results: list[mx.array]) -> mx.array:
+    return mx.concatenate(results, axis=-1) if len(results) > 1 else results[0]

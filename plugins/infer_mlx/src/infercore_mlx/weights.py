@@ -1,5 +1,6 @@
 """A shard's weights on the device, as floats or in MLX's quantised format."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -10,7 +11,7 @@ from infercore.contract import Array
 from infercore.models import BlockMatrix, Checkpoint, NormSpec, PackedMatrix
 from infercore_mlx.blocks import repacked
 from infercore_mlx.devices import from_host
-from infercore_mlx.matrices import Floats, Linear, Matrix, Quantized, joined
+from infercore_mlx.matrices import Floats, Linear, Matrix, Quantized, joined, stacked
 from infercore_mlx.precision import GROUP_SIZES, Precision
 
 _WEIGHTS_AT_ONCE = 1 << 20
@@ -46,38 +47,53 @@ class Loader:
     def has(self, name: str) -> bool:
         return bool(self._names.parts(name))
 
-    def floats(self, name: str) -> mx.array:
-        """Return a small weight in float32, whatever the precision."""
-        return self._put(self._stored.read(name, self._layer).weight, mx.float32)
+    def floats(self, name: str, dtype: mx.Dtype = mx.float32) -> mx.array:
+        """Return a small weight, whatever the precision."""
+        return self._put(self._stored.read(name, self._layer).weight, dtype)
+
+    def exact(self, name: str) -> Linear:
+        """Return a small matrix with its bias, in float32."""
+        weight, bias = self._in_float32(name)
+        return Linear((Floats(weight),), bias)
 
     def norm(self, name: str) -> Norm:
-        stored = self._stored.read(name, self._layer)
-        bias = None if stored.bias is None else self._put(stored.bias, mx.float32)
-        return Norm(self._spec.norm, self._put(stored.weight, mx.float32), bias)
+        return Norm(self._spec.norm, *self._in_float32(name))
 
-    def stack(self, name: str, experts: int) -> Linear:
-        """Return every expert's matrix, with the experts as a first dimension."""
-        matrices = [self._expert(name, expert) for expert in range(experts)]
-        return Linear(tuple(joined(parts, mx.stack) for parts in zip(*matrices, strict=True)), None)
+    def any_norm(self, name: str) -> Callable[[mx.array], mx.array]:
+        """The same, but one that the layer lacks changes nothing."""
+        return self.norm(name) if self.has(name) else lambda x: x
+
+    def stack(self, name: str, count: int) -> Linear:
+        """Return every expert's matrix and bias, with the experts as a first dimension."""
+        experts, bits = range(count), self._expert_bits
+        parts = stacked((self._parts(name, expert, bits) for expert in experts), count)
+        parts = parts or stacked(([self._from_floats(name, expert, bits)] for expert in experts), count)
+        assert parts is not None
+        biases = [bias for expert in experts if (bias := self._stored.bias(name, self._layer, expert)) is not None]
+        return Linear(parts, self._put(np.stack(biases)) if biases else None)
 
     def linear(self, name: str) -> Linear:
-        layer = self._layer
-        bits = self._precision.table_bits if layer is None else self._precision.bits
-        if stored_parts := self._stored.blocks(name, layer):
-            parts, bias = self._from_blocks(stored_parts, bits), self._stored.bias(name, layer)
-        # Quantising a second time could only lose, unless it saves memory.
-        elif (packed := self._stored.read_packed(name, layer)) and max(each.bits for each in packed[0]) <= (bits or 8):
-            alike = groupby(packed[0], lambda each: (each.bits, each.group_size))
-            parts, bias = [self._joined(list(matrices)) for _, matrices in alike], packed[1]
-        else:
-            stored = self._stored.read(name, layer)
-            parts, bias = [self._quantized(self._put(stored.weight), bits)], stored.bias
+        parts = self._parts(name, None, self._precision.table_bits if self._layer is None else self._precision.bits)
+        bias = self._stored.bias(name, self._layer)
         return Linear(tuple(parts), None if bias is None else self._put(bias))
 
-    def _expert(self, name: str, expert: int) -> list[Matrix]:
+    def _parts(self, name: str, expert: int | None, bits: int | None) -> list[Matrix]:
+        """Keep the stored codes where MLX can compute on them. `bits` is for any other matrix."""
         if parts := self._stored.blocks(name, self._layer, expert):
-            return self._from_blocks(parts, self._expert_bits)
-        return [self._quantized(self._put(self._stored.read(name, self._layer, expert).weight), self._expert_bits)]
+            return self._from_blocks(parts, bits)
+        packed = self._stored.read_packed(name, self._layer) if expert is None else None
+        # Quantising a second time could only lose, unless it was asked for and saves memory.
+        if packed and max(each.bits for each in packed[0]) <= ((self._precision.bits and bits) or 8):
+            alike = groupby(packed[0], lambda each: (each.bits, each.group_size))
+            return [self._joined(list(matrices)) for _, matrices in alike]
+        return [self._from_floats(name, expert, bits)]
+
+    def _from_floats(self, name: str, expert: int | None, bits: int | None) -> Matrix:
+        return self._quantized(self._put(self._stored.read(name, self._layer, expert).weight), bits)
+
+    def _in_float32(self, name: str) -> tuple[mx.array, mx.array | None]:
+        stored = self._stored.read(name, self._layer)
+        return self._put(stored.weight, mx.float32), None if stored.bias is None else self._put(stored.bias, mx.float32)
 
     def _from_blocks(self, parts: list[BlockMatrix], bits: int | None) -> list[Matrix]:
         """Read a few rows at a time. Neighbouring parts that are held alike become one."""
