@@ -7,7 +7,7 @@ from infercore_onnx.cache import KVCache
 
 
 def test_growing_keeps_what_is_cached():
-    cache = KVCache([(2, 8), (1, 16)], max_context=3000, max_slots=4)
+    cache = KVCache([(2, 2, 8), (2, 1, 16)], max_context=3000, max_slots=4)
     cache.reserve("a", 10)
     for index, view in enumerate(cache.views(range(1))):
         view[0, :, :10] = index + 1
@@ -25,7 +25,7 @@ def test_sequences_beyond_the_slots_are_parked_and_come_back_as_they_were(max_sl
         assert slot < 2
         return [view[0, :, :length] for view in cache.views(range(slot, slot + 1))]
 
-    cache = KVCache([(2, 8), (1, 16)], max_context=3000, max_slots=max_slots)
+    cache = KVCache([(2, 2, 8), (2, 1, 16)], max_context=3000, max_slots=max_slots)
     for mark, name in enumerate("abcde"):
         for index, view in enumerate(cached(name, 300 * (mark + 1))):
             view[:] = 10 * mark + index
@@ -44,7 +44,7 @@ def test_memory_follows_the_cached_tokens():
         return (psutil.Process().memory_info().rss - before) / 2**20
 
     before = psutil.Process().memory_info().rss
-    cache = KVCache([(8, 64)] * 4, max_context=8192, max_slots=16)  # 16 KiB a token
+    cache = KVCache([(2, 8, 64)] * 4, max_context=8192, max_slots=16)  # 16 KiB a token
     for name in "abcdefgh":
         cache.reserve(name, 1)
     cache.reserve("a", 8192)

@@ -35,9 +35,9 @@ def test_placement_does_not_change_the_answer(tiny_llama, options, params):
 def test_decoding_is_batched_and_computes_only_the_logits_it_needs(tiny_llama, monkeypatch):
     calls, run = [], Decoder.run
 
-    def spy(self, rows, hidden, wanted):
-        calls.append((len(rows), len(hidden), len(wanted)))
-        return run(self, rows, hidden, wanted)
+    def spy(self, rows, inputs, wanted):
+        calls.append((len(rows), len(inputs["hidden"]), len(wanted)))
+        return run(self, rows, inputs, wanted)
 
     monkeypatch.setattr(Decoder, "run", spy)
     with load(tiny_llama) as llm:

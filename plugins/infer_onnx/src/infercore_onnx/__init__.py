@@ -10,7 +10,12 @@ __all__: list[str] = []
 
 INFERCORE_API_VERSION = 1
 
-_FEATURES = ("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms", "unlike_layers")
+_FEATURES = (
+    *("embedding_scale", "experts", "head_norms", "local_layers", "parallel", "post_norms", "unlike_layers"),
+    *("attention_sinks", "value_norm", "shared_kv", "query_scaling", "latent_attention", "shared_expert"),
+    *("ungated_shared_expert", "sigmoid_router", "expert_groups", "choice_bias", "expert_scales", "expert_biases"),
+    *("expert_norms", "swiglu_oai", "layer_inputs", "layer_scale", "logit_cap"),
+)
 
 # ONNX Runtime's own builds report usage to Microsoft unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -15,7 +15,7 @@ _FIRST_CAPACITY = 512
 
 
 class _Buffer:
-    """One layer's keys and values, `[2, slots, heads, capacity, head_dim]`. Only written pages take memory."""
+    """`[2, slots, heads, capacity, head_dim]` of keys and values, or `[1, ...]`. Only written pages take memory."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         size = 4 * math.prod(shape)
@@ -32,7 +32,7 @@ class _Buffer:
         if sys.platform == "win32" or written <= kept:
             return
         halves, slots, heads, position = self.array.strides[:4]
-        for half in range(2):
+        for half in range(len(self.array)):
             base = half * halves + slot * slots
             runs = [(base, slots)] if kept == 0 else [(at, heads) for at in range(base, base + slots, heads)]
             for start, size in runs:
@@ -58,14 +58,14 @@ class KVCache:
         generation: Rises whenever the buffers move.
     """
 
-    def __init__(self, head_shapes: Sequence[tuple[int, int]], max_context: int, max_slots: int) -> None:
-        """`head_shapes` has each layer's number of KV heads, and their size."""
+    def __init__(self, shapes: Sequence[tuple[int, int, int]], max_context: int, max_slots: int) -> None:
+        """Each of `shapes` is a buffer's halves, KV heads and head size. With one half, the keys are the values too."""
         self.capacity = min(_FIRST_CAPACITY, max_context)
         self.generation = 0
-        self._head_shapes = head_shapes
+        self._shapes = shapes
         self._max_context, self._max_slots = max_context, max_slots
         self._slots: dict[str, int] = {}  # the least recently used first
-        self._parked: dict[str, list[Array]] = {}  # for each layer, [2, kv_heads, length, head_dim]
+        self._parked: dict[str, list[Array]] = {}  # for each buffer, [halves, kv_heads, length, head_dim]
         self._written: list[int | None] = [None]  # for each slot; None while it is free
         self._buffers = self._allocate(1, self.capacity)
 
@@ -116,8 +116,8 @@ class KVCache:
             self._written[slot] = None
 
     def views(self, slots: range) -> list[Array]:
-        """Each layer's keys and then its values, contiguous `[len(slots), kv_heads, capacity, head_dim]`."""
-        return [half[slots.start : slots.stop] for buffer in self._buffers for half in buffer.array]
+        """Each buffer's keys and then its values, contiguous `[len(slots), kv_heads, capacity, head_dim]`."""
+        return [buffer.array[half, slots.start : slots.stop] for buffer in self._buffers for half in (0, -1)]
 
     @contextmanager
     def protecting(self, slots: set[int]) -> Iterator[None]:
@@ -147,7 +147,7 @@ class KVCache:
 
     def _allocate(self, slots: int, capacity: int) -> list[_Buffer]:
         try:
-            return [_Buffer((2, slots, kv_heads, capacity, head_dim)) for kv_heads, head_dim in self._head_shapes]
+            return [_Buffer((halves, slots, heads, capacity, size)) for halves, heads, size in self._shapes]
         except OSError as error:
             raise EngineError(
                 f"There is no room for {slots} caches of {capacity} tokens. Lower --max-sequences or --max-context."

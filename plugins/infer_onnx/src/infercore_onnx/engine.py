@@ -2,19 +2,20 @@
 
 import hashlib
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from infercore import Batch, Capabilities, EngineConfig, ModelError, Shard, TunedEngine
-from infercore.contract import Array, Costs
-from infercore.engine import Embeddings, Footprint, Store
-from infercore.models import AttentionSpec, DecoderSpec
+from infercore.contract import Array, Costs, LayerCosts
+from infercore.engine import Embeddings, Footprint, LayerInputs, Store
+from infercore.models import AttentionSpec, DecoderSpec, LatentAttentionSpec, LayerSpec
 from infercore_onnx.cache import KVCache
 from infercore_onnx.convert import convert
 from infercore_onnx.decoder import Decoder
-from infercore_onnx.layout import FORMAT_VERSION, Layout
+from infercore_onnx.layout import FLOAT_MATRICES, FORMAT_VERSION, Layout
 from infercore_onnx.precision import PRECISIONS
 from infercore_onnx.session import WINDOW_EXCESS, open_session
 
@@ -39,12 +40,14 @@ class OnnxEngine(TunedEngine):
             spare_sequences=_SPARE_SEQUENCES,
         )
         self._embeddings: Embeddings | None = None
+        self._layer_inputs: LayerInputs | None = None
 
     def costs(self) -> Costs:
         spec = self.checkpoint.spec
-        for index in range(spec.n_layers):
-            _check_sizes(spec.attention_of(index))
+        for layer in spec.layers:
+            _check_sizes(layer)
         costs = self._footprint.costs(spec, self.config)
+        costs = costs.with_layers(map(self._with_float_matrices, costs.layers, spec.layers))
         # The embedding stays on disk.
         return replace(costs, first_bytes=0, tied_bytes=0, device=self.config.device or "cpu")
 
@@ -56,6 +59,8 @@ class OnnxEngine(TunedEngine):
         convert(self.checkpoint.weights, layout, store)
         if shard.is_first_layer():
             self._embeddings = Embeddings(self.checkpoint, store)
+        if "layer_inputs" in spec.features:
+            self._layer_inputs = LayerInputs(self.checkpoint, shard)
         graph = _graph_file(spec, layout, store)
         if costs.device.partition(":")[0] != "cpu":
             logger.warning(
@@ -64,9 +69,8 @@ class OnnxEngine(TunedEngine):
                 costs.device,
             )
         session = open_session(graph, costs.device, config.threads, shares_cores=len(shard.layers) < shard.n_layers)
-        head_shapes = [(each.kv_heads, each.head_dim) for each in map(spec.attention_of, shard.layers)]
-        self._cache = KVCache(head_shapes, config.max_context, config.max_sequences)
-        self._decoder = Decoder(session, self._cache, layout.rotaries)
+        self._cache = KVCache(layout.cache_shapes, config.max_context, config.max_sequences)
+        self._decoder = Decoder(session, self._cache, layout)
         return replace(
             capabilities,
             precision=self._precision.name,
@@ -80,9 +84,12 @@ class OnnxEngine(TunedEngine):
             if self._embeddings and batch.hidden is None
             else np.ascontiguousarray(batch.hidden, np.float32)
         )
-        is_last = batch.shard.is_last_layer()
+        inputs, is_last = {"hidden": hidden}, batch.shard.is_last_layer()
+        if self._layer_inputs is not None:
+            inputs["embedded"], tables = self._layer_inputs.of(batch.tokens)
+            inputs |= {f"input{layer}": table for layer, table in zip(batch.shard.layers, tables, strict=True)}
         if len(batch.rows) in (1, len(hidden)):  # one call, as in nearly every step
-            return self._decoder.run(batch.rows, hidden, wanted if is_last else None)
+            return self._decoder.run(batch.rows, inputs, wanted if is_last else None)
         spans = list(batch.spans())
         calls = [[(row, span) for row, span in spans if row.length == 1]]
         calls += [[(row, span)] for row, span in spans if row.length > 1]
@@ -90,7 +97,8 @@ class OnnxEngine(TunedEngine):
         for call in filter(None, calls):
             positions = np.concatenate([np.arange(span.start, span.stop) for _, span in call])
             own = np.flatnonzero(np.isin(positions, wanted)) if is_last else None
-            results.append(self._decoder.run([row for row, _ in call], hidden[positions], own))
+            given = {name: array[positions] for name, array in inputs.items()}
+            results.append(self._decoder.run([row for row, _ in call], given, own))
             order.append(positions if own is None else positions[own])
         ordered: Array = np.concatenate(results)[np.argsort(np.concatenate(order))]
         return ordered
@@ -105,10 +113,14 @@ class OnnxEngine(TunedEngine):
         self._cache.drop(sequence_id)
 
     def unload(self) -> None:
-        if self._embeddings is not None:
-            self._embeddings.close()
+        for tables in filter(None, (self._embeddings, self._layer_inputs)):
+            tables.close()
         if hasattr(self, "_decoder"):
             del self._decoder, self._cache
+
+    def _with_float_matrices(self, costs: LayerCosts, layer: LayerSpec) -> LayerCosts:
+        weights = sum(math.prod(layer.shapes[name]) for name in FLOAT_MATRICES if layer.names.parts(name))
+        return replace(costs, weight_bytes=costs.weight_bytes + int(weights * (4 - self._footprint.weight_size)))
 
 
 def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
@@ -119,12 +131,17 @@ def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
 
         return build_graph(spec, layout)
 
-    builder = Path(__file__).with_name("graph.py").read_text("utf-8")
+    package = Path(__file__).parent
+    builder = [path.read_text("utf-8") for path in (package / "layout.py", *sorted(package.glob("graph/*.py")))]
     key = _digest(f"{builder} {WINDOW_EXCESS} {spec} {[part.file_name for part in layout.graph_parts]}")
     return store.ensure_made(f"graph-{key}", ".onnx", build)
 
 
-def _check_sizes(attention: AttentionSpec) -> None:
+def _check_sizes(layer: LayerSpec) -> None:
+    if isinstance(attention := layer.mixer, LatentAttentionSpec) and attention.key_size % 8:
+        raise ModelError(f"ONNX Runtime needs a latent key whose size 8 divides, not {attention.key_size}.")
+    if not isinstance(attention, AttentionSpec):
+        return
     if attention.head_dim % (multiple := 16 if attention.rotary else 8):
         raise ModelError(f"ONNX Runtime needs a head size that {multiple} divides, not {attention.head_dim}.")
     if attention.rotary and (rotated := 2 * len(attention.rotary.frequencies)) % 16:

@@ -6,13 +6,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from infercore import Shard
-from infercore.models import DecoderSpec, LayerSpec, Stored
+from infercore.contract import Array
+from infercore.models import DecoderSpec, LatentAttentionSpec, LayerSpec, Rotary, Stored
+from infercore.models.rope import QueryScaling
 from infercore_onnx.precision import FLOAT_BITS, Format, Precision
 
 FORMAT_VERSION = 1
 """Names the cache's folder. Raise it when the bytes of any file would change."""
 
+FLOAT_MATRICES = ("key_up", "value_up")
+"""Each head has its own, and the integer kernel takes one matrix at a time. So they stay float32."""
+
 _ALIGNMENT = 64
+# A released file keeps its offsets, so further names go at the end.
+_FLOATS = (
+    *("router", "query_norm", "key_norm", "attention_post_norm", "mlp_post_norm", "sinks", "choice_bias"),
+    *("expert_scales", "shared_gate", "router_norm", "experts_norm", "experts_post_norm", "shared_post_norm"),
+    *("input_norm", "input_post_norm", "layer_scale"),
+)
+_FURTHER_MATRICES = ("query_up", "shared_in", "shared_out", "input_projection", "input_gate", "input_out")
 
 
 @dataclass(frozen=True)
@@ -37,8 +49,11 @@ class Part:
         self.matrices: dict[str, tuple[int, int]] = {}
         self.size = 0
 
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self.tensors
+
     def add_floats(self, name: str, stored: Stored | None, *shape: int) -> None:
-        """Add a norm or a router, which is never quantised, if the model has it."""
+        """Add a weight that is never quantised, if the model has it."""
         if stored is not None:
             self._add(f"{name}.weight", "float32", shape)
             if stored.bias:
@@ -64,13 +79,42 @@ class Part:
 
 
 class Layout:
-    """The files that one shard needs. No file depends on the split, so another split reuses them."""
+    """The files that one shard needs. No file depends on the split, so another split reuses them.
+
+    Attributes:
+        cache_shapes: For each cache, as `KVCache` takes them.
+        caches: Which of those each layer uses. Several use each of the `shared_caches`.
+    """
 
     def __init__(self, spec: DecoderSpec, shard: Shard, precision: Precision) -> None:
         self.layers = {index: _layer(spec.layers[index], index, precision.layers) for index in shard.layers}
-        used = (spec.attention_of(index).rotary for index in shard.layers)
-        self.rotaries = list(dict.fromkeys(filter(None, used)))
         self.head = _head(spec, precision.head) if shard.is_last_layer() else None
+        self.cache_shapes: list[tuple[int, int, int]] = []
+        self.caches: dict[int, int] = {}
+        self.shared_caches: set[int] = set()
+        rotaries, scalings = list[Rotary | None](), list[QueryScaling | None]()
+        for index in shard.layers:
+            self.caches[index] = len(self.cache_shapes)
+            if isinstance(mixer := spec.layers[index].mixer, LatentAttentionSpec):
+                self.cache_shapes.append((1, 1, mixer.key_size))
+            else:
+                mixer = spec.attention_of(index)
+                scalings.append(mixer.query_scaling)
+                if mixer.kv_source is None:
+                    self.cache_shapes.append((2, mixer.kv_heads, mixer.head_dim))
+                else:
+                    self.caches[index] = self.caches[mixer.kv_source]
+                    self.shared_caches.add(self.caches[index])
+            rotaries.append(mixer.rotary)
+        self.rotaries = list(dict.fromkeys(filter(None, rotaries)))
+        self.query_scalings = list(dict.fromkeys(filter(None, scalings)))
+
+    def tables(self, length: int) -> dict[str, Array]:
+        """The graph's inputs that have a row for each position up to `length`."""
+        tables = {f"factors{index}": scaling.table(length) for index, scaling in enumerate(self.query_scalings)}
+        for index, rotary in enumerate(self.rotaries):
+            tables[f"cos{index}"], tables[f"sin{index}"] = rotary.tables(length)
+        return tables
 
     @property
     def graph_parts(self) -> list[Part]:
@@ -87,8 +131,14 @@ def _layer(layer: LayerSpec, index: int, matrix_format: Format) -> Part:
     for suffix in [f".{expert}" for expert in range(layer.ffn.experts.count)] if layer.ffn.experts else [""]:
         for name in ("mlp_in", "mlp_out"):
             part.add_matrix(name + suffix, names.parts(name)[0], *shapes[name])
-    for name in ("router", "query_norm", "key_norm", "attention_post_norm", "mlp_post_norm"):
-        part.add_floats(name, getattr(names, name), *shapes[name])
+    for name in _FLOATS:
+        if names.parts(name):
+            part.add_floats(name, getattr(names, name), *shapes[name])
+    for name in filter(names.parts, _FURTHER_MATRICES):
+        part.add_matrix(name, names.parts(name)[0], *shapes[name])
+    if isinstance(mixer := layer.mixer, LatentAttentionSpec):
+        for name in FLOAT_MATRICES:
+            part.add_floats(name, getattr(names, name), mixer.heads, shapes[name][0] // mixer.heads, shapes[name][1])
     return part
 
 
