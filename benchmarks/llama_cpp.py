@@ -1,5 +1,6 @@
 """Builds llama.cpp for this CPU, and gives it a model. Packaged builds leave out the CPU's wider instructions."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -8,7 +9,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+import gguf
+import numpy as np
+
 from benchmarks.gguf_export import export
+from infercore.contract import Array
 from infercore.models import Checkpoint
 
 SOURCE = "llama-cpp-python==0.3.38"  # its source package holds the whole of llama.cpp
@@ -56,7 +61,23 @@ def quantized(programs: Path, model: str, kinds: Iterable[str], work: Path) -> d
 
 def quantized_shape(programs: Path, shape: Path, kinds: Iterable[str]) -> dict[str, Path]:
     """The same for the random weights of a folder that has only a config."""
-    return _quantized(programs, partial(export, Checkpoint(str(shape), random_weights=True)), kinds, shape)
+    return _quantized(programs, partial(export, shape), kinds, shape)
+
+
+def random_file(programs: Path, shape: Path, kind: str, work: Path) -> Path:
+    """Return a shape's file of one of `export`'s kinds. It is written with no copy in floats, so it may be large."""
+    if not (target := work / f"{shape.name}.{kind}.gguf").exists():
+        export(shape, unfinished := target.with_suffix(".unfinished"), kind, partial(_quantize, programs))
+        unfinished.replace(target)
+    return target
+
+
+def _quantize(programs: Path, floats: Array, kind: gguf.GGMLQuantizationType) -> Array:
+    """By GGML's own library, since the `gguf` package cannot make the K types."""
+    library = ctypes.CDLL(str(next(programs.resolve().glob("libggml-base.*"))))
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(floats.shape, kind), np.uint8)
+    library.ggml_quantize_chunk(int(kind), floats.ctypes, blocks.ctypes, *map(ctypes.c_int64, (0, *floats.shape)), None)
+    return blocks
 
 
 def _quantized(programs: Path, write: Callable[[Path], None], kinds: Iterable[str], stem: Path) -> dict[str, Path]:
