@@ -60,9 +60,9 @@ def test_neither_the_device_nor_the_placement_changes_the_answer(load, tiny_llam
 def test_prompt_chunks_and_decoding_rows_share_one_pass(load, tiny_llama, monkeypatch):
     passes, run = [], Decoder.run
 
-    def spy(self, residual, attend, wanted):
+    def spy(self, residual, attend, wanted, inputs):
         passes.append((len(residual), len(residual if wanted is None else wanted)))
-        return run(self, residual, attend, wanted)
+        return run(self, residual, attend, wanted, inputs)
 
     monkeypatch.setattr(Decoder, "run", spy)
     with load(tiny_llama, device="cpu") as llm:

@@ -1,5 +1,6 @@
 """What the plain and the tuned path share: loading, the memory budget, and the edges of a forward pass."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,12 +14,13 @@ from torch import Tensor
 from infercore import Batch, Capabilities, EngineConfig, EngineError, Shard, TunedEngine
 from infercore.contract import Array, CachePart, Costs, DeviceFigures, LayerCosts
 from infercore.engine import Footprint
-from infercore.models import AttentionSpec
+from infercore.models import AttentionSpec, LatentAttentionSpec
 from infercore_torch import devices
 from infercore_torch.arena import Arena
 from infercore_torch.decoder import Decoder
 from infercore_torch.kernels import Kernels
-from infercore_torch.mixers import Mixers
+from infercore_torch.layers.latent_attention import PER_HEAD, per_head_dtype
+from infercore_torch.mixers import Mixers, cached_mixer
 from infercore_torch.precision import Precision
 from infercore_torch.weights import Loader
 
@@ -38,7 +40,7 @@ class TorchEngine(TunedEngine):
         super().__init__(config)
         self.device, self.precision, self.kernels = device, precision, kernels
         self.spec = self.checkpoint.spec
-        self.attention_specs = {each.mixer for each in self.spec.layers if isinstance(each.mixer, AttentionSpec)}
+        self.attention_specs = {each for each in map(cached_mixer, self.spec.layers) if isinstance(each, AttentionSpec)}
         self.cache_dtype = precision.dtype
         self.footprint = Footprint(
             weight_size=precision.size_of(precision.bits),
@@ -121,7 +123,8 @@ class TorchEngine(TunedEngine):
     def unload(self) -> None:
         # A device that has failed must not keep the host from shutting down.
         with devices.lock(self.device), suppress(RuntimeError):
-            vars(self).pop("decoder", None)
+            if "decoder" in vars(self):
+                vars(self).pop("decoder").close()
             devices.return_unused_memory(self.device)
 
     def guarded(self, work: Callable[..., _Result], *arguments: object) -> _Result:
@@ -150,13 +153,34 @@ class TorchEngine(TunedEngine):
     def _sizes(self) -> Costs:
         config = self.config
         costs = self.footprint.costs(self.spec, config)
-        rope_tables = 4 * config.max_context * sum(each.head_dim for each in self.attention_specs)
+        layers = (self._with_float_heads(index, self.layer_costs(each)) for index, each in enumerate(costs.layers))
         return replace(
-            costs.with_layers(map(self.layer_costs, costs.layers)),
-            stage_bytes=costs.stage_bytes + rope_tables + self.workspace_bytes(),
+            costs.with_layers(layers),
+            stage_bytes=costs.stage_bytes + self._table_bytes() + self._input_bytes() + self.workspace_bytes(),
             device=str(self.device),
             device_memory=devices.free_memory(self.device, int(config.free_memory / config.device_share)),
         )
+
+    def _table_bytes(self) -> int:
+        """Count the tables of RoPE and of query scaling."""
+        rotaries = {each.rotary for each in self.attention_specs if each.rotary}
+        scaled = sum(each.query_scaling is not None for each in self.attention_specs)
+        return 4 * self.config.max_context * (2 * sum(len(each.frequencies) for each in rotaries) + scaled)
+
+    def _input_bytes(self) -> int:
+        """Count a step's layer inputs twice: for the graphs' buffer, or for the copy that the host reads."""
+        width = sum(each.input_size for each in self.spec.layers)
+        tokens = self.footprint.prefill_chunk + self.config.max_sequences
+        return 2 * 4 * tokens * (self.spec.hidden_size + width) if width else 0
+
+    def _with_float_heads(self, index: int, costs: LayerCosts) -> LayerCosts:
+        """The estimator has counted latent attention's `PER_HEAD` matrices as quantised like the others."""
+        layer, footprint, more = self.spec.layers[index], self.footprint, 0.0
+        for name in PER_HEAD if isinstance(layer.mixer, LatentAttentionSpec) else ():
+            formats = [part.format.name for part in self.checkpoint.weights.blocks(name, index)]
+            counted = footprint.block_sizes.get(formats[0], footprint.weight_size) if formats else footprint.weight_size
+            more += math.prod(layer.shapes[name]) * (per_head_dtype(self.precision, self.device).itemsize - counted)
+        return replace(costs, weight_bytes=costs.weight_bytes + int(more))
 
 
 def _shaped_like(views: list[Tensor], data: Array) -> list[Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from infercore.models import ExpertsSpec
 from infercore_torch.packing import Packed, unpack_4_bits
 from infercore_torch.precision import GROUP
 
@@ -17,6 +18,15 @@ Matmul: TypeAlias = Callable[[Tensor], Tensor]
 
 _TILE_ROWS = 512  # a multiple of the 64 rows that the CPU's 4-bit layout interleaves
 _WORTH_WIDENING = 12
+
+
+@dataclass(frozen=True)
+class RoutingRule:
+    """How a layer chooses and weighs its experts. `choice_bias` and `scales` are float32 `[count]`."""
+
+    spec: ExpertsSpec
+    choice_bias: Tensor | None = None
+    scales: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from infercore import Shard
 from infercore.contract import Array
-from infercore.models import Checkpoint, ExpertsSpec, MlpSpec, NormSpec
+from infercore.models import Checkpoint, MlpSpec, NormSpec
 from infercore_torch.arena import Arena
-from infercore_torch.matmul import Matmul
+from infercore_torch.matmul import Matmul, RoutingRule
 from infercore_torch.packing import place
 from infercore_torch.precision import Precision
 
@@ -31,7 +31,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """The RMS norms of query and key heads. `gains` is float32 `[heads + kv_heads, head_dim]`."""
+    """The RMS norms of query and key heads. `gains` is float32, with a row for each of them."""
 
     gains: Tensor
     epsilon: float
@@ -70,7 +70,7 @@ class Loader(ABC, Generic[_Matrix]):
     def embedding(self, table: _Matrix) -> Callable[[Tensor], Tensor]: ...
 
     @abstractmethod
-    def experts(self, layer: int, mlp: MlpSpec, spec: ExpertsSpec) -> Callable[[Tensor, Tensor], Tensor]:
+    def experts(self, layer: int, mlp: MlpSpec, rule: RoutingRule) -> Callable[[Tensor, Tensor], Tensor]:
         """Return a function of `x` and the router's float32 logits, which gives the sum of the experts' shares."""
 
     def ends(self, shard: Shard) -> Ends:
@@ -117,8 +117,16 @@ class LayerLoader:
     def floats(self, array: Array) -> Tensor:
         return place(array, torch.float32, self.loader.arena)
 
+    def optional(self, name: str) -> Tensor | None:
+        """Return a small weight as float32, if the layer has it."""
+        return self.floats(self.read(name)) if self.has(name) else None
+
     def norm(self, name: str) -> Norm:
         return self.loader.norm(name, self.index)
+
+    def wide_norm(self, name: str) -> Norm:
+        """Return a norm whose result stays float32."""
+        return replace(self.norm(name), dtype=torch.float32)
 
     def matmul(self, name: str, mlp: MlpSpec | None = None) -> Matmul:
         loader = self.loader

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from infercore.models import AttentionSpec, ExpertsSpec, MlpSpec
+from infercore.models import AttentionSpec, MlpSpec
 from infercore_torch.delta_rule import DeltaRule
-from infercore_torch.matmul import RoutedMatmul, Routing
+from infercore_torch.matmul import RoutedMatmul, Routing, RoutingRule
 from infercore_torch.planes import PlanarMatrix
 from infercore_torch.weights import HeadNorms, Norm
 
@@ -60,7 +60,7 @@ class Runs:
 
 
 class Kernels(Protocol):
-    """Tensors are contiguous. A layer's `cache` is `[pages, 2, kv_heads, PAGE_SIZE, head_dim]`, keys first."""
+    """Tensors are contiguous. A layer's `cache` is `[pages, kv_parts, kv_heads, PAGE_SIZE, head_dim]`, keys first."""
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Add `update` to float32 `residual` `[T, H]` in place, and return the norm of the sum."""
@@ -77,7 +77,7 @@ class Kernels(Protocol):
         norms: HeadNorms | None,
         spec: AttentionSpec,
     ) -> None:
-        """Apply any norms and RoPE to the queries in place and to the keys, and cache those and the values.
+        """Apply any norms and RoPE to the queries in place and to the keys, and cache any keys and values.
 
         `rotary` is float32 `[context, 2, rotated dimensions / 2]`: the cosines, and then the sines.
         """
@@ -85,8 +85,8 @@ class Kernels(Protocol):
     def tile_sizes(self, spec: AttentionSpec, cache: Tensor) -> tuple[int, int]:
         """Return the most positions in a tile of a short row, and in one of a prompt."""
 
-    def attend(self, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
-        """Return the causal attention of the queries in `qkv` over the cache, `[T, query_size]`."""
+    def attend(self, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
+        """Return the causal attention of the queries in `qkv` over the cache, `[T, output_size]`."""
 
     def convolve(self, qkv: Tensor, history: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
         """Return the SiLU of each run's causal convolution. `history` is that of a `State` with an entry a buffer."""
@@ -100,7 +100,7 @@ class Kernels(Protocol):
     def matmul(self, matrix: PlanarMatrix, bias: Tensor | None, mlp: MlpSpec | None) -> RoutedMatmul:
         """Return what gives `x @ matrix.T + bias`, through the activation of any `mlp`."""
 
-    def route(self, logits: Tensor, spec: ExpertsSpec) -> Routing:
+    def route(self, logits: Tensor, rule: RoutingRule) -> Routing:
         """Choose each position's experts from the router's float32 logits `[T, count]`."""
 
     def combine(self, results: Tensor, routing: Routing) -> Tensor:

@@ -36,7 +36,7 @@ def _activate(
     own = x + row * (2 * size if gated else size) + columns
     value = activated(tl.load(own, inside, 0.0).to(tl.float32), kind)
     if gated:
-        value *= tl.load(own + size, inside, 0.0).to(tl.float32)
+        value *= up_factor(tl.load(own + size, inside, 0.0).to(tl.float32), kind)
     tl.store(result + row * size + columns, value.to(result.dtype.element_ty), inside)
 
 
@@ -48,10 +48,21 @@ def activated(value: tl.tensor, kind: tl.constexpr) -> tl.tensor:
         value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
     elif kind == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
         value *= sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
+    elif kind == "swiglu_oai":
+        value = tl.where(value > 7.0, 7.0, value)
+        value *= sigmoid(1.702 * value)
     else:
         tl.static_assert(kind == "relu")
         value = tl.maximum(value, 0.0)
     return value
+
+
+@triton.jit
+def up_factor(up: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    """Return what multiplies the activated gate."""
+    if kind == "swiglu_oai":
+        up = tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+    return up
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 A program takes one tile of positions and one key head, with all the query heads that share it, so each key is read
 once a tile. When that makes too few programs to fill the GPU, the context is split too, and a second kernel merges.
+The widest heads are dealt to several programs, since one could not hold the sums of them all.
 """
 
 import torch
@@ -13,37 +14,44 @@ from infercore.models import AttentionSpec
 from infercore_torch.kernels import PAGE_SIZE, Layout, Tiles, tuning
 from infercore_torch.kernels.overlap import await_inputs
 from infercore_torch.kernels.tuning import Chip
+from infercore_torch.mixers import kv_parts
 
 _MOST_SPLITS = 32
-_LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def tile_sizes(chip: Chip, spec: AttentionSpec, cache: Tensor) -> tuple[int, int]:
-    lanes = tuning.prompt_lanes(chip, _dim_block(spec) * cache.itemsize, cache.itemsize)
-    group = spec.heads // spec.kv_heads
+    lanes, group = _lanes_and_group(chip, spec, cache)
     return max(tuning.SMALLEST_DOT // group, 1), max(lanes // group, 1)
 
 
-def attend(chip: Chip, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
-    result = qkv.new_empty(len(qkv), spec.query_size)
+def attend(chip: Chip, qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
+    result = qkv.new_empty(len(qkv), spec.output_size)
     for tiles in layout.tiles:
-        _launch(chip, qkv, cache, layout, tiles, spec, result)
+        _launch(chip, qkv, cache, layout, tiles, spec, sinks, result)
     return result
 
 
 def _launch(
-    chip: Chip, qkv: Tensor, cache: Tensor, layout: Layout, tiles: Tiles, spec: AttentionSpec, result: Tensor
+    chip: Chip,
+    qkv: Tensor,
+    cache: Tensor,
+    layout: Layout,
+    tiles: Tiles,
+    spec: AttentionSpec,
+    sinks: Tensor | None,
+    result: Tensor,
 ) -> None:
-    count, group, dim_block = len(tiles.spans), spec.heads // spec.kv_heads, _dim_block(spec)
-    options = chip.launch_options
+    count, group, dim_block = len(tiles.spans), _lanes_and_group(chip, spec, cache)[1], _dim_block(spec)
+    options, groups, value_dim = chip.launch_options, spec.heads // group, spec.output_size // spec.heads
     lanes = max(triton.next_power_of_2(tiles.size * group), tuning.SMALLEST_DOT)
     # The split depends on no length, so a captured graph serves every context.
-    splits = min(max(2 * chip.processors // (count * spec.kv_heads), 1), _MOST_SPLITS)
+    splits = min(max(2 * chip.processors // (count * groups), 1), _MOST_SPLITS)
     parts = totals = None
     if splits > 1:
-        parts = qkv.new_empty((count * tiles.size * spec.heads, splits, spec.head_dim), dtype=torch.float32)
+        parts = qkv.new_empty((count * tiles.size * spec.heads, splits, value_dim), dtype=torch.float32)
         totals = parts.new_empty((len(parts), splits, 2))
-    _attend[spec.kv_heads, count, splits](
+    _attend[groups, count, splits](
         qkv,
         cache,
         layout.places,
@@ -51,12 +59,17 @@ def _launch(
         layout.table,
         result if parts is None else parts,
         totals,
+        sinks,
         table_width=layout.table.shape[1],
-        scale=spec.scale * _LOG2_E,
+        scale=spec.scale * _LOG2_E.value,
         window=spec.window or 0,
         kv_heads=spec.kv_heads,
+        groups=groups,
         group=group,
-        head_dim=spec.head_dim,
+        qkv_heads=spec.heads + kv_parts(spec) * spec.kv_heads,
+        head_dim=value_dim,
+        lead=spec.head_dim - value_dim,
+        lead_block=max(triton.next_power_of_2(spec.head_dim - value_dim), tuning.SMALLEST_DOT),
         page_size=PAGE_SIZE,
         tile_size=tiles.size,
         lane_block=lanes,
@@ -66,12 +79,21 @@ def _launch(
     )
     if parts is not None:
         _merge[spec.heads, count, tiles.size](
-            parts, totals, tiles.spans, result, splits, spec.head_dim, _MOST_SPLITS, dim_block, **options
+            parts, totals, tiles.spans, result, splits, value_dim, _MOST_SPLITS, dim_block, **options
         )
 
 
+def _lanes_and_group(chip: Chip, spec: AttentionSpec, cache: Tensor) -> tuple[int, int]:
+    """Return how many queries one program takes of a prompt, and from how many heads."""
+    lanes = tuning.prompt_lanes(chip, _dim_block(spec) * cache.itemsize, cache.itemsize)
+    sharing = spec.heads // spec.kv_heads
+    if _dim_block(spec) <= tuning.WIDE_HEAD:
+        return lanes, sharing
+    return lanes, max(group for group in range(1, lanes + 1) if sharing % group == 0)
+
+
 def _dim_block(spec: AttentionSpec) -> int:
-    block: int = max(triton.next_power_of_2(spec.head_dim), tuning.SMALLEST_DOT)
+    block: int = max(triton.next_power_of_2(spec.output_size // spec.heads), tuning.SMALLEST_DOT)
     return block
 
 
@@ -84,12 +106,17 @@ def _attend(
     table: tl.tensor,
     result: tl.tensor,
     totals: tl.tensor,
+    sinks: tl.tensor,
     table_width: tl.int32,
     scale: tl.constexpr,
     window: tl.constexpr,
     kv_heads: tl.constexpr,
+    groups: tl.constexpr,
     group: tl.constexpr,
+    qkv_heads: tl.constexpr,
     head_dim: tl.constexpr,
+    lead: tl.constexpr,
+    lead_block: tl.constexpr,
     page_size: tl.constexpr,
     tile_size: tl.constexpr,
     lane_block: tl.constexpr,
@@ -97,11 +124,15 @@ def _attend(
     key_block: tl.constexpr,
     overlaps: tl.constexpr,
 ) -> None:
-    kv_head, tile, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    """With a `lead`, only keys are cached: so many numbers, and then the `head_dim` that are also the value."""
+    own_group, tile, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    kv_head = own_group // (groups // kv_heads)
+    key_dim: tl.constexpr = lead + head_dim
+    page_heads: tl.constexpr = kv_heads if lead > 0 else 2 * kv_heads
     first, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
     earliest, slot = tl.load(places + first * 3 + 1), tl.load(places + first * 3 + 2).to(tl.int64)
     lanes, dims = tl.arange(0, lane_block), tl.arange(0, dim_block)[None, :]
-    heads, is_live = kv_head * group + lanes % group, lanes < count * group
+    heads, is_live = own_group * group + lanes % group, lanes < count * group
     positions = earliest + tl.where(is_live, lanes // group, 0)  # so that every lane sees some key
     skipped = tl.maximum(earliest + 1 - window, 0) // key_block * key_block if window > 0 else 0
     span = tl.cdiv(tl.cdiv(earliest + count - skipped, key_block), splits) * key_block
@@ -111,9 +142,16 @@ def _attend(
     if count == 0:
         return
     inside, tokens = is_live[:, None] & (dims < head_dim), first + lanes // group
-    queries = tl.load(qkv + (tokens * kv_heads * (group + 2) + heads)[:, None] * head_dim + dims, inside, 0.0)
+    own_queries = qkv + (tokens * qkv_heads + heads)[:, None] * key_dim
+    queries = tl.load(own_queries + lead + dims, inside, 0.0)
+    if lead > 0:
+        lead_dims = tl.arange(0, lead_block)[None, :]
+        lead_queries = tl.load(own_queries + lead_dims, is_live[:, None] & (lead_dims < lead), 0.0)
     best = tl.full((lane_block,), -1e30, tl.float32)  # finite, since a split may hold no key that a lane can see
     total = tl.zeros((lane_block,), tl.float32)
+    if sinks is not None:  # the first split counts it
+        best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads) * _LOG2_E, best), best)
+        total += (split == 0).to(tl.float32)
     mixed = tl.zeros((lane_block, dim_block), tl.float32)
     # A prompt's tile first takes the keys that all its lanes see, which need no mask.
     has_clear_keys: tl.constexpr = window == 0 and lane_block >= 64
@@ -122,15 +160,19 @@ def _attend(
         for start in range(clear if is_masked else begin, end if is_masked else clear, key_block):
             seen = start + tl.arange(0, key_block)
             page = tl.load(table + slot * table_width + seen // page_size, seen < end, 0).to(tl.int64)
-            cached = cache + ((page * 2 * kv_heads + kv_head) * page_size + seen % page_size)[:, None] * head_dim + dims
+            own_keys = cache + ((page * page_heads + kv_head) * page_size + seen % page_size)[:, None] * key_dim
+            cached = own_keys + lead + dims
             is_written = dims < head_dim
             if is_masked:
                 is_written &= (seen < end)[:, None]
             if window > 0:  # the pages behind it may have been freed
                 is_written &= (seen > earliest - window)[:, None]
             keys = tl.load(cached, is_written, 0.0)
-            values = tl.load(cached + kv_heads * page_size * head_dim, is_written, 0.0)
+            values = keys if lead > 0 else tl.load(cached + kv_heads * page_size * head_dim, is_written, 0.0)
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if lead > 0:
+                lead_keys = tl.load(own_keys + lead_dims, (seen < end)[:, None] & (lead_dims < lead), 0.0)
+                scores = tl.dot(lead_queries, tl.trans(lead_keys), scores, input_precision="ieee")
             if is_masked:
                 scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
             if window > 0:
@@ -142,9 +184,9 @@ def _attend(
             best = new_best
 
     if totals is None:
-        own, mixed = tokens * kv_heads * group + heads, mixed / total[:, None]
+        own, mixed = tokens * groups * group + heads, mixed / total[:, None]
     else:
-        own = ((tile * tile_size + lanes // group) * kv_heads * group + heads) * splits + split
+        own = ((tile * tile_size + lanes // group) * groups * group + heads) * splits + split
         tl.store(totals + own * 2, best, is_live)
         tl.store(totals + own * 2 + 1, total, is_live)
     tl.store(result + own[:, None] * head_dim + dims, mixed.to(result.dtype.element_ty), inside)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from infercore.models import MlpSpec
 from infercore_torch.kernels import tuning
-from infercore_torch.kernels.activation import activate, activated
+from infercore_torch.kernels.activation import activate, activated, up_factor
 from infercore_torch.kernels.overlap import await_inputs, prefetch
 from infercore_torch.kernels.unpacking import levels, read
 from infercore_torch.matmul import Routing
@@ -165,12 +165,13 @@ def _multiply(
             scale = scale.to(tl.float32)
             if factors is not None:
                 scale *= read(factors, own, block, inputs, group, depth, width, is_ragged).to(tl.float32)
-            if minimums is not None:
+            if minimum_scales is not None:
                 offset = -read(minimum_scales, own, block, inputs, size, depth, width, is_ragged).to(tl.float32)
+            if minimums is not None:
                 offset *= read(minimums, own, block, inputs, group, depth, width, is_ragged).to(tl.float32)
         for place in tl.static_range(places):
             weights = tile if bits >= 16 else levels(tile, upper, place, bits, zero, early_levels, late_levels, dtype)
-            if has_offsets or minimums is not None:
+            if has_offsets or minimum_scales is not None:
                 weights = tl.fma(weights, scale.to(dtype), offset.to(dtype))
             elif size > 0:
                 weights *= scale.to(dtype)
@@ -199,7 +200,7 @@ def _multiply(
         total += tl.load(bias + own).to(tl.float32)
     if gated:
         gate, up = tl.split(tl.permute(tl.reshape(total, (output_block // 2, 2, row_block)), (0, 2, 1)))
-        total = activated(gate, activation) * up
+        total = activated(gate, activation) * up_factor(up, activation)
     elif activation is not None:
         total = activated(total, activation)
     kept: tl.constexpr = outputs // 2 if gated else outputs

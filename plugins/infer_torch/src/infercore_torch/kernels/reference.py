@@ -1,7 +1,8 @@
 """Every kernel in plain torch.
 
-The plain path runs the norms, `activate`, `rotation`, `route` and `combine`. The rest define what the Triton kernels
-must compute, and are written to be read rather than to be fast.
+The plain path runs the norms, `activate`, `rotation`, `softmax`, `route` and `combine`. The Triton kernels leave some
+cases to `route` and `rotate_and_store`, which must therefore read nothing on the host. The rest define what the Triton
+kernels must compute, and are written to be read rather than to be fast.
 """
 
 from collections.abc import Callable
@@ -12,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infercore.models import AttentionSpec, ExpertsSpec, MlpSpec
+from infercore.models import AttentionSpec, MlpSpec
 from infercore_torch import delta_rule as rules
 from infercore_torch.controls import decode
 from infercore_torch.delta_rule import DeltaRule, Terms
 from infercore_torch.kernels import PAGE_SIZE, Layout, Runs
-from infercore_torch.matmul import RoutedMatmul, Routing
+from infercore_torch.matmul import RoutedMatmul, Routing, RoutingRule
 from infercore_torch.planes import PlanarMatrix
 from infercore_torch.weights import HeadNorms, Norm
 
@@ -47,6 +48,9 @@ def activate(x: Tensor, mlp: MlpSpec) -> Tensor:
     if not mlp.gated:
         return _ACTIVATIONS[mlp.activation](x)
     gate, up = x.chunk(2, 1)
+    if mlp.activation == "swiglu_oai":
+        gate, up = gate.float().clamp(max=7), up.float().clamp(-7, 7)
+        return (1.702 * gate).sigmoid_().mul_(gate).mul_(up.add_(1)).to(x.dtype)
     return _ACTIVATIONS[mlp.activation](gate).mul_(up)
 
 
@@ -72,24 +76,33 @@ def rotate_and_store(
     heads = qkv.view(len(qkv), -1, spec.head_dim)
     if rotary is not None:
         rotation(heads[:, : spec.heads + spec.kv_heads], rotary, positions)()
-    pages = layout.table[slots, positions // PAGE_SIZE]
-    cache[pages, :, :, positions % PAGE_SIZE] = heads[:, spec.heads :].unflatten(1, (2, spec.kv_heads))
+    if spec.kv_source is None:
+        pages = layout.table[slots, positions // PAGE_SIZE]
+        cache[pages, :, :, positions % PAGE_SIZE] = heads[:, spec.heads :].unflatten(1, (-1, spec.kv_heads))
 
 
 def tile_sizes(spec: AttentionSpec, cache: Tensor) -> tuple[int, int]:
     return 4, 32
 
 
-def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec) -> Tensor:
+def attend(qkv: Tensor, cache: Tensor, layout: Layout, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
     _, positions, slots = layout.places.unbind(1)
     queries = qkv[:, : spec.query_size].view(len(qkv), spec.kv_heads, -1, spec.head_dim).float()
-    gathered = cache[layout.table[slots]].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)  # [2, T, kv_heads, context, D]
+    gathered = cache[layout.table[slots]].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)  # [parts, T, kv_heads, context, D]
     behind = positions[:, None] - torch.arange(gathered.shape[3], device=qkv.device)
     is_hidden = (behind < 0) | (behind >= (spec.window or gathered.shape[3]))
-    keys, values = gathered.float().masked_fill(is_hidden[:, None, :, None], 0)  # what was never written may be NaN
+    seen = gathered.float().masked_fill(is_hidden[:, None, :, None], 0)  # what was never written may be NaN
+    keys, values = seen[0], seen[-1, ..., -(spec.output_size // spec.heads) :]
     scores = (queries @ keys.mT * spec.scale).masked_fill(is_hidden[:, None, None], -torch.inf)
-    mixed: Tensor = scores.softmax(-1) @ values
+    mixed: Tensor = softmax(scores, None if sinks is None else sinks.view(spec.kv_heads, -1, 1)) @ values
     return mixed.flatten(1).to(qkv.dtype)
+
+
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Each row has its sink as one more score, whose share is left out."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat((scores, sinks.expand(*scores.shape[:-1], 1)), -1).softmax(-1)[..., :-1]
 
 
 def convolve(qkv: Tensor, history: Tensor, runs: Runs, rule: DeltaRule) -> Tensor:
@@ -129,9 +142,23 @@ def matmul(matrix: PlanarMatrix, bias: Tensor | None, mlp: MlpSpec | None) -> Ro
     return multiply
 
 
-def route(logits: Tensor, spec: ExpertsSpec) -> Routing:
-    shares, chosen = logits.softmax(1).topk(spec.chosen)
-    return Routing(shares / shares.sum(1, keepdim=True) if spec.renormalise else shares, chosen.int())
+def route(logits: Tensor, rule: RoutingRule) -> Routing:
+    spec = rule.spec
+    # The floor is so that the chosen never add up to 0.
+    scores = logits.softmax(1) if spec.scoring == "softmax" else logits.sigmoid().clamp_(min=1e-30)
+    ranked = scores if rule.choice_bias is None else scores + rule.choice_bias
+    if spec.chosen_groups < spec.groups:
+        groups = ranked.unflatten(1, (spec.groups, -1))
+        worst = groups.topk(2).values.sum(2).topk(spec.groups - spec.chosen_groups, largest=False).indices
+        ranked = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+    shares, chosen = ranked.topk(spec.chosen)
+    if ranked is not scores:
+        shares = scores.gather(1, chosen)
+    if spec.renormalise:
+        shares = shares / shares.sum(1, keepdim=True)
+    if rule.scales is not None:
+        shares = shares * rule.scales[chosen]
+    return Routing(shares if spec.scale == 1 else shares * spec.scale, chosen.int())
 
 
 def combine(results: Tensor, routing: Routing) -> Tensor:

@@ -5,19 +5,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infercore.models import ExpertsSpec
+from infercore_torch.kernels import reference
 from infercore_torch.kernels.overlap import await_inputs
 from infercore_torch.kernels.tuning import Chip, expert_rows
-from infercore_torch.matmul import Routing
+from infercore_torch.matmul import Routing, RoutingRule
 
 _BLOCK = 1024
 
 
-def route(chip: Chip, logits: Tensor, spec: ExpertsSpec) -> Routing:
+def route(chip: Chip, logits: Tensor, rule: RoutingRule) -> Routing:
+    """The kernel takes the best of a softmax. Any other rule is left to torch's operators."""
+    spec = rule.spec
     count, pairs, options = len(logits), len(logits) * spec.chosen, chip.launch_options
-    shares, chosen = (logits.new_empty((count, spec.chosen), dtype=dtype) for dtype in (torch.float32, torch.int32))
     blocks = triton.next_power_of_2(spec.count), triton.next_power_of_2(spec.chosen)
-    _route[(count,)](logits, shares, chosen, spec.count, spec.chosen, spec.renormalise, *blocks, num_warps=1, **options)
+    if (spec.scoring, spec.groups, spec.scale) == ("softmax", 1, 1) and rule.choice_bias is rule.scales is None:
+        shares, chosen = (logits.new_empty((count, spec.chosen), dtype=dtype) for dtype in (torch.float32, torch.int32))
+        sizes = spec.count, spec.chosen, spec.renormalise, *blocks
+        _route[(count,)](logits, shares, chosen, *sizes, num_warps=1, **options)
+    else:
+        routing = reference.route(logits, rule)
+        shares, chosen = routing.shares, routing.chosen
     if count == 1:
         return Routing(shares, chosen)
     row_block = expert_rows(pairs / spec.count)

@@ -6,6 +6,8 @@ import torch
 import triton
 
 SMALLEST_DOT = 16
+WIDE_HEAD = 256
+"""Beyond this size of head, a program has room for fewer queries."""
 
 
 class Chip(NamedTuple):
@@ -86,7 +88,9 @@ def matmul_tiles(
 
 
 def prompt_lanes(chip: Chip, head_bytes: int, itemsize: int) -> int:
-    """Return how many queries a prompt's tile has for each key head."""
+    """Return how many queries one program takes of a prompt's tile."""
+    if head_bytes > WIDE_HEAD * itemsize:
+        return 64 // itemsize
     return 128 if chip.is_roomy and head_bytes <= 256 and itemsize == 2 else 64
 
 

@@ -14,8 +14,11 @@ class Caches(Protocol):
     `layer` is an index into the model's layers, and `qkv` `[T, qkv_size]` may be overwritten.
     """
 
-    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
-        """Apply any norms, cache the keys and the values, and return the attention's result `[T, output_size]`."""
+    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None, sinks: Tensor | None) -> Tensor:
+        """Apply any norms, cache the keys and the values, and return the attention's result `[T, output_size]`.
+
+        `sinks` is float32 `[heads]`.
+        """
 
     def recur(self, layer: int, qkv: Tensor, rates: Tensor, rule: DeltaRule) -> Tensor:
         """Advance each sequence's state, and return float32 `[T, value_heads, value_dim]`, before its norm."""

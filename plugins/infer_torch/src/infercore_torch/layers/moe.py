@@ -3,26 +3,42 @@
 from dataclasses import replace
 
 from torch import Tensor
+from torch.nn import functional
 
 from infercore.models import ExpertsSpec, MlpSpec
+from infercore_torch.kernels import Kernels
 from infercore_torch.layers.mlp import Mlp
+from infercore_torch.matmul import RoutingRule
 from infercore_torch.weights import LayerLoader
 
 
 class Moe:
     """The router stays in float32 at any precision, since a small error there chooses another expert."""
 
-    def __init__(self, mlp: MlpSpec, spec: ExpertsSpec, load: LayerLoader) -> None:
-        self._router, self._experts = load.floats(load.read("router")), load.loader.experts(load.index, mlp, spec)
-        self._shared = None
+    def __init__(self, mlp: MlpSpec, spec: ExpertsSpec, load: LayerLoader, kernels: Kernels) -> None:
+        self._kernels, router = kernels, load.loader.checkpoint.weights.read("router", load.index)
+        self._router = load.floats(router.weight), None if router.bias is None else load.floats(router.bias)
+        rule = RoutingRule(spec, load.optional("choice_bias"), load.optional("expert_scales"))
+        self._experts, self._shared = load.loader.experts(load.index, mlp, rule), None
         if spec.shared_size:
-            shared = Mlp(load.matmul("shared_in", replace(mlp, size=spec.shared_size)), load.matmul("shared_out"))
-            self._shared = shared, load.floats(load.read("shared_gate"))
+            self._shared = Mlp(load.matmul("shared_in", replace(mlp, size=spec.shared_size)), load.matmul("shared_out"))
+        self._shared_gate = load.optional("shared_gate")
+        self._own_norms = (load.wide_norm("router_norm"), load.norm("experts_norm")) if load.has("experts_norm") else ()
+        self._post_norms = {
+            name: load.wide_norm(name) for name in filter(load.has, ("experts_post_norm", "shared_post_norm"))
+        }
 
-    def __call__(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        mixed = self._experts(x, wide @ self._router.T)
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        """`x` is the layer's norm of `residual`."""
+        wide, own = [self._kernels.add_norm(residual, None, norm) for norm in self._own_norms] or (x.float(), x)
+        mixed = self._after(self._experts(own, functional.linear(wide, *self._router)), "experts_post_norm")
         if self._shared is None:
             return mixed
-        mlp, gate = self._shared
-        return mixed.addcmul_(mlp(x), (wide @ gate.T).sigmoid_())
+        shared = self._after(self._shared(x), "shared_post_norm")
+        if self._shared_gate is None:
+            return mixed.add_(shared)
+        return mixed.addcmul_(shared, ((x.float() if self._own_norms else wide) @ self._shared_gate.T).sigmoid_())
+
+    def _after(self, result: Tensor, name: str) -> Tensor:
+        norm = self._post_norms.get(name)
+        return result if norm is None else self._kernels.add_norm(result.float(), None, norm)

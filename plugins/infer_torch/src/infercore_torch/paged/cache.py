@@ -1,6 +1,6 @@
 """The tuned path's caches: pages for full attention, pages for sliding windows, and buffers of recurrent state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ from infercore import EngineError, Row
 from infercore.contract import Array, CachePart
 from infercore_torch.delta_rule import DeltaRule, State
 from infercore_torch.kernels import Kernels, Layout, Runs, Tiles
-from infercore_torch.mixers import Mixers
+from infercore_torch.mixers import AttentionGroup, Mixers
 from infercore_torch.paged.pages import ZEROS, Owner, StateBuffers
 from infercore_torch.paged.pools import PagePool
 from infercore_torch.weights import HeadNorms
@@ -52,6 +52,8 @@ class PagedCache:
             for is_window, count in enumerate((sizes.pages, sizes.window_pages))
             if (groups := [group for group in mixers.attention if bool(group.kept) == is_window])
         ]
+        for pool in self.pools:
+            pool.share_with(mixers.readers)
         self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}
         self.states = {layer: State.empty(spec, sizes.buffers, device) for layer, spec in mixers.recurrent.items()}
         for history, matrices in self.states.values():
@@ -163,19 +165,22 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class PagedCaches:
-    """One pass's `Caches`. `places` and `tiles` are those of a `Layout`."""
+    """One pass's `Caches`. `places` and each group's `tiles` are those of a `Layout`."""
 
     cache: PagedCache
     kernels: Kernels
     places: Tensor
-    tiles: tuple[Tiles, ...]
+    tiles: Mapping[AttentionGroup, tuple[Tiles, ...]]
     runs: Runs | None
 
-    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None, sinks: Tensor | None) -> Tensor:
         pool = self.cache.pool_of[layer]
-        (group, pages), layout = pool.layers[layer], Layout(self.places, self.tiles, pool.table)
+        group, pages = pool.layers[layer]
+        layout = Layout(self.places, self.tiles[group], pool.table)
         self.kernels.rotate_and_store(qkv, pages, layout, group.rotary, norms, group.spec)
-        return self.kernels.attend(qkv, pages, layout, group.spec)
+        if group.query_scales is not None:
+            group.scale_queries(qkv, self.places[:, 1])
+        return self.kernels.attend(qkv, pages, layout, group.spec, sinks)
 
     def recur(self, layer: int, qkv: Tensor, rates: Tensor, rule: DeltaRule) -> Tensor:
         assert self.runs is not None

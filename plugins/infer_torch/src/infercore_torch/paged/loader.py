@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from infercore.contract import Array
-from infercore.models import ExpertsSpec, MlpSpec
+from infercore.models import MlpSpec
 from infercore_torch.arena import Arena, Scratch
 from infercore_torch.kernels import Kernels
-from infercore_torch.matmul import RoutedMatmul, Routing
+from infercore_torch.matmul import RoutedMatmul, Routing, RoutingRule
 from infercore_torch.packing import Rows, StoredRows, packed_pieces, place
 from infercore_torch.planes import FLOATS, PlanarMatrix, Planes
 from infercore_torch.weights import Loader
@@ -53,12 +53,12 @@ class PagedLoader(Loader[_Matrix]):
     def embedding(self, table: _Matrix) -> Callable[[Tensor], Tensor]:
         return table.parts[0].look_up
 
-    def experts(self, layer: int, mlp: MlpSpec, spec: ExpertsSpec) -> Callable[[Tensor, Tensor], Tensor]:
-        first = self.matmul(self._stack("mlp_in", layer, spec.count), mlp)
-        second, kernels = self.matmul(self._stack("mlp_out", layer, spec.count)), self.kernels
+    def experts(self, layer: int, mlp: MlpSpec, rule: RoutingRule) -> Callable[[Tensor, Tensor], Tensor]:
+        first = self.matmul(self._stack("mlp_in", layer, rule.spec.count), mlp)
+        second, kernels = self.matmul(self._stack("mlp_out", layer, rule.spec.count)), self.kernels
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
-            routing = kernels.route(logits, spec)
+            routing = kernels.route(logits, rule)
             return kernels.combine(second(first(x, routing), routing), routing)
 
         return mix

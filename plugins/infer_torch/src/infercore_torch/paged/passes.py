@@ -1,4 +1,4 @@
-"""Queues forward passes on the device, and waits for none of them."""
+"""Queues forward passes on the device, and waits for one only to read its tokens' layer inputs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -32,11 +32,14 @@ class Passes:
         """`sizes` are the counts of positions that are to have graphs, ascending."""
         self._decoder, self._cache, self._device, self._sizes = decoder, cache, cache.device, sizes
         self._caches = partial(PagedCaches, cache, kernels)
-        own = [kernels.tile_sizes(group.spec, pages) for pool in cache.pools for group, pages in pool.layers.values()]
-        self._step_tile, self._prompt_tile = (min((each[kind] for each in own), default=1) for kind in (0, 1))
+        layers = (layer for pool in cache.pools for layer in pool.layers.values())
+        own = {group: kernels.tile_sizes(group.spec, pages) for group, pages in layers}
+        self._step_tile = min((step for step, _ in own.values()), default=1)
+        self._prompt_tiles = {group: prompt for group, (_, prompt) in own.items()}
         most, is_first = max(sizes, default=0), decoder.ends.embedding is not None
         self._words = torch.zeros(_bounds(most)[-1], dtype=torch.int32, device=self._device)
         self._hidden = None if is_first else torch.zeros(most, decoder.spec.hidden_size, device=self._device)
+        self._inputs = None if decoder.inputs is None else torch.zeros(most, decoder.inputs.width, device=self._device)
         self._graphs: dict[int, tuple[Step, Tensor, Tensor]] = {}  # with their words, and the token ids among those
 
     def capture(self, record: Callable[[Step], Step]) -> list[Tensor]:
@@ -52,20 +55,21 @@ class Passes:
     def run(self, rows: Sequence[Span], tokens: Array | Tensor, hidden: Array | None, wanted: Array) -> Tensor:
         """Return what `Decoder.run` does, valid until the next pass. `tokens` that run ahead are on the device."""
         ahead, lengths = tokens if isinstance(tokens, Tensor) else None, [row.length for row in rows]
+        inputs = self._read_inputs(tokens)
         places = self._cache.place(rows, 0 if isinstance(tokens, Tensor) else tokens)
         buffers = self._cache.place_states(rows, is_ahead=ahead is not None)
         count = len(places)
         size = next((size for size in self._sizes if size >= count), None)
         if size is None or max(lengths) > LONGEST_STEP:
-            return self._ragged(places, lengths, buffers, hidden, wanted, ahead)
+            return self._ragged(places, lengths, buffers, hidden, inputs, wanted, ahead)
         replay, words, ids = self._graphs[size]
         words.copy_(staged(self._padded(size, places, lengths, buffers), self._device), non_blocking=True)
         if ahead is not None:
             ids[:count].copy_(ahead)
         if self._hidden is not None and hidden is not None:
-            padded = np.zeros((size, hidden.shape[1]), np.float32)
-            padded[:count] = hidden
-            self._hidden[:size].copy_(staged(padded, self._device), non_blocking=True)
+            self._fill(self._hidden[:size], hidden)
+        if self._inputs is not None and inputs is not None:
+            self._fill(self._inputs[:size], inputs)
         if self._decoder.ends.head is None or len(wanted) == count:
             return replay()[:count]
         return replay().index_select(0, self._put(wanted))
@@ -73,9 +77,23 @@ class Passes:
     def warm_up(self, lengths: list[int]) -> None:
         """Run rows of padding, so that their kernels are compiled before a request needs them."""
         count = sum(lengths)
-        hidden = None if self._hidden is None else np.zeros((count, self._hidden.shape[1]), np.float32)
+        hidden, inputs = (
+            None if each is None else np.zeros((count, each.shape[1]), np.float32)
+            for each in (self._hidden, self._inputs)
+        )
         wanted = np.cumsum(lengths) - 1
-        self._ragged(np.zeros((count, 3), np.int32), lengths, [_PADDING] * len(lengths), hidden, wanted, None)
+        self._ragged(np.zeros((count, 3), np.int32), lengths, [_PADDING] * len(lengths), hidden, inputs, wanted, None)
+
+    def _read_inputs(self, tokens: Array | Tensor) -> Array | None:
+        """Only the host can read layer inputs, so a pass that runs ahead waits here for its tokens."""
+        if self._decoder.inputs is None:
+            return None
+        return self._decoder.inputs.of(tokens.cpu().numpy() if isinstance(tokens, Tensor) else tokens)
+
+    def _fill(self, buffer: Tensor, rows: Array) -> None:
+        padded = np.zeros(buffer.shape, np.float32)
+        padded[: len(rows)] = rows
+        buffer.copy_(staged(padded, self._device), non_blocking=True)
 
     def _padded(self, size: int, places: Array, lengths: list[int], buffers: list[tuple[int, int]]) -> Array:
         """Return a graph's input. Each position of padding is a row, and the tiles and runs left over are empty."""
@@ -91,8 +109,9 @@ class Passes:
 
     def _decode(self, size: int) -> Tensor:
         places, tiles, runs = _parts(self._words, size)
-        caches = self._caches(places, (Tiles(tiles, self._step_tile),), Runs(runs, runs[:0], tiles[:0]))
-        return self._forward(caches, None if self._hidden is None else self._hidden[:size], None)
+        own_tiles = dict.fromkeys(self._prompt_tiles, (Tiles(tiles, self._step_tile),))
+        hidden, inputs = (None if each is None else each[:size] for each in (self._hidden, self._inputs))
+        return self._forward(self._caches(places, own_tiles, Runs(runs, runs[:0], tiles[:0])), hidden, inputs, None)
 
     def _ragged(
         self,
@@ -100,6 +119,7 @@ class Passes:
         lengths: list[int],
         buffers: list[tuple[int, int]],
         hidden: Array | None,
+        inputs: Array | None,
         wanted: Array,
         ahead: Tensor | None,
     ) -> Tensor:
@@ -107,16 +127,23 @@ class Passes:
         if ahead is not None:
             own_places[:, 0].copy_(ahead)
         is_short = spans[:, 1] <= LONGEST_STEP
-        kinds = (spans[is_short], self._step_tile), (spans[~is_short], self._prompt_tile)
-        tiles = tuple(Tiles(self._put(_tiles(own, size)), size) for own, size in kinds if len(own))
+        steps = self._tiled(spans[is_short], self._step_tile)
+        prompts = {size: self._tiled(spans[~is_short], size) for size in set(self._prompt_tiles.values())}
+        tiles = {group: steps + prompts[size] for group, size in self._prompt_tiles.items()}
         runs = runs_of(lengths, buffers, self._device) if self._cache.states else None
         residual = None if hidden is None else self._put(np.array(hidden, np.float32, order="C"))
-        return self._forward(self._caches(own_places, tiles, runs), residual, self._put(wanted))
+        own_inputs = None if inputs is None else self._put(inputs)
+        return self._forward(self._caches(own_places, tiles, runs), residual, own_inputs, self._put(wanted))
 
-    def _forward(self, caches: PagedCaches, residual: Tensor | None, wanted: Tensor | None) -> Tensor:
+    def _tiled(self, spans: Array, size: int) -> tuple[Tiles, ...]:
+        return (Tiles(self._put(_tiles(spans, size)), size),) if len(spans) else ()
+
+    def _forward(
+        self, caches: PagedCaches, residual: Tensor | None, inputs: Tensor | None, wanted: Tensor | None
+    ) -> Tensor:
         if residual is None:
             residual = self._decoder.embed(caches.places[:, 0], caches.places[:, 1])
-        return self._decoder.run(residual, caches, wanted)
+        return self._decoder.run(residual, caches, wanted, inputs)
 
     def _put(self, array: Array) -> Tensor:
         return upload(array, self._device)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from infercore_torch.kernels import PAGE_SIZE
-from infercore_torch.mixers import AttentionGroup
+from infercore_torch.mixers import AttentionGroup, kv_parts
 from infercore_torch.paged.pages import Owner, Pages
 from infercore_torch.paged.transfers import upload
 
@@ -25,13 +25,22 @@ class PagePool:
         self.pages = Pages(count, max(group.kept or 0 for group in groups) or None)
         self.table = torch.zeros(table_shape, dtype=torch.int32, device=device)  # all page 0
         # No kernel reads a position before it is written.
-        shapes = [(len(each.layers), count, 2, each.spec.kv_heads, PAGE_SIZE, each.spec.head_dim) for each in groups]
+        shapes = [
+            (len(each.layers), count, kv_parts(each.spec), each.spec.kv_heads, PAGE_SIZE, each.spec.head_dim)
+            for each in groups
+        ]
         self._tensors = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
         self.layers = {
             layer: (group, own)
             for group, tensor in zip(groups, self._tensors, strict=True)
             for layer, own in zip(group.layers, tensor.unbind(), strict=True)
         }
+
+    def share_with(self, readers: Sequence[AttentionGroup]) -> None:
+        """Give their layers the pages of their `kv_source`, if it is one of this pool's."""
+        for group in readers:
+            if (source := group.spec.kv_source) is not None and source in self.layers:
+                self.layers |= dict.fromkeys(group.layers, (group, self.layers[source][1]))
 
     def views(self, owner: Owner, start: int, end: int) -> list[torch.Tensor]:
         return [tensor[:, page] for page in self.pages.between(owner, start, end) for tensor in self._tensors]

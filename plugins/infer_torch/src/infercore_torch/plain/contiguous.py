@@ -1,24 +1,25 @@
-"""The plain path's KV cache, a tensor for each sequence and layer, and attention over it."""
+"""The plain path's KV cache, a tensor for each sequence and layer."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from infercore import Row
+from infercore.models import AttentionSpec
 from infercore_torch.kernels.reference import rotation
-from infercore_torch.mixers import AttentionGroup
+from infercore_torch.mixers import AttentionGroup, kv_parts
+from infercore_torch.plain.attention import RowAttention
 
 GROWTH = 64
 """A cache grows by this many positions. Copying it that often costs little beside reading it for every token."""
 
-Attend: TypeAlias = Callable[[int, Tensor], Tensor]
+Attend: TypeAlias = Callable[[int, Tensor, Tensor | None], Tensor]
 
 
 class _Span(NamedTuple):
-    """`tensor` is `[2, kv_heads, capacity, head_dim]`, keys first, and begins at the position `first`."""
+    """`tensor` is `[kv_parts, kv_heads, capacity, head_dim]`, keys first, and begins at the position `first`."""
 
     first: int
     tensor: Tensor
@@ -38,26 +39,28 @@ class ContiguousCache:
     """
 
     def __init__(self, group: AttentionGroup, dtype: torch.dtype, device: torch.device) -> None:
-        self.group = group
-        self._empty = torch.empty(2, group.spec.kv_heads, 0, group.spec.head_dim, dtype=dtype, device=device)
+        self.group, spec = group, group.spec
+        self._empty = torch.empty(kv_parts(spec), spec.kv_heads, 0, spec.head_dim, dtype=dtype, device=device)
         self._spans: dict[str, dict[int, _Span]] = {}
 
-    def attention(self, rows: Sequence[Row], positions: Tensor) -> Attend:
-        """Make room for the rows, and return their `Caches.attend`.
+    def attention(self, group: AttentionGroup, rows: Sequence[Row], positions: Tensor) -> Attend:
+        """Make room for the rows, and return their `Caches.attend` for this cache's group, or one that reads it.
 
         Every view is made here, once. Between the matmuls, each call into torch finds the CPU's caches cold.
         """
-        spec, rotary, count = self.group.spec, self.group.rotary, len(positions)
+        spec, rotary, count = group.spec, group.rotary, len(positions)
         flat = self._empty.new_empty(count, spec.qkv_size)
         heads = flat.view(count, -1, spec.head_dim)
         rotate = None if rotary is None else rotation(heads[:, : spec.heads + spec.kv_heads], rotary, positions)
-        own = [self._row(row, part) for row, part in zip(rows, heads.split([row.length for row in rows]), strict=True)]
+        parts = heads.split([row.length for row in rows])
+        own = [self._row(spec, row, part) for row, part in zip(rows, parts, strict=True)]
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Tensor, sinks: Tensor | None) -> Tensor:
             flat.copy_(qkv)
             if rotate is not None:
                 rotate()
-            results = [attend_row(layer) for attend_row in own]
+            group.scale_queries(flat, positions)
+            results = [attend_row(layer, sinks) for attend_row in own]
             return (torch.cat(results) if len(own) > 1 else results[0]).to(qkv.dtype)
 
         return attend
@@ -93,36 +96,25 @@ class ContiguousCache:
             self.drop(name)
             self._spans[name] = {layer: self._unset(*self._bounds(length, length)) for layer in self.group.layers}
 
-    def _row(self, row: Row, heads: Tensor) -> Callable[[int], Tensor]:
+    def _row(self, spec: AttentionSpec, row: Row, heads: Tensor) -> Callable[[int, Tensor | None], Tensor]:
         """Return one row's attention at any layer, of what its `heads` `[T, count, head_dim]` then hold."""
-        spec, length, end = self.group.spec, row.length, row.start + row.length
+        length, end, source = row.length, row.start + row.length, spec.kv_source
         if (spans := self._spans.get(row.sequence_id)) is None:
             spans = self._spans[row.sequence_id] = dict.fromkeys(self.group.layers, _Span(0, self._empty))
         self._fit(spans, row.start, end)
-        window = spec.window or end
-        first = max(row.start + 1 - window, 0)
+        first = max(row.start + 1 - (spec.window or end), 0)
         fresh = {layer: span.between(row.start, end) for layer, span in spans.items()}
-        seen = {layer: span.between(first, end).chunk(2) for layer, span in spans.items()}
-        new = heads[:, spec.heads :].view(length, 2, spec.kv_heads, -1).permute(1, 2, 0, 3)
-        # Query heads that share a key head count as further positions, so no key is repeated.
-        queries, grouped = heads[:, : spec.heads].transpose(0, 1), (1, spec.kv_heads, -1, spec.head_dim)
-        single = queries.view(grouped) if length == 1 else None
-        mask = None if length == 1 else self._mask(length, row.start - first, window)
+        seen = {layer: span.between(first, end).split(1) for layer, span in spans.items()}
+        new = heads[:, spec.heads :].view(length, kv_parts(spec), spec.kv_heads, spec.head_dim).permute(1, 2, 0, 3)
+        attention = RowAttention(spec, heads[:, : spec.heads], row.start - first)
 
-        def attend(layer: int) -> Tensor:
-            fresh[layer].copy_(new)
-            keys, values = seen[layer]
-            if single is not None:
-                return scaled_dot_product_attention(single, keys, values, scale=spec.scale).reshape(1, -1)
-            result = scaled_dot_product_attention(queries.reshape(grouped), keys, values, mask, scale=spec.scale)
-            return result.reshape(spec.heads, length, -1).transpose(0, 1).reshape(length, -1)
+        def attend(layer: int, sinks: Tensor | None) -> Tensor:
+            if source is None:
+                fresh[layer].copy_(new)
+            parts = seen[layer if source is None else source]
+            return attention(parts[0], parts[-1], sinks)
 
         return attend
-
-    def _mask(self, length: int, before: int, window: int) -> Tensor:
-        """`before` is how many cached positions the row's first can see."""
-        spec, hidden = self.group.spec, self._empty.new_full((length, before + length), -torch.inf)
-        return (hidden.triu(before + 1) + hidden.tril(before - window)).repeat(spec.heads // spec.kv_heads, 1)
 
     def _fit(self, spans: dict[int, _Span], cached: int, needed: int) -> None:
         first, stop = self._bounds(cached, needed)
@@ -138,7 +130,8 @@ class ContiguousCache:
         return resized
 
     def _unset(self, first: int, stop: int) -> _Span:
-        return _Span(first, self._empty.new_empty(2, self._empty.shape[1], stop - first, self._empty.shape[3]))
+        parts, heads, _, head_dim = self._empty.shape
+        return _Span(first, self._empty.new_empty(parts, heads, stop - first, head_dim))
 
     def _bounds(self, cached: int, needed: int) -> tuple[int, int]:
         return max(cached - (self.group.kept or cached), 0), needed + -needed % GROWTH

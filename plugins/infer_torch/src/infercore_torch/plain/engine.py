@@ -15,7 +15,7 @@ from infercore_torch.arena import Arena
 from infercore_torch.delta_rule import DeltaRule
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import reference
-from infercore_torch.mixers import Mixers
+from infercore_torch.mixers import AttentionGroup, Mixers
 from infercore_torch.plain.contiguous import GROWTH, Attend, ContiguousCache
 from infercore_torch.plain.loader import PlainLoader
 from infercore_torch.plain.states import Recur, StateCache
@@ -33,9 +33,9 @@ class _Caches:
     attention: Mapping[int, Attend]
     recurrence: Recur
 
-    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None, sinks: Tensor | None) -> Tensor:
         reference.norm_heads(qkv, norms)
-        return self.attention[layer](layer, qkv)
+        return self.attention[layer](layer, qkv, sinks)
 
     def recur(self, layer: int, qkv: Tensor, rates: Tensor, rule: DeltaRule) -> Tensor:
         return self.recurrence(layer, qkv, rates, rule)
@@ -43,6 +43,7 @@ class _Caches:
 
 class PlainEngine(TorchEngine):
     _kv: list[ContiguousCache]
+    _groups: dict[AttentionGroup, ContiguousCache]
     _states: StateCache
 
     def __init__(self, config: EngineConfig, device: torch.device, precision: Precision) -> None:
@@ -67,6 +68,7 @@ class PlainEngine(TorchEngine):
 
     def start(self, shard: Shard, capabilities: Capabilities, mixers: Mixers) -> Capabilities:
         self._kv = [ContiguousCache(group, self.cache_dtype, self.device) for group in mixers.attention]
+        self._groups = {group: cache for cache in self._kv for group in (cache.group, *mixers.readers_of(cache.group))}
         self._states = StateCache(mixers.recurrent, self.device)
         is_bound_by_rows = "experts" in self.spec.features or (self.precision.bits and self.device.type == "cpu")
         draft_cost = _ROW_BOUND_DRAFT_COST if is_bound_by_rows else _DRAFT_COST
@@ -80,8 +82,10 @@ class PlainEngine(TorchEngine):
         else:
             residual = torch.from_numpy(np.array(batch.hidden, np.float32, order="C")).to(self.device)
         chosen = None if len(wanted) == len(residual) else torch.tensor(wanted, device=self.device)
+        tables = self.decoder.inputs
+        inputs = None if tables is None else torch.from_numpy(tables.of(batch.tokens)).to(self.device)
         with sdpa_kernel(_BACKENDS) if self.device.type == "cuda" else nullcontext():
-            result = self.decoder.run(residual, self._caches(batch, positions), chosen)
+            result = self.decoder.run(residual, self._caches(batch, positions), chosen, inputs)
         for cache in self._kv:
             cache.trim(batch.rows)
         return result
@@ -118,7 +122,7 @@ class PlainEngine(TorchEngine):
             self._states.renew(sequence_id)
 
     def unload(self) -> None:
-        for name in ("_kv", "_states"):
+        for name in ("_kv", "_groups", "_states"):
             self.guarded(vars(self).pop, name, None)
         super().unload()
 
@@ -136,6 +140,6 @@ class PlainEngine(TorchEngine):
 
     def _caches(self, batch: Batch, positions: Tensor) -> _Caches:
         attention: dict[int, Attend] = {}
-        for cache in self._kv:
-            attention |= dict.fromkeys(cache.group.layers, cache.attention(batch.rows, positions))
+        for group, cache in self._groups.items():
+            attention |= dict.fromkeys(group.layers, cache.attention(group, batch.rows, positions))
         return _Caches(attention, self._states.recurrence(batch.rows))

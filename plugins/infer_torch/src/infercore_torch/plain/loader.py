@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from infercore.models import ExpertsSpec, MlpSpec
+from infercore.models import MlpSpec
 from infercore_torch.fbgemm import Bags
 from infercore_torch.kernels import reference
 from infercore_torch.layers.mlp import Mlp
-from infercore_torch.matmul import Matmul, dense_matmul, packed_matmul, unpadded
+from infercore_torch.matmul import Matmul, RoutingRule, dense_matmul, packed_matmul, unpadded
 from infercore_torch.packing import Packed, Rows, StoredRows, pack, place
 from infercore_torch.weights import Loader
 
@@ -59,13 +59,13 @@ class PlainLoader(Loader[_Matrix]):
     def embedding(self, table: _Matrix) -> Callable[[Tensor], Tensor]:
         return partial(_look_up, table.held, table.shape[1])
 
-    def experts(self, layer: int, mlp: MlpSpec, spec: ExpertsSpec) -> Callable[[Tensor, Tensor], Tensor]:
+    def experts(self, layer: int, mlp: MlpSpec, rule: RoutingRule) -> Callable[[Tensor, Tensor], Tensor]:
         read = partial(self.matrix, layer=layer, bits=self.precision.bits)
         experts = [
             Mlp(self.matmul(read("mlp_in", expert=expert), mlp), self.matmul(read("mlp_out", expert=expert)))
-            for expert in range(spec.count)
+            for expert in range(rule.spec.count)
         ]
-        return partial(_mix, experts, spec)
+        return partial(_mix, experts, rule)
 
 
 def _look_up(table: Tensor | Packed | Bags, width: int, tokens: Tensor) -> Tensor:
@@ -76,11 +76,11 @@ def _look_up(table: Tensor | Packed | Bags, width: int, tokens: Tensor) -> Tenso
     return table.codes.index_select(0, tokens)[:, :width].float() * table.scales.index_select(0, tokens)[:, None]
 
 
-def _mix(experts: list[Mlp], spec: ExpertsSpec, x: Tensor, logits: Tensor) -> Tensor:
+def _mix(experts: list[Mlp], rule: RoutingRule, x: Tensor, logits: Tensor) -> Tensor:
     """The host reads which experts were chosen, and launches only those."""
-    routing = reference.route(logits, spec)
+    routing = reference.route(logits, rule)
     chosen = routing.chosen.flatten()
     order = chosen.argsort(stable=True)
-    dealt = x.index_select(0, order // spec.chosen).split(torch.bincount(chosen.cpu()).tolist())
+    dealt = x.index_select(0, order // rule.spec.chosen).split(torch.bincount(chosen.cpu()).tolist())
     results = torch.cat([experts[expert](rows) for expert, rows in enumerate(dealt) if len(rows)])
     return reference.combine(results.index_select(0, order.argsort()), routing)
