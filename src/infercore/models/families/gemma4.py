@@ -104,10 +104,12 @@ def _attention(spec: DecoderSpec, config: Config, index: int, is_local: bool, so
 
 def _sizes(config: Config, index: int, is_local: bool, has_keys_as_values: bool) -> Config:
     """Published configs have options for the global layers. `transformers` saves each layer's changes instead."""
-    if (listed := config.get("per_layer_config")) is not None:
-        keys = (f"{index:0{width}}" for width in (1, 2, 3))
-        own = next(filter(None, map((config.section("per_layer_config") or Config(listed)).section, keys)), config)
-        return Config({name: own.get(name, config.get(name)) for name in ("head_dim", "num_key_value_heads")})
+    if config.get("per_layer_config") is not None:
+        listed = config.section("per_layer_config") or Config({})
+        key = next(filter(listed.section, (f"{index:0{width}}" for width in (1, 2, 3))), "")
+        for name in sorted(set(changes := listed.get(key, {})) - {"head_dim", "num_key_value_heads"}):
+            raise ModelError(f"config.json sets {name} for layer {index} alone, which infercore does not support.")
+        return config.with_values(**changes)
     if is_local:
         return config
     kv_heads = (has_keys_as_values and config.get("num_global_key_value_heads")) or config.get("num_key_value_heads")

@@ -24,5 +24,5 @@ def read(config: Config) -> DecoderSpec:
 
 def read_text_part(config: Config) -> DecoderSpec:
     """`mistral3` puts a part for images beside either kind of text model."""
-    text = text_part(config, is_tied=True)
+    text = text_part(config)
     return wrapped(text.choice("model_type", {"mistral": mistral.read, "ministral3": read}, "mistral")(text))
