@@ -60,7 +60,7 @@ def check(data):
         reader = TensorReader(FolderSource(mirror.folder))
         for name, entry in entries.items():
             with suppress(ModelError):
-                tensor = reader.read(name, packed=True)
+                tensor = reader.tensor(name).take()
                 assert (tensor.shape, tensor.tobytes()) == (entry.shape, content[entry.start :][: entry.size])
 
 

@@ -52,10 +52,8 @@ def test_a_truncated_file_is_named(tmp_path, kept):
         ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"model_type": "mistral", "layer_types": ["linear_attention"] * 4}, "linear_attention"),
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ.*--quantize int8"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"intermediate_size": 32}, r"gate_proj.*config\.json implies"),
         ({"attention_bias": True}, r"no tensor .*q_proj\.bias"),
     ],
@@ -140,5 +138,5 @@ def test_a_shape_that_no_array_can_have_is_damage(tmp_path):
     header["model.norm.weight"]["shape"] += [1] * 80
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
-    with pytest.raises(ModelError, match="truncated or damaged"):
+    with pytest.raises(ModelError, match=r"model\.safetensors is damaged"):
         Checkpoint(str(tmp_path)).weights.head()

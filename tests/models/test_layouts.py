@@ -119,7 +119,7 @@ def test_a_missing_shard_is_the_cause(tmp_path, layout, file, cause):
     ("old", "new", "cause"),
     [
         ("model.", "language_model.model.", r"They have language_model\.model\.embed_tokens\.weight, in a layout"),
-        ("self_attn", "mlp.switch_mlp", "mlx-lm's stacked experts"),
+        ("self_attn", "attention", r"They have model\.layers\.\d\.attention\.q_proj\.weight, in a layout"),
         ("lm_head", "unused", "set tie_word_embeddings to true"),
     ],
 )

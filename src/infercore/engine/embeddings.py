@@ -8,7 +8,7 @@ import numpy as np
 from infercore.contract import Array, Batch, Shard
 from infercore.engine.store import Store
 from infercore.models import FLOATS, BlockMatrix, Checkpoint
-from infercore.models.tables import BlockTable
+from infercore.models.tables import Table, block_table
 
 _ROWS_AT_ONCE = 4096  # so that a large table is never in memory twice
 
@@ -22,8 +22,7 @@ class Embeddings:
     def __init__(self, checkpoint: Checkpoint, store: Store) -> None:
         self._spec = checkpoint.spec
         names = filter(self._spec.names.parts, ("embedding", "positions"))
-        matrices = {name: (checkpoint.weights.blocks(name) or [_stored(checkpoint, name, store)])[0] for name in names}
-        self._tables = {name: BlockTable(matrix) for name, matrix in matrices.items()}
+        self._tables = {name: _table(checkpoint, name, store) for name in names}
 
     def of(self, batch: Batch) -> Array:
         """Return the first shard's residual stream, float32 `[T, H]`."""
@@ -57,12 +56,14 @@ class LayerInputs:
         self._inputs.close()
 
 
-def _stored(checkpoint: Checkpoint, name: str, store: Store) -> BlockMatrix:
+def _table(checkpoint: Checkpoint, name: str, store: Store) -> Table:
+    if checkpoint.weights.blocks(name):
+        return checkpoint.weights.table(name)
     rows, columns = checkpoint.weights.shape(name)
     file_name, size = f"{name}.float32.bin", 4 * rows * columns
     if not store.has(file_name, size):  # a download should not hold the store's lock
         store.ensure(file_name, partial(_write, checkpoint.weights.read(name).weight), size)
-    return BlockMatrix(FLOATS[0], columns, np.arange(rows), lambda: (store.folder / file_name, 0))
+    return block_table(BlockMatrix(FLOATS[0], columns, np.arange(rows), lambda: (store.folder / file_name, 0)))
 
 
 def _write(table: Array, file: BinaryIO) -> None:

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from infercore.contract import Array, ModelError
-from infercore.models.blocks import BlockFormat, BlockMatrix
-from infercore.models.layers import AttentionSpec
+from infercore.models.blocks import BlockFormat, BlockMatrix, row_indexes
 from infercore.models.names import OF_A_LAYER, OF_EACH_EXPERT, Stored
 from infercore.models.spec import DecoderSpec
+from infercore.models.tables import Table, block_table
 from infercore.models.tensors import TensorReader
 from infercore.models.weights import Affine, DecoderWeights, adjusted
 
@@ -50,7 +50,10 @@ class BlockWeights(DecoderWeights):
         whole = np.concatenate(weights, dtype=np.float32) if len(weights) > 1 else weights[0]
         return Affine(whole.reshape(self.shape(name, layer)), self.bias(name, layer, expert))
 
-    def read_packed(self, name: str, layer: int | None = None) -> None:
+    def table(self, name: str) -> Table:
+        return block_table(self.blocks(name)[0])
+
+    def read_packed(self, name: str, layer: int | None = None, expert: int | None = None) -> None:
         return None
 
     def bias(self, name: str, layer: int | None = None, expert: int | None = None) -> Array | None:
@@ -61,7 +64,8 @@ class BlockWeights(DecoderWeights):
         block_format, shape = self._tensors[tensor := part.name + suffix]
         count = math.prod(shape[expert is not None :]) // columns
         before = (expert or 0) * count * columns // block_format.size * block_format.block_bytes
-        return BlockMatrix(block_format, columns, _indexes(part.order or count), partial(self._place, tensor, before))
+        rows = row_indexes(part.order or count)
+        return BlockMatrix(block_format, columns, rows, partial(self._place, tensor, before))
 
     def _place(self, tensor: str, before: int) -> tuple[Path, int]:
         path, start = self._locate(tensor)
@@ -86,12 +90,6 @@ class BlockWeights(DecoderWeights):
             found, needed = (" + ".join(map(str, each)) for each in (counts, implied or wanted[:1]))
             raise ModelError(f"{names} has {found} rows, but the model's config implies {needed}.")
 
-    def _shares(self, name: str, layer: int | None, parts: int) -> list[int] | None:
-        """Return the rows of each part, where the number of parts says what each is."""
-        if name == "qkv" and parts == 3 and isinstance(mixer := self._spec.layers[layer or 0].mixer, AttentionSpec):
-            return [mixer.query_size, mixer.kv_size, mixer.kv_size]
-        return [self.shape(name, layer)[0] // 2] * 2 if name != "qkv" and parts == 2 else None
-
     def _count(self, tensor: str, stack: tuple[int, ...], columns: int) -> int:
         """Return how many rows of this length a tensor has, for each expert of any `stack`."""
         if tensor not in self._tensors:
@@ -107,11 +105,3 @@ class BlockWeights(DecoderWeights):
             f"The tensor {tensor} is {block_format.name} of the shape {shape}, "
             f"but the model's config implies {' x '.join(map(str, (*stack, 'N', columns)))}."
         )
-
-
-@lru_cache(64)
-def _indexes(rows: int | tuple[int, ...]) -> Array:
-    """Layers and experts share them. A large MoE would otherwise hold hundreds of megabytes of these."""
-    indexes = np.arange(rows) if isinstance(rows, int) else np.array(rows)
-    indexes.flags.writeable = False
-    return indexes

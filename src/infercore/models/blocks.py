@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from importlib import import_module
 from io import FileIO
 from pathlib import Path
@@ -138,6 +139,14 @@ class BlockMatrix:
         split = self.format.split(self.read().reshape(-1, self.format.block_bytes))
         codes, scales, offsets = (each.reshape(len(self), -1) for each in (split.codes, split.scales, split.offsets))
         return replace(split, codes=codes, scales=scales, offsets=offsets)
+
+
+@lru_cache(64)
+def row_indexes(rows: int | tuple[int, ...]) -> Array:
+    """Layers and experts share them. A large MoE would otherwise hold hundreds of megabytes of these."""
+    indexes = np.arange(rows) if isinstance(rows, int) else np.array(rows)
+    indexes.flags.writeable = False
+    return indexes
 
 
 def _fill(file: FileIO, into: memoryview) -> None:

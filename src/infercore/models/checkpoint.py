@@ -24,8 +24,9 @@ from infercore.models.folder import FolderSource
 from infercore.models.format_source import FormatSource, stored_tensors
 from infercore.models.formats import CheckpointFormat
 from infercore.models.hub import HubSource
-from infercore.models.packed import read_packed_bits
 from infercore.models.random_weights import RandomWeights
+from infercore.models.repacked import RepackedWeights
+from infercore.models.schemes import read_scheme
 from infercore.models.source import (
     CONFIG,
     GENERATION_CONFIG,
@@ -63,7 +64,7 @@ class Checkpoint:
         weights: Reads tensors in the spec's layout.
         folder: Where the files are on this machine.
         packed_bits: The bits of most of its matrices, if it is stored quantised in MLX's format.
-        block_formats: The quantised ones that a checkpoint format stores it in, the one with the most weights first.
+        block_formats: The quantised ones that `weights.blocks` gives it in, the one with the most weights first.
     """
 
     def __init__(
@@ -81,9 +82,11 @@ class Checkpoint:
         self.folder = self._source.folder
         self._config = Config(self._json(CONFIG))
         label = model if isinstance(model, str) else "The model"
-        family, reader = _family(label, self._config, families), TensorReader(self._source)
+        family = _family(label, self._config, families)
+        reader = TensorReader(self._source, self._source.remote_header if isinstance(self._source, HubSource) else None)
         self.spec = _with_tied_head(family, self._config)
-        self.packed_bits = read_packed_bits(label, self._config)
+        scheme = read_scheme(label, self._config)
+        self.packed_bits = scheme.packed_bits
         self._amendments: dict[str, Any] = {}
         self.block_formats: tuple[BlockFormat, ...] = ()
         self.weights: DecoderWeights
@@ -97,7 +100,9 @@ class Checkpoint:
                 logger.warning("%s stores an LM head unlike its embedding. It is used, despite %s.", label, _TIED)
                 self._amendments[_TIED] = False
                 self.spec = family.read(self._config.with_values(**self._amendments))
-        self.weights = (RandomWeights if random_weights else DecoderWeights)(self.spec, reader)
+        self.block_formats = () if random_weights else scheme.formats
+        kind = RandomWeights if random_weights else RepackedWeights if scheme.formats else DecoderWeights
+        self.weights = kind(self.spec, reader, scheme)
 
     @property
     def revision(self) -> str:

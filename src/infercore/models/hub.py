@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from infercore.contract import ModelError
 from infercore.models.downloads import ask, beginning_of, read_range
-from infercore.models.headers import PREFIX_BYTES, header_length, parse_header
+from infercore.models.headers import PREFIX_BYTES, Entry, header_length, parse_header
 from infercore.models.shards import PATTERN, find_index
 from infercore.models.source import (
     CONFIG,
@@ -66,12 +66,16 @@ class HubSource:
         return index
 
     def tensor_names(self, name: str) -> list[str]:
-        def from_header(first: Callable[[int], bytes]) -> list[str]:
-            length = header_length(name, first(PREFIX_BYTES))
-            return list(parse_header(name, first(PREFIX_BYTES + length)[PREFIX_BYTES:]))
+        return names_in(path) if (path := self.folder / name).is_file() else list(self.remote_header(name))
 
-        path = self.folder / name
-        return names_in(path) if path.is_file() else self._remote.peek(name, from_header)
+    def remote_header(self, name: str) -> dict[str, Entry]:
+        """Read only the beginning of a file of weights."""
+
+        def parse(first: Callable[[int], bytes]) -> dict[str, Entry]:
+            length = header_length(name, first(PREFIX_BYTES))
+            return parse_header(name, first(PREFIX_BYTES + length)[PREFIX_BYTES:])
+
+        return self._remote.peek(name, parse)
 
     def lacks(self, name: str) -> bool:
         return self._remote.lacks(self.folder, name)

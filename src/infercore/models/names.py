@@ -22,6 +22,15 @@ OF_EACH_EXPERT = ("mlp_in", "mlp_out")
 LARGE = tuple(name for name in MATRICES if name not in ("rates", "router", "shared_gate"))
 """The matrices that engines quantise. The others are small, and each of their outputs steers many more."""
 
+# By role, what follows a weight's whole name, or with a dot, the name of its module.
+_CODES = {"weight": "", "packed": "_packed", "blocks": "_blocks", "qweight": ".qweight"}
+_COMPANIONS = {
+    "scales": ("_scale_inv", "_scale", "_scales", ".scales"),
+    "zeros": ("_zero_point", ".qzeros"),
+    "groups": ("_g_idx", ".g_idx"),
+    "offsets": (".biases",),
+}
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -38,6 +47,7 @@ class Stored:
         bias_suffix: Follows `name` for the bias.
         stacked: Whether the tensor, like its bias, has a first dimension for the experts.
         transposed_heads: After `order`, the rows are this many matrices, each of which is stored transposed.
+        by_head: Whether a matrix is stored with a first dimension for the heads.
         alternatives: Where else a checkpoint may keep it. The first that is there is read.
     """
 
@@ -54,6 +64,7 @@ class Stored:
     bias_suffix: str = field(default=".bias", kw_only=True, repr=False)
     stacked: bool = field(default=False, kw_only=True, repr=False)
     transposed_heads: int = field(default=0, kw_only=True, repr=False)
+    by_head: bool = field(default=False, kw_only=True, repr=False)
     alternatives: tuple["Stored", ...] = field(default=(), kw_only=True, repr=False, compare=False)
 
     def at(self, layer: int | None, expert: int | None) -> "Stored":
@@ -177,9 +188,21 @@ class WeightNames(_Names):
         """Return the part, or the first of its alternatives that the checkpoint has, with the indexes in its name."""
         if part.alternatives:
             for each in (each.at(layer, expert) for each in (part, *part.alternatives)):
-                if any(name in present for name in self._of(each, present)):
+                if self._codes(each, present):
                     return each
         return part.at(layer, expert)
+
+    def stored(self, part: Stored, present: Container[str]) -> dict[str, str]:
+        """Return a part's tensors by role, but not its bias: its floats or codes, and then any that decode those."""
+        if not (codes := self._codes(part, present)):
+            return {"weight": self.as_stored(part.name + part.suffix, present)}
+        role, module = codes
+        tensors = {role: _joined(module, part.suffix, _CODES[role])}
+        for role, endings in _COMPANIONS.items():
+            for name in (_joined(module, part.suffix, ending) for ending in endings):
+                if name in present:
+                    tensors.setdefault(role, name)
+        return tensors
 
     def as_stored(self, name: str, present: Container[str]) -> str:
         """Return the name under which a checkpoint with the tensors `present` has this one."""
@@ -201,9 +224,18 @@ class WeightNames(_Names):
         spellings = short, self.wrapped_prefix + short, self.outer_prefix + name
         return next((each for each in spellings if each in present), name)
 
+    def _codes(self, part: Stored, present: Container[str]) -> tuple[str, str] | None:
+        """Return the role of the part's main tensor, and the name that the checkpoint has for its module."""
+        for role, ending in _CODES.items():
+            if (name := self.as_stored(_joined(part.name, part.suffix, ending), present)) in present:
+                return role, name.removesuffix(_joined("", part.suffix, ending))
+        return None
+
     def _of(self, part: Stored, present: Container[str]) -> Iterator[str]:
-        yield self.as_stored(part.name + part.suffix, present)
+        yield from self.stored(part, present).values()
         if part.bias:
             yield self.as_stored(part.name + part.bias_suffix, present)
-        of_packed = (self.as_stored(f"{part.name}.{kind}", present) for kind in ("scales", "biases"))
-        yield from (name for name in of_packed if name in present)
+
+
+def _joined(module: str, suffix: str, ending: str) -> str:
+    return module + ending if ending.startswith(".") else module + suffix + ending

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from infercore.contract import Array, ModelError
-from infercore.models.config import Config
-
-ALTERNATIVE = "Use the original model, which has safetensors in floats, with --quantize int8 or int4."
 
 _BITS, _GROUP_SIZES = (2, 3, 4, 5, 6, 8), (32, 64, 128)
 _ELEMENTS_AT_ONCE = 1 << 20
@@ -50,15 +47,3 @@ class PackedMatrix:
             scales, offsets = (each[rows, :, None].astype(np.float32) for each in (self.scales, self.offsets))
             weights[rows] = codes * scales + offsets
         return weights.reshape(len(weights), -1)
-
-
-def read_packed_bits(model: str, config: Config) -> int | None:
-    """Return the bits of most of the matrices, or None for floats. Refuse any other way of quantising."""
-    packing = config.section("quantization")
-    if (other := config.section("quantization_config")) and (packing is None or other.get("quant_method")):
-        method = str(other.get("quant_method", "another method"))[:40]
-        raise ModelError(f"{model} is already quantised, by {method.upper()} (quantization_config). {ALTERNATIVE}")
-    if packing is None:
-        return None
-    packing.require("mode", "affine")
-    return packing.count("bits")

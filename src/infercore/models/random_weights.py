@@ -23,7 +23,7 @@ class RandomWeights(DecoderWeights):
     def _pool(self) -> Array:
         return np.random.default_rng(0).normal(0, _DEVIATION, _POOL_SIZE).astype(np.float16)
 
-    def read_packed(self, name: str, layer: int | None = None) -> None:
+    def read_packed(self, name: str, layer: int | None = None, expert: int | None = None) -> None:
         return None
 
     def table(self, name: str) -> Table:
@@ -32,10 +32,14 @@ class RandomWeights(DecoderWeights):
     def _chosen(self, part: Stored, layer: int | None, expert: int | None) -> Stored:
         return part.at(layer, expert)
 
-    def _read(self, parts: list[Stored], shape: tuple[int, ...], expert: int | None) -> Affine:
-        pool = np.roll(self._pool, (zlib.crc32(parts[0].name.encode()) + (expert or 0) * parts[0].stacked) % _POOL_SIZE)
+    def read(self, name: str, layer: int | None = None, expert: int | None = None) -> Affine:
+        part, shape = self._parts(name, layer, expert)[0], self.shape(name, layer)
+        pool = np.roll(self._pool, (zlib.crc32(part.name.encode()) + (expert or 0) * part.stacked) % _POOL_SIZE)
         weight = np.resize(pool[: math.prod(shape)], shape) if len(shape) > 1 else np.ones(shape, np.float16)
-        return Affine(weight, np.zeros(shape[:1], np.float16) if parts[0].bias else None)
+        return Affine(weight, self.bias(name, layer, expert))
+
+    def bias(self, name: str, layer: int | None = None, expert: int | None = None) -> Array | None:
+        return np.zeros(self.shape(name, layer)[:1], np.float16) if self._parts(name, layer, expert)[0].bias else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Embedding tables that stay on disk."""
 
 import os
+from collections.abc import Callable, Collection
 from io import FileIO
 from typing import Protocol
 
@@ -19,25 +20,35 @@ class Table(Protocol):
     def close(self) -> None: ...
 
 
-class BlockTable:
-    """Its file stays open, so it may be moved or deleted meanwhile. If its time changes, some rows are checked."""
+class FileTable:
+    """Its files stay open, so they may be moved or deleted meanwhile. If a time changes, some rows are checked."""
 
-    def __init__(self, matrix: BlockMatrix) -> None:
-        path, self._start = matrix.locate()
-        self._matrix, self._file = matrix, FileIO(path)
-        self._written, self._sample = os.fstat(self._file.fileno()).st_mtime_ns, self._read_sample()
+    def __init__(self, files: Collection[FileIO], count: int, read: Callable[[Array], Array]) -> None:
+        self._files, self._count, self._read = files, count, read
+        self._written, self._sample = self._times(), self._read_sample()
 
     def rows(self, indexes: Array) -> Array:
-        if len(unknown := indexes[(indexes < 0) | (indexes >= len(self._matrix))]):
+        if len(unknown := indexes[(indexes < 0) | (indexes >= self._count)]):
             raise EngineError(f"The model has no embedding for {unknown[0]}.")
-        if (written := os.fstat(self._file.fileno()).st_mtime_ns) != self._written:
+        if changed := (written := self._times()).items() - self._written.items():
             if self._read_sample() != self._sample:
-                raise EngineError(f"{self._file.name} has changed since the model was loaded. Start again.")
+                raise EngineError(f"{min(changed)[0]} has changed since the model was loaded. Start again.")
             self._written = written
-        return np.asarray(self._matrix.decoded(self._matrix[indexes].read(self._file, self._start)), np.float32)
+        return np.asarray(self._read(indexes), np.float32)
 
     def close(self) -> None:
-        self._file.close()
+        for file in self._files:
+            file.close()
+
+    def _times(self) -> dict[str, int]:
+        return {str(file.name): os.fstat(file.fileno()).st_mtime_ns for file in self._files}
 
     def _read_sample(self) -> bytes:
-        return self._matrix[:: -(-len(self._matrix) // _SAMPLED_ROWS)].read(self._file, self._start).tobytes()
+        return self._read(np.arange(0, self._count, -(-self._count // _SAMPLED_ROWS))).tobytes()
+
+
+def block_table(matrix: BlockMatrix) -> Table:
+    """Open a matrix that lies in a file as its block format has it."""
+    path, start = matrix.locate()
+    file = FileIO(path)
+    return FileTable([file], len(matrix), lambda rows: matrix.decoded(matrix[rows].read(file, start)))

@@ -1,16 +1,22 @@
 """A checkpoint's weights in one layout, whatever the family."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from io import FileIO
 
 import numpy as np
 
 from infercore.contract import Array, ModelError
-from infercore.models.blocks import BlockMatrix
+from infercore.models.blocks import BlockMatrix, row_indexes
+from infercore.models.encodings import Encoding, Float8, Floats, MlxAffine, encoding_of
+from infercore.models.layers import AttentionSpec, LatentAttentionSpec
 from infercore.models.names import LARGE, OF_A_LAYER, OF_EACH_EXPERT, Stored
 from infercore.models.packed import PackedMatrix
+from infercore.models.schemes import Scheme
 from infercore.models.spec import DecoderSpec
-from infercore.models.tables import BlockTable, Table
-from infercore.models.tensors import TensorReader
+from infercore.models.tables import FileTable, Table
+from infercore.models.tensors import Tensor, TensorReader
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,8 @@ class Affine:
 class DecoderWeights:
     """Each call reads from disk and keeps nothing, and checks the shape against the spec."""
 
-    def __init__(self, spec: DecoderSpec, reader: TensorReader) -> None:
-        self._spec = spec
-        self._reader = reader
+    def __init__(self, spec: DecoderSpec, reader: TensorReader, scheme: Scheme | None = None) -> None:
+        self._spec, self._reader, self._scheme = spec, reader, scheme or Scheme()
 
     def shape(self, name: str, layer: int | None = None) -> tuple[int, ...]:
         """The shape of one of `WeightNames` or `LayerNames`, with no reading. Unlike layers need their index."""
@@ -44,27 +49,43 @@ class DecoderWeights:
 
     def read(self, name: str, layer: int | None = None, expert: int | None = None) -> Affine:
         """Read one of `WeightNames` or `LayerNames`. Those that each layer or expert has need its index."""
-        return self._read(self._parts(name, layer, expert), self.shape(name, layer), expert)
+        parts, shape = self._parts(name, layer, expert), self.shape(name, layer)
+        if len(shape) == 2:
+            counts = zip(parts, self._rows_of(name, layer, parts), strict=True)
+            weights = [self._matrix_floats(part, (rows, shape[1]), expert) for part, rows in counts]
+        else:
+            weights = [adjusted(self._vector(part, part.suffix, expert), part) for part in parts]
+        return Affine(_stack(parts, weights, shape), self.bias(name, layer, expert))
 
     def table(self, name: str) -> Table:
         """Open `embedding` or `layer_embedding` where it lies, to read rows as they are needed."""
-        (part,) = self._parts(name, None, None)
-        stored = self._spec.names.as_stored(part.name + part.suffix, self._reader)
-        return BlockTable((self.blocks(name) or [self._reader.matrix(stored, self.shape(name))])[0])
+        (part,), (rows, columns) = self._parts(name, None, None), self.shape(name)
+        with ExitStack() as opened:
+            tensors = self._tensors_of(part)
+            files = {path: opened.enter_context(FileIO(path)) for path in {each.path for each in tensors.values()}}
+            tensors = {role: replace(each, file=files[each.path]) for role, each in tensors.items()}
+            table = FileTable(files.values(), rows, self._encoded(tensors, part, (rows, columns), None).floats)
+            opened.pop_all()
+        return table
 
-    def read_packed(self, name: str, layer: int | None = None) -> tuple[list[PackedMatrix], Array | None] | None:
-        """Read a matrix that is stored quantised, as it is: its parts from top to bottom, and its bias. Else None."""
-        parts, shape = self._parts(name, layer, None), self.shape(name, layer)
-        plain = (part for part in parts if part.order is None and not part.transposed_heads)
-        matrices = [matrix for part in plain if (matrix := self._packed(part, shape[-1], None))]
-        if len(matrices) < len(parts):
-            return None
-        if (rows := sum(len(matrix.codes) for matrix in matrices)) != shape[0]:
-            raise ModelError(f"The quantised {name} has {rows} rows, but config.json implies {shape[0]}.")
-        return matrices, self._bias(parts, shape, None)
+    def read_packed(
+        self, name: str, layer: int | None = None, expert: int | None = None
+    ) -> tuple[list[PackedMatrix], Array | None] | None:
+        """Read a matrix that is in MLX's affine format, as it is: its parts from top to bottom, and its bias."""
+        parts, columns, matrices = self._parts(name, layer, expert), self.shape(name, layer)[-1], []
+        for part, rows in zip(parts, self._rows_of(name, layer, parts), strict=True):
+            if part.transposed_heads or "offsets" not in self._spec.names.stored(part, self._reader):
+                return None
+            if not isinstance(encoding := self._encoding(part, (rows, columns), expert), MlxAffine):
+                return None
+            matrices.append(encoding.packed(row_indexes(part.order or rows)))
+        return matrices, self.bias(name, layer, expert)
 
     def blocks(self, name: str, layer: int | None = None, expert: int | None = None) -> list[BlockMatrix]:
-        """Return a matrix's parts from top to bottom, unread, each in its block format. Safetensors have none."""
+        """Return a matrix's parts from top to bottom, unread, each in its block format, which may be of floats.
+
+        There are none in safetensors without `Checkpoint.block_formats`.
+        """
         return []
 
     def matrix_formats(self) -> set[str]:
@@ -77,7 +98,9 @@ class DecoderWeights:
 
     def bias(self, name: str, layer: int | None = None, expert: int | None = None) -> Array | None:
         """Read only a weight's bias."""
-        return self._bias(self._parts(name, layer, expert), self.shape(name, layer), expert)
+        parts = [part for part in self._parts(name, layer, expert) if part.bias]
+        biases = [self._vector(part, part.bias_suffix, expert) for part in parts]
+        return _stack(parts, biases, self.shape(name, layer)[:1]) if biases else None
 
     def embedding(self) -> Array:
         """`[V, H]`."""
@@ -104,36 +127,60 @@ class DecoderWeights:
     def _chosen(self, part: Stored, layer: int | None, expert: int | None) -> Stored:
         return self._spec.names.chosen(part, layer, expert, self._reader)
 
-    def _read(self, parts: list[Stored], shape: tuple[int, ...], expert: int | None) -> Affine:
-        weights = []
-        for part in parts:
-            heads = part.transposed_heads
-            if packed := self._packed(part, shape[0] // heads if heads else shape[-1], expert):
-                weight = packed.unpack()
-            else:
-                weight = self._tensor(part, part.suffix, expert)
-                weight = weight.T if part.transposed else weight
-            weights.append((part.name + part.suffix, adjusted(_ordered(weight, part), part)))
-        return Affine(_stack(weights, shape), self._bias(parts, shape, expert))
+    def _shares(self, name: str, layer: int | None, parts: int) -> list[int] | None:
+        """Return the rows of each part, where the number of parts says what each is."""
+        mixer, rows = self._spec.layers[layer or 0].mixer, self.shape(name, layer)[0]
+        if name != "qkv":
+            return [rows // 2] * 2 if parts == 2 else None
+        if parts == 3 and isinstance(mixer, AttentionSpec):
+            return [mixer.query_size, mixer.kv_size, mixer.kv_size]
+        if parts == 2 and isinstance(mixer, LatentAttentionSpec):
+            return [rows - mixer.key_size, mixer.key_size]
+        return None
 
-    def _bias(self, parts: list[Stored], shape: tuple[int, ...], expert: int | None) -> Array | None:
-        biases = [
-            (part.name + part.bias_suffix, _ordered(self._tensor(part, part.bias_suffix, expert), part))
-            for part in parts
-            if part.bias
-        ]
-        return _stack(biases, shape[:1]) if biases else None
+    def _rows_of(self, name: str, layer: int | None, parts: list[Stored]) -> list[int]:
+        if len(parts) == 1:
+            return [self.shape(name, layer)[0]]
+        return self._shares(name, layer, len(parts)) or [self._own_rows(part) for part in parts]
 
-    def _packed(self, part: Stored, columns: int, expert: int | None) -> PackedMatrix | None:
-        if self._spec.names.as_stored(f"{part.name}.scales", self._reader) not in self._reader:
-            return None
-        scales, offsets = (self._tensor(part, suffix, expert) for suffix in (".scales", ".biases"))
-        codes = self._tensor(part, ".weight", expert, packed=True)
-        return PackedMatrix.checked(part.name, codes, scales, offsets, columns)
+    def _own_rows(self, part: Stored) -> int:
+        """A plugin's family may divide a matrix in a way of its own."""
+        tensor, *_ = self._tensors_of(part).values()
+        return len(part.order) if part.order else (0, *tensor.shape)[-1 if part.transposed else -2]
 
-    def _tensor(self, part: Stored, suffix: str, expert: int | None, *, packed: bool = False) -> Array:
+    def _matrix_floats(self, part: Stored, shape: tuple[int, int], expert: int | None) -> Array:
+        if heads := part.transposed_heads:
+            shape = heads * shape[1], shape[0] // heads
+        return adjusted(self._encoding(part, shape, expert).floats(row_indexes(part.order or shape[0])), part)
+
+    def _encoding(self, part: Stored, shape: tuple[int, int], expert: int | None) -> Encoding:
+        return self._encoded(self._tensors_of(part), part, shape, expert)
+
+    def _tensors_of(self, part: Stored) -> dict[str, Tensor]:
+        return {role: self._reader.tensor(name) for role, name in self._spec.names.stored(part, self._reader).items()}
+
+    def _encoded(
+        self, tensors: Mapping[str, Tensor], part: Stored, shape: tuple[int, int], expert: int | None
+    ) -> Encoding:
+        """`shape` is of the rows that `part` takes."""
+        kind, scheme = encoding_of(tensors, self._scheme), self._scheme
+        if part.stacked:  # one scale may serve the whole stack
+            tensors = {role: each.of_expert(expert or 0) if each.shape else each for role, each in tensors.items()}
+        if part.by_head:
+            tensors = {role: _flattened(each) for role, each in tensors.items()}
+        if part.transposed and kind in (Floats, Float8):  # the others have a layout of their own
+            tensors = {role: each.transposed() if len(each.shape) == 2 else each for role, each in tensors.items()}
+            scheme = replace(scheme, spans=scheme.spans[::-1]) if kind is Float8 else scheme
+        return kind(tensors, (part.rows or len(part.order) if part.order else shape[0], shape[1]), scheme)
+
+    def _vector(self, part: Stored, suffix: str, expert: int | None) -> Array:
         name = self._spec.names.as_stored(part.name + suffix, self._reader)
-        return self._reader.read(name, packed=packed, index=expert if part.stacked else None)
+        tensor = self._reader.read(name, index=expert if part.stacked else None)
+        if part.order is None:
+            return tensor
+        if tensor.shape[:1] != (rows := part.rows or len(part.order),):
+            raise ModelError(f"The shape of {name} is {tensor.shape}, but config.json implies {rows} rows.")
+        return tensor[list(part.order)]
 
 
 def adjusted(weight: Array, part: Stored) -> Array:
@@ -145,18 +192,13 @@ def adjusted(weight: Array, part: Stored) -> Array:
     return weight
 
 
-def _ordered(tensor: Array, part: Stored) -> Array:
-    if part.order is None:
-        return tensor
-    if tensor.shape[:1] != (rows := part.rows or len(part.order),):
-        raise ModelError(f"The shape of {part.name} is {tensor.shape}, but config.json implies {rows} rows.")
-    return tensor[list(part.order)]
+def _flattened(tensor: Tensor) -> Tensor:
+    return tensor.reshaped((tensor.shape[0] * tensor.shape[1], *tensor.shape[2:])) if tensor.shape[2:] else tensor
 
 
-def _stack(tensors: list[tuple[str, Array]], shape: tuple[int, ...]) -> Array:
-    shapes = [tensor.shape for _, tensor in tensors]
+def _stack(parts: list[Stored], tensors: list[Array], shape: tuple[int, ...]) -> Array:
+    shapes = [tensor.shape for tensor in tensors]
     if any(not part or part[1:] != shape[1:] for part in shapes) or sum(part[0] for part in shapes) != shape[0]:
-        found = " + ".join(map(str, shapes))
-        raise ModelError(f"The shape of {' + '.join(dict(tensors))} is {found}, but config.json implies {shape}.")
-    first, *rest = (tensor for _, tensor in tensors)
-    return np.concatenate([first, *rest]) if rest else first
+        names, found = " + ".join(part.name for part in parts), " + ".join(map(str, shapes))
+        raise ModelError(f"The shape of {names} is {found}, but config.json implies {shape}.")
+    return np.concatenate(tensors) if tensors[1:] else tensors[0]

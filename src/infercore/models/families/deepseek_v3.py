@@ -99,10 +99,12 @@ def _latent(layer: LayerSpec, config: Config) -> LayerSpec:
 
 
 def _expansions(block: str, mixer: LatentAttentionSpec) -> tuple[Stored, Stored]:
-    """`kv_b_proj` has each head's rows for its key, and then for its value."""
+    """`kv_b_proj` has each head's rows for its key, and then for its value. mlx-lm stores the two apart."""
     size = mixer.nope_dim + mixer.value_dim
     both, rows = Stored(f"{block}.kv_b_proj", rows=mixer.heads * size), range(mixer.heads * size)
+    keys, values = (tuple(row for row in rows if (row % size < mixer.nope_dim) == is_key) for is_key in (True, False))
+    keys_apart, values_apart = (Stored(f"{block}.{name}", by_head=True) for name in ("embed_q", "unembed_out"))
     return (
-        replace(both, order=tuple(row for row in rows if row % size < mixer.nope_dim), transposed_heads=mixer.heads),
-        replace(both, order=tuple(row for row in rows if row % size >= mixer.nope_dim)),
+        replace(both, order=keys, transposed_heads=mixer.heads, alternatives=(keys_apart,)),
+        replace(both, order=values, alternatives=(values_apart,)),
     )
