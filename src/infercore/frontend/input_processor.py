@@ -139,12 +139,17 @@ class InputProcessor:
     async def _budget(self, params: SamplingParams, chat: Conventions, is_open: bool) -> ThinkingBudget:
         # A tag in mid-line derails a model. The end of a channel comes straight after its text.
         closer, gap = chat.reasoning.closer, "" if chat.format.content_opener else "\n"
+        encode, to_content = (
+            partial(self._tokenizer.encode, add_special_tokens=False),
+            closer + chat.format.content_opener,
+        )
         return ThinkingBudget(
             left=params.thinking_budget or 0,
             is_open=is_open,
             opener=chat.reasoning.opener.encode(),
             closer=closer.encode(),
-            closing=await self._tokenizer.encode(gap + closer, add_special_tokens=False),
+            closing=await encode(gap + closer),
+            last_resort=None if gap else (to_content.encode(), await encode(to_content)),
             pieces=(await self._whole_vocabulary()).pieces,
             markers={token: marker.encode() for marker, token in chat.special.items()},
         )

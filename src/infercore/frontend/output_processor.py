@@ -1,6 +1,8 @@
 """One answer's tokens, read back as text."""
 
 from infercore.contract import Tokenizer, TokenLogprob
+from infercore.frontend.chat.formats import HARMONY
+from infercore.frontend.chat.harmony import HarmonyParser
 from infercore.frontend.chat.parser import FormatParser, OutputParser
 from infercore.frontend.chat.reading import Reading
 from infercore.frontend.chat.response_template import TemplateParser
@@ -69,6 +71,8 @@ class OutputProcessor:
         output, is_first = progress.output, self.length == count
         reason: FinishReason | None = "stop" if self._is_over else progress.finish_reason
         if reason and not self._is_over:
+            if self._reader is not None:
+                self._reader.is_cut_off = reason != "stop"
             self._take("", reading, is_last=True)
         if reason:
             reading.content += self._stops.flush()
@@ -119,7 +123,7 @@ def _reader(request: Request) -> OutputParser | None:
     reasoning = chat.reasoning if prompt.is_thinking or chat.may_think(params) else None
     if not (tools or reasoning or chat.format.filler):
         return None
-    return FormatParser(
+    return (HarmonyParser if chat.format is HARMONY else FormatParser)(
         chat.format,
         reasoning,
         tools,

@@ -1,5 +1,6 @@
 """Reads a folder's tokenizer, in any of the forms in which one is published."""
 
+import json
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -32,6 +33,14 @@ _QWEN_WORDS = (
     r"| ?[^\sLETTER\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN_LETTERS = {"Qwen2": r"\p{L}", "Qwen3_5": r"\p{L}\p{M}"}
+# The same for Mistral's Tekken, and Llama 3's, which some conversions of Tekken have in its place.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_START = "(?i:'s|'t|"
+_TEKKEN_TOKENS = {3: "[INST]", 4: "[/INST]", 1000: "\u0100"}  # the bytes follow 1,000 special tokens
 
 
 def read_tokenizer(
@@ -47,6 +56,7 @@ def read_tokenizer(
             refuse_lfs_pointer(folder / TOKENIZER)
             raise ModelError(f"Cannot read {folder / TOKENIZER}: {error}. Fetch the file again.") from None
         _settle_leading_space(tokenizer, config)
+        _mend_tekken(tokenizer, config)
     elif (folder / VOCABULARY).is_file() and (folder / MERGES).is_file():
         config = {"eos_token": _END_OF_TEXT} | config
         tokenizer = _from_merges(folder, config)
@@ -91,6 +101,15 @@ def _settle_leading_space(tokenizer: tokenizers.Tokenizer, config: dict[str, Any
         scheme = "never" if config.get("add_prefix_space") is False else "first"
         tokenizer.normalizer = normalizers.Sequence([])
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _mend_tekken(tokenizer: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """Cut words as the model saw them in training, as `transformers` does with `fix_mistral_regex`."""
+    is_tekken = all(tokenizer.id_to_token(token) == text for token, text in _TEKKEN_TOKENS.items())
+    if is_tekken and tokenizer.pre_tokenizer is not None and config.get("fix_mistral_regex") is not False:
+        match json.loads(tokenizer.pre_tokenizer.__getstate__()):
+            case {"pretokenizers": [{"pattern": {"Regex": str(words)}}, *_]} if words.startswith(_LLAMA3_START):
+                tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(tokenizers.Regex(_TEKKEN_WORDS), "isolated")
 
 
 def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,12 @@ class EngineTokenizer:
         return await self.engine.decode(self.shard, np.array(tokens, dtype=np.int64))
 
     async def token_bytes(self, token: int) -> bytes:
-        return (await self.decode([token])).encode()
+        return (await self.decode([token]) or self._special_texts.get(token, "")).encode()
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         return self.template(messages, variables)
+
+    @cached_property
+    def _special_texts(self) -> dict[int, str]:
+        """`decode` leaves them out, and reasoning and calls may lie between them."""
+        return {token: text for text, token in (self.chat_traits or ChatTraits()).special_tokens.items()}

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 # More characters or tokens go to a thread, so that it does not hold up other requests' streams.
 _INLINE_LENGTH = 2000
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")
 
 
 class HuggingFaceTokenizer:
@@ -66,7 +67,9 @@ class HuggingFaceTokenizer:
         special = {added.content: token for token, added in self._added.items() if added.special}
         # Some vocabularies do not mark the tokens that end one turn and begin the next as special.
         turns = (self._added[token].content for token in self._between_turns if token in self._added)
-        escape = Escaper({*special, *(text for text in turns if not text.isspace())})
+        # Nor other control tokens, which have a bar. Tags like `<tool_call>` stay tokens, since prompts teach them.
+        barred = (added.content for added in self._added.values() if _BARRED.fullmatch(added.content))
+        escape = Escaper({*special, *barred, *(text for text in turns if not text.isspace())})
         return ChatTraits(escape=escape, special_tokens=special, response_template=self._response_template)
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -95,8 +98,12 @@ class HuggingFaceTokenizer:
         return (self._tool_template if has_tools else self._template).render(messages, variables)
 
     def _end_of_turn(self, stated: frozenset[int]) -> frozenset[int]:
-        """Return the special token that follows an answer in the template, unless one of `stated` ends that turn."""
-        if not stated.isdisjoint(self._between_turns):
+        """Return the special token that follows an answer in the template, unless one of `stated` ends that turn.
+
+        Harmony ends a last answer with one token, and an earlier one with another, which also ends its reasoning.
+        """
+        last = self._encode(self._template.after_last_answer(), add_special_tokens=False)[:1]
+        if not stated.isdisjoint([*self._between_turns, *last]):
             return frozenset()
         for token in self._between_turns:
             if token in self._added and self._added[token].special and token < self.vocab_size:

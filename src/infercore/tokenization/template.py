@@ -12,8 +12,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from infercore.contract import Message, RequestError
+from infercore.tokenization.early_exits import add_early_exits
 
 _ADVICE = "Give it a plain prompt (/v1/completions, LLM.generate or run --raw), or a template with --chat-template."
+
+
+class Verbatim(str):
+    """Text that a template's `tojson` leaves as it is."""
 
 
 class ChatTemplate:
@@ -48,6 +53,14 @@ class ChatTemplate:
         between, is_asked, _ = chat.partition("?answer?")[2].partition("?question?")
         return between if is_asked else ""
 
+    def after_last_answer(self) -> str:
+        """Return what it writes after an answer that ends a chat, as in training, or nothing if it fails."""
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "?answer?"}]
+        try:
+            return self.render(chat, {"add_generation_prompt": False}).partition("?answer?")[2]
+        except RequestError:
+            return ""
+
     @cached_property
     def _compiled(self) -> Template | str | None:
         """The template, or else its fault."""
@@ -59,7 +72,8 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
         try:
-            return environment.from_string(self._source)
+            add_early_exits(tree := environment.parse(self._source))
+            return environment.from_string(tree)
         except TemplateSyntaxError as error:
             return f"an error on line {error.lineno}: {str(error.message).rstrip('.')}"
         except (RecursionError, SyntaxError) as error:  # from the Python that Jinja makes of it
@@ -78,7 +92,7 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes HTML and sorts keys, which no model was trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return value if isinstance(value, Verbatim) else json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer
-from infercore.frontend.chat.formats import SMOLLM2
+from infercore.frontend.chat.formats import HARMONY, IMPLIED_FORMATS, SMOLLM2
+from infercore.frontend.chat.normalizer import arguments_as_text
 from infercore.frontend.chat.parser import Reasoning
 from infercore.frontend.chat.response_template import FAULTS, REASONING_FIELDS, ResponseTemplate, TemplateParser
 from infercore.frontend.chat.tool_choice import needs_grammar, offered_tools
@@ -27,6 +28,7 @@ _QUESTION = {"role": "user", "content": "Hello"}
 _CALLING: dict[str, Any] = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _ANSWER = {"role": "assistant", "content": "Yes."}
 _RESULT = {"role": "tool", "tool_call_id": _ID, "name": "probe", "content": "?result?"}
+_ROUND = [_QUESTION, _CALLING, _RESULT]
 _USUAL_REASONING = (Reasoning(), Reasoning("[THINK]", "[/THINK]"))
 _TAG = r"(<[^<>\s]*(?:think|thought|reason)[^<>\s]*>)"
 
@@ -42,6 +44,11 @@ class Conventions:
         special: The markers of reasoning and calls that are special tokens, which decoding leaves out, with their ids.
         end_ids: Tokens that end an answer after its calls.
         response_template: The checkpoint's, if it says something other than `format` and `reasoning` do.
+        writes_calls: The template writes earlier calls as the model would, in every round.
+        takes_argument_text: It needs a call's arguments as JSON text, and not as an object.
+        takes_system_tools: It takes tools as JSON text, in the system message's `tools`.
+        takes_thinking_parts: It takes a message's reasoning only as a part of its content.
+        thinking_switch: Its name for `enable_thinking`.
     """
 
     format: ToolFormat
@@ -54,6 +61,11 @@ class Conventions:
     special: Mapping[str, int]
     end_ids: frozenset[int]
     response_template: ResponseTemplate | None
+    writes_calls: bool = True
+    takes_argument_text: bool = False
+    takes_system_tools: bool = False
+    takes_thinking_parts: bool = False
+    thinking_switch: str = "enable_thinking"
 
     @property
     def reads_own_calls(self) -> bool:
@@ -79,8 +91,17 @@ class Conventions:
 async def find_conventions(tokenizer: Tokenizer, formats: Iterable[ToolFormat]) -> Conventions:
     """The model's tool-call format is the first of `formats` whose sign shows in what its template renders."""
     rendered = partial(_rendered, tokenizer)
-    offer, history = rendered([_QUESTION], tools=[_TOOL]), rendered([_QUESTION, _CALLING, _RESULT], tools=[_TOOL])
+    offer, history = rendered([_QUESTION], tools=[_TOOL]), rendered(_ROUND, tools=[_TOOL])
+    one_round = _ROUND if history else arguments_as_text(_ROUND)
+    history = history or rendered(one_round, tools=[_TOOL])
     own = next((each for each in formats if re.search(each.sign, offer + history)), None)
+    writes_calls = True
+    if own is not None and own.opener in history:  # DeepSeek R1's opens only a chat's first calls
+        twice = rendered([*one_round, *one_round[1:]], tools=[_TOOL])
+        writes_calls = twice.count(own.opener) != history.count(own.opener) or twice.count("?call?") < 2
+    elif own is None and "?call?" not in history and "?tool?" not in offer:
+        own = await _implied_format(tokenizer, offer)
+        writes_calls = own is None
     layout, template = own or SMOLLM2, _response_template(tokenizer)
     field, reasoning = _rendered_reasoning(tokenizer)
     reasoning = Reasoning(*layout.reasoning) if layout.reasoning else (template and template.reasoning) or reasoning
@@ -102,8 +123,34 @@ async def find_conventions(tokenizer: Tokenizer, formats: Iterable[ToolFormat]) 
         thinks=reasoning is not None,
         special=special,
         end_ids=frozenset(token for token in ends if token is not None),
-        response_template=None if template and _agrees(template, own, markers) else template,
+        # A description knows one form of Harmony's headers, and the model writes several.
+        response_template=None if template and (own is HARMONY or _agrees(template, own, markers)) else template,
+        writes_calls=writes_calls,
+        takes_argument_text=one_round is not _ROUND and "?call?" in history,
+        takes_system_tools="?tool?" in rendered([{"role": "system", "content": "A", "tools": "?tool?"}, _QUESTION]),
+        takes_thinking_parts=field is None and _takes_thinking_parts(tokenizer, markers),
+        thinking_switch=_thinking_switch(tokenizer),
     )
+
+
+async def _implied_format(tokenizer: Tokenizer, prompt: str) -> ToolFormat | None:
+    for sign, layout in IMPLIED_FORMATS:
+        if sign in prompt and None not in [await token_of(tokenizer, marker) for marker in layout.markers]:
+            return layout
+    return None
+
+
+def _takes_thinking_parts(tokenizer: Tokenizer, markers: Reasoning) -> bool:
+    parts = [{"type": "thinking", "thinking": "?thought?"}, {"type": "text", "text": "Yes."}]
+    text = _rendered(tokenizer, [_QUESTION, {"role": "assistant", "content": parts}, _QUESTION])
+    return f"{markers.opener}?thought?{markers.closer}" in text
+
+
+def _thinking_switch(tokenizer: Tokenizer) -> str:
+    def switches(name: str) -> bool:
+        return _rendered(tokenizer, [_QUESTION], **{name: True}) != _rendered(tokenizer, [_QUESTION], **{name: False})
+
+    return next(filter(switches, ("enable_thinking", "thinking")), "enable_thinking")
 
 
 def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any) -> str:

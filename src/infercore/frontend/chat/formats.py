@@ -35,6 +35,7 @@ SMOLLM2 = _json_list("smollm2", _OPENER, _CLOSER)
 MISTRAL = replace(_json_list("mistral", _CALLS), sign=r"\[TOOL_CALLS\]\s*\[\s*\{", id_length=9)
 NEMOTRON = _json_list("nemotron", "<TOOLCALL>", "</TOOLCALL>")
 APRIEL = replace(_json_list("apriel", "<tool_calls>", "</tool_calls>"), sign=r'<tool_calls>\s*\[?\{"name"')
+PHI4_MINI = _json_list("phi4-mini", "<|tool_call|>", "<|/tool_call|>")
 LLAMA3 = ToolFormat(
     name="llama3",
     sign=r'<\|end_header_id\|>\s*(<\|python_tag\|>)?\{"name": "\w+", "parameters": ',
@@ -99,6 +100,9 @@ GEMMA4 = ToolFormat(
     filler=r"<\|turn>(?:model\n)?|<\|channel>",
 )
 _CHANNEL, _TYPE = r"<\|channel\|>\w+", r"(?: *(?:<\|constrain\|> *)?\w+)?"
+_HEADER = rf"(?:{_CHANNEL} ?)?to=RECIPIENT{NAME}(?:{_CHANNEL})?{_TYPE}<\|message\|>"
+HARMONY_RECIPIENT = _HEADER.replace("RECIPIENT", r"(?!functions\.|assistant\b)")
+"""The header of a message to anything but a function."""
 HARMONY = ToolFormat(
     name="harmony",
     sign=r"to=functions\.\w+<\|channel\|>commentary",
@@ -107,7 +111,7 @@ HARMONY = ToolFormat(
     between="<|end|><|start|>assistant<|channel|>commentary to=functions.",
     markers=("<|channel|>", "<|constrain|>", "<|message|>", "<|start|>", "<|end|>"),
     ends=("<|call|>", "<|return|>"),
-    head=rf"(?:{_CHANNEL} ?)?to=functions\.{NAME}(?:{_CHANNEL})?{_TYPE}<\|message\|>",
+    head=_HEADER.replace("RECIPIENT", r"functions\."),
     reasoning=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     content_opener="<|channel|>final<|message|>",
     filler=(
@@ -154,5 +158,12 @@ GLM_LINES = replace(
 
 FORMATS = (
     *(HERMES, SMOLLM2, LLAMA3, MISTRAL, MISTRAL_NAMED, QWEN_XML, GLM, GLM_LINES, GEMMA4, HARMONY),
-    *(NEMOTRON, APRIEL, FUNCTIONARY, DEEPSEEK, DEEPSEEK_R1),
+    *(NEMOTRON, APRIEL, FUNCTIONARY, DEEPSEEK, DEEPSEEK_R1, PHI4_MINI),
 )
+IMPLIED_FORMATS = (
+    ("<|assistant|>", PHI4_MINI),
+    ("[INST]", MISTRAL_NAMED),
+    ("[INST]", MISTRAL),
+    ("<\uff5cUser\uff5c>", DEEPSEEK_R1),
+)
+"""For templates that write no calls: what such a one writes, and the format if the vocabulary has all its markers."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from infercore.contract import RequestError
 
 MAX_MESSAGES = MAX_CALLS = 4096
+THOUGHT_MARKS = secrets.token_hex(8), secrets.token_hex(8)
+"""They enclose a system message's example of reasoning, and stand for the model's own markers."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -64,12 +67,34 @@ def _message(message: object, field: str, *, is_last: bool) -> dict[str, Any]:
     copy["role"] = "system" if role == "developer" else role
     # A turn that only called tools has no content, and a tool may return nothing.
     content = copy.get("content", "" if role in ("assistant", "tool") else None)
-    copy["content"] = text_of(content, f"{field}.content", is_strict=is_last and role != "tool")
+    if isinstance(content, list) and any(map(_is_thought, content)) and copy["role"] in ("system", "assistant"):
+        copy |= _with_thoughts(content, f"{field}.content", is_system=copy["role"] == "system")
+    else:
+        copy["content"] = text_of(content, f"{field}.content", is_strict=is_last and role != "tool")
     if not isinstance(calls := copy.pop("tool_calls", []), list | tuple):
         raise RequestError(f"{field}.tool_calls must be a list.", f"{field}.tool_calls")
     if calls:
         copy["tool_calls"] = [_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return copy
+
+
+def _is_thought(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "thinking" and "thinking" in part
+
+
+def _with_thoughts(parts: list[Any], field: str, *, is_system: bool) -> dict[str, str]:
+    """Mistral's clients send reasoning as parts of the content, and its system prompts show an example in one."""
+    texts, thoughts = [], []
+    for index, part in enumerate(parts):
+        if not _is_thought(part):
+            texts.append(part_text(part, f"{field}[{index}]", is_strict=False))
+        elif is_system:
+            texts.append(text_of(part["thinking"], f"{field}[{index}].thinking").join(THOUGHT_MARKS))
+        else:
+            thoughts.append(text_of(part["thinking"], f"{field}[{index}].thinking"))
+    if is_system:
+        return {"content": "".join(texts)}
+    return {"content": "\n".join(texts), "reasoning_content": "\n".join(thoughts)}
 
 
 def _call(call: object, field: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Templates refuse some orders of roles, and silently leave out others. Each repai
 returns a chat without that shape unchanged. None changes its argument.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import groupby
@@ -39,7 +40,7 @@ def normalized(chat: Chat, render: Callable[[Chat], str], layout: ToolFormat) ->
         return chat
     in_content = partial(calls_in_content, layout=layout)
     repairs: list[_Repair] = [
-        *(results_as_user, in_content, _text_with_calls, _text_into_results, _arguments_as_objects, _named_results),
+        *(results_as_user, in_content, text_with_calls, _text_into_results, _arguments_as_objects, _named_results),
         *(_text_before_calls, one_call_each, _system_as_user, _later_systems_as_user, _without_empty_turns),
         *(_merged, _alternating, _with_reasoning),
     ]
@@ -56,12 +57,18 @@ def _repaired(chat: Chat, repairs: Sequence[_Repair]) -> Chat:
     return reduce(lambda repaired, repair: repair(repaired), repairs, chat)
 
 
-def calls_in_content(chat: Chat, layout: ToolFormat) -> Chat:
+def calls_in_content(chat: Chat, layout: ToolFormat, gap: str = "\n") -> Chat:
     def written(message: dict[str, Any]) -> dict[str, Any]:
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
-        return _without_calls(message) | {"content": f"{message['content']}\n{layout.write(calls)}".lstrip()}
+        return _without_calls(message) | {"content": f"{message['content']}{gap}{layout.write(calls)}".lstrip()}
 
     return [written(message) if "tool_calls" in message else message for message in chat]
+
+
+def arguments_as_text(chat: Chat) -> Chat:
+    return _with_arguments(
+        chat, lambda given: given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    )
 
 
 def results_as_user(chat: Chat) -> Chat:
@@ -98,7 +105,7 @@ def one_call_each(chat: Chat) -> Chat:
     return split
 
 
-def _text_with_calls(chat: Chat) -> Chat:
+def text_with_calls(chat: Chat) -> Chat:
     """The assistant's words join the calls that follow them."""
     joined: Chat = []
     for message in chat:
@@ -136,11 +143,12 @@ def _text_before_calls(chat: Chat) -> Chat:
 
 def _arguments_as_objects(chat: Chat) -> Chat:
     """A call that was cut off has arguments that are only text."""
+    return _with_arguments(chat, lambda given: given if isinstance(given, dict) else {"arguments": given})
 
+
+def _with_arguments(chat: Chat, convert: Callable[[Any], object]) -> Chat:
     def call(given: dict[str, Any]) -> dict[str, Any]:
-        arguments = given["function"]["arguments"]
-        wrapped = arguments if isinstance(arguments, dict) else {"arguments": arguments}
-        return given | {"function": given["function"] | {"arguments": wrapped}}
+        return given | {"function": given["function"] | {"arguments": convert(given["function"]["arguments"])}}
 
     return [each | {"tool_calls": [*map(call, each["tool_calls"])]} if "tool_calls" in each else each for each in chat]
 

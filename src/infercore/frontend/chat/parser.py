@@ -32,10 +32,11 @@ class OutputParser:
 
     Attributes:
         is_transparent: All further text would come back at once as content, so it need not be pushed.
+        is_cut_off: The model did not end the answer itself. It is set before the last push.
     """
 
     def __init__(self, tools: Mapping[str, Schema], cursor: Cursor, *, parallel: bool) -> None:
-        self.is_transparent = False
+        self.is_transparent = self.is_cut_off = False
         self._tools, self._cursor = tools, cursor
         self._reasoning, self._content = TextStream(), TextStream()
         self._calls = CallStream(math.inf if parallel else 1, self._after_call)

@@ -8,10 +8,20 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from infercore.contract import RequestError, SamplingParams, Tokenizer
+from infercore.frontend.chat import harmony
 from infercore.frontend.chat.conventions import Conventions
-from infercore.frontend.chat.normalizer import calls_in_content, normalized, one_call_each, results_as_user
+from infercore.frontend.chat.formats import HARMONY
+from infercore.frontend.chat.messages import THOUGHT_MARKS
+from infercore.frontend.chat.normalizer import (
+    arguments_as_text,
+    calls_in_content,
+    normalized,
+    one_call_each,
+    results_as_user,
+)
 from infercore.frontend.chat.outline import Chat
 from infercore.frontend.chat.parser import Reasoning
+from infercore.frontend.chat.preambles import with_preambles
 from infercore.frontend.chat.response_template import REASONING_FIELDS
 from infercore.frontend.chat.tool_choice import offered_tools
 from infercore.tokenization.traits import chat_traits
@@ -25,6 +35,7 @@ _TOOL_PROMPT = """You can call these functions:
 If the question needs them, reply in exactly this form, with one object for each call and no other text:
 {example}
 If it needs none of them, or you have been given their results, answer in plain words."""
+_HAS_TOOLS = "You are an assistant that can call tools."
 _EXAMPLE = [("function_name", {"argument_name": "value"})]
 _BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}  # some templates need both
 
@@ -46,7 +57,7 @@ def write_chat(
     tokenizer: Tokenizer, conventions: Conventions, messages: Chat, params: SamplingParams, passages: Sequence[Passage]
 ) -> str:
     """`messages` have been checked."""
-    escape, variables, begun = escaper(tokenizer, params), dict(params.chat_template_kwargs), ""
+    escape, variables, begun = escaper(tokenizer, params), _variables(params, conventions), ""
     try:
         chat = [_message(message, conventions, escape) for message in messages]
         tools, passages = _escaped(offered_tools(params), escape), _escaped(passages, escape)
@@ -61,15 +72,17 @@ def write_chat(
         variables["documents"] = [{"doc_id": n, "title": f"Document {n}", **passage} for n, passage in numbered]
     elif passages:
         _put_before_question(chat, write_passages(passages))
+    if conventions.format is HARMONY and (section := harmony.response_formats(params.response_format)):
+        chat = _with_instructions(chat, escape(section))
     chat = _with_calls(chat, conventions)
     for form, more in _forms(chat, tools, conventions):
-        render = partial(tokenizer.render_chat, variables=variables | more)
+        render = partial(_render, tokenizer, conventions, variables | more)
         if (taken := normalized(form, render, conventions.format)) is not None:
             prompt = render(taken)
             break
     else:  # it takes no chat whole, so let it say why
         form, more = next(_forms(chat, tools, conventions))
-        prompt = tokenizer.render_chat(form, variables | more)
+        prompt = _render(tokenizer, conventions, variables | more, form)
     return prompt + _continuation(prompt, begun, conventions) if begun else prompt
 
 
@@ -78,6 +91,21 @@ def opens_reasoning(prompt: str, messages: Chat, params: SamplingParams, markers
     begun = messages[-1]["content"].lstrip() if params.continue_final_message else ""
     is_begun = begun.startswith(markers.opener) and markers.closer not in begun
     return prompt.rstrip().endswith(markers.opener) or is_begun
+
+
+def _variables(params: SamplingParams, conventions: Conventions) -> dict[str, Any]:
+    variables = dict(params.chat_template_kwargs)
+    if "enable_thinking" in variables:
+        variables.setdefault(conventions.thinking_switch, variables["enable_thinking"])
+    return harmony.with_known_effort(variables) if conventions.format is HARMONY else variables
+
+
+def _render(tokenizer: Tokenizer, conventions: Conventions, variables: Mapping[str, Any], chat: Chat) -> str:
+    if conventions.takes_argument_text:
+        chat = arguments_as_text(chat)
+    if conventions.format is HARMONY:
+        chat = harmony.with_plain_results(chat)
+    return with_preambles(chat, partial(tokenizer.render_chat, variables=variables), conventions.format)
 
 
 def _continuation(prompt: str, begun: str, conventions: Conventions) -> str:
@@ -93,14 +121,20 @@ def _continuation(prompt: str, begun: str, conventions: Conventions) -> str:
 def _message(given: dict[str, Any], conventions: Conventions, escape: Callable[[str], str]) -> dict[str, Any]:
     """Clients may keep the assistant's reasoning in its content, with the markers, or under any of three names."""
     message: dict[str, Any] = _escaped(given, escape)
+    markers = conventions.reasoning.opener, conventions.reasoning.closer
+    if given["role"] == "system":
+        for mark, marker in zip(THOUGHT_MARKS, markers, strict=True):
+            message["content"] = message["content"].replace(mark, "" if conventions.format.reasoning else marker)
     if given["role"] != "assistant":
         return message
     if conventions.format.reasoning is None:
-        for marker in (conventions.reasoning.opener, conventions.reasoning.closer):
+        for marker in markers:
             message["content"] = message["content"].replace(escape(marker), marker)
     thought = next((message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)), None)
     if thought and conventions.reasoning_field:
         message.setdefault(conventions.reasoning_field, thought)
+    elif thought and conventions.takes_thinking_parts and not message["content"].startswith(markers[0]):
+        message["content"] = thought.join(markers) + message["content"]
     return message
 
 
@@ -118,15 +152,21 @@ def _forms(chat: Chat, tools: list[Any], conventions: Conventions) -> Iterator[t
         functions = (tool["function"] for tool in tools)
         filled = (each | {key: value for key, value in _BARE_FUNCTION.items() if key not in each} for each in functions)
         yield chat, {"tools": [{"type": "function", "function": each} for each in filled]}
+    elif tools and conventions.takes_system_tools and conventions.is_own_format:
+        system, *rest = chat if chat[0]["role"] == "system" else _with_instructions(chat, _HAS_TOOLS)
+        yield [system | {"tools": json.dumps([tool["function"] for tool in tools], ensure_ascii=False)}, *rest], {}
     if tools:
         example = conventions.format.write(_EXAMPLE)
         text = _TOOL_PROMPT.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
-        if chat[0]["role"] == "system":
-            chat = [chat[0] | {"content": f"{chat[0]['content']}\n\n{text}"}, *chat[1:]]
-        else:
-            chat = [{"role": "system", "content": text}, *chat]
+        chat = _with_instructions(chat, text)
     yield chat, {}
     yield chat, {"tools": []}  # some templates are only for chats with tools
+
+
+def _with_instructions(chat: Chat, text: str) -> Chat:
+    if chat[0]["role"] == "system":
+        return [chat[0] | {"content": f"{chat[0]['content']}\n\n{text}"}, *chat[1:]]
+    return [{"role": "system", "content": text}, *chat]
 
 
 def _put_before_question(chat: Chat, text: str) -> None:
@@ -141,6 +181,8 @@ def _with_calls(chat: Chat, conventions: Conventions) -> Chat:
     layout = conventions.format
     if not conventions.reads_own_calls:
         return results_as_user(calls_in_content(chat, layout))
+    if not conventions.writes_calls:
+        return calls_in_content(chat, layout, gap="")
     if layout.one_call_per_message:
         chat = one_call_each(chat)
     if layout.id_length is not None:

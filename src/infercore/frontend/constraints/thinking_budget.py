@@ -18,6 +18,8 @@ class ThinkingBudget:
         pieces: Each token's bytes. `markers` has those of the special ones.
         tail: The end of the reasoning if `is_open`, and otherwise all that has come since it was last closed.
         forced: How many of `closing` have been forced.
+        last_resort: The `closer` and `closing` for reasoning that is opened again after a forced close. They also begin
+            the content, or a model could open it for ever.
     """
 
     left: int
@@ -29,6 +31,7 @@ class ThinkingBudget:
     markers: Mapping[int, bytes]
     tail: bytes = b""
     forced: int = 0
+    last_resort: tuple[bytes, Sequence[int]] | None = None
 
     @property
     def is_near(self) -> bool:
@@ -51,6 +54,9 @@ class ThinkingBudget:
             before, is_closed, text = text.partition(self.closer)
             if not (is_closed or forced == len(self.closing)):
                 return replace(self, left=left, tail=before[-len(self.closer) - _LONGEST_CHARACTER :], forced=forced)
+        if forced and self.last_resort:
+            closer, closing = self.last_resort
+            return replace(self, left=left, is_open=False, tail=text, forced=0, closer=closer, closing=closing)
         if text.lstrip().startswith(self.opener):
             return replace(self, left=left, is_open=True, tail=b"", forced=0)
         may_open = self.opener.startswith(text.lstrip()) and len(text) <= len(self.opener) + _LONGEST_GAP
