@@ -28,8 +28,10 @@ class Matmul(ctypes.Structure):
         *fields(ctypes.c_int, "count width"),
         ("blocks", ctypes.c_void_p),
         ("activation", ctypes.c_int),
-        *fields(ctypes.c_bool, "is_gated follows_gate"),
-        ("stride", ctypes.c_int),
+        *fields(ctypes.c_bool, "is_gated scales_y"),
+        *fields(ctypes.c_int, "x_stride y_stride first_tile"),
+        ("cap", ctypes.c_float),
+        ("sources", ctypes.c_void_p),
     )
 
 
@@ -47,7 +49,7 @@ def multiplied(instructions, kind, data, x):
     matrix, blocks = entry.described(room.ctypes.data, libraries), np.empty(4 * x.size, np.uint8)
     libraries[kind].pack_blocks(ctypes.byref(matrix), 0, len(data), data.ctypes)
     work = Matmul(ctypes.pointer(matrix), x.ctypes.data, y.ctypes.data, *y.shape, blocks.ctypes.data)
-    kernels.multiply(ctypes.c_void_p(pool := kernels.open_pool(1)), work)
+    kernels.multiply(ctypes.c_void_p(pool := kernels.open_pool(1)), 1, ctypes.byref(work))
     kernels.close_pool(pool)
     return y
 
@@ -59,15 +61,15 @@ def logits_of(path, cuts=(), **options):
 
 
 def test_the_kernels_have_every_common_format():
-    assert BLOCK_FORMATS == COMMON
+    assert set(COMMON) <= set(BLOCK_FORMATS)
 
 
-@pytest.mark.parametrize("kind", COMMON)
+@pytest.mark.parametrize("kind", BLOCK_FORMATS)
 def test_inputs_that_need_no_rounding_give_the_exact_products_even_where_the_sums_are_largest(instructions, kind):
     chance, own = np.random.default_rng(0), FORMATS[kind]
     data = random_blocks(kind, (64, columns := 512 if own.size == 256 else 352), chance)
     codes = {"Q6_K": slice(0, 192), "IQ4_XS": slice(8, None), "MXFP4": slice(1, None)}.get(kind)
-    codes = codes or slice(16 if own.size == 256 else 2, None)
+    codes = codes or slice(16 if own.size == 256 else 4 if kind == "Q4_1" else 2, None)
     for row, byte in enumerate((0x00, 0xFF, 0x77, 0x7F, 0x80)):
         data[row].reshape(-1, own.block_bytes)[:, codes] = byte
     weights = gguf.dequantize(data, gguf.GGMLQuantizationType[kind]).astype(np.float64)

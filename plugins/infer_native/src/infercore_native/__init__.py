@@ -21,6 +21,9 @@ def infercore_engines() -> list[EngineSpec]:
             features=(
                 *("attention_gate", "embedding_scale", "experts", "gated_delta_net", "head_norms", "local_layers"),
                 *("parallel", "post_norms", "shared_expert", "tiled_value_heads", "unlike_layers"),
+                *("attention_sinks", "latent_attention", "query_scaling", "shared_kv", "value_norm"),
+                *("choice_bias", "expert_biases", "expert_groups", "expert_norms", "expert_scales", "sigmoid_router"),
+                *("layer_inputs", "layer_scale", "logit_cap", "swiglu_oai", "ungated_shared_expert"),
             ),
         )
     ]

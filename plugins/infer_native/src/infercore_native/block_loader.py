@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from infercore.contract import Array
-from infercore_native.convert import Converter, put_bias
+from infercore_native.convert import Converter, put_bias, row_order
 from infercore_native.layout import Entry, Part
 from infercore_native.structures import TILE, rounded_up
 
@@ -36,15 +36,15 @@ def _copies(converter: Converter, part: Part, room: Array) -> Iterator[Callable[
                 own, bias = np.split(bias, [len(entry.source)])
                 put_bias(own, entry, room)
             step = rounded_up(-(-_BYTES_AT_ONCE // entry.source.row_bytes), TILE)
-            yield from (partial(_copy, converter, entry, room, start, step) for start in range(0, entry.rows, step))
+            order = np.maximum.accumulate(row_order(entry, len(entry.source)))  # padding repeats the row before it
+            for start in range(0, entry.rows, step):
+                yield partial(_copy, converter, entry, room, start, order[start : start + step])
 
 
-def _copy(converter: Converter, entry: Entry, room: Array, start: int, count: int) -> None:
+def _copy(converter: Converter, entry: Entry, room: Array, start: int, order: Array) -> None:
     assert entry.source is not None
-    source, matrix = entry.source[start : start + count], entry.described(room.ctypes.data, converter.block_kernels)
-    rows = source.read() if entry.format else np.asarray(source.floats(), np.float32)
-    if len(rows) % TILE:
-        rows = np.pad(rows, ((0, -len(rows) % TILE), (0, 0)))
+    source, matrix = entry.source[order], entry.described(room.ctypes.data, converter.block_kernels)
+    rows = source.read() if entry.format else np.ascontiguousarray(source.floats(), np.float32)
     if entry.format:
         converter.block_kernels[entry.format].pack_blocks(byref(matrix), start, start + len(rows), rows.ctypes)
     else:

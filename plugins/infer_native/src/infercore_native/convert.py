@@ -17,7 +17,13 @@ from infercore_native.layout import Entry, Part
 from infercore_native.structures import FLOAT_BITS, GROUP, PANEL, TILE, Matrix, Norm, rounded_up
 
 _ROWS_AT_ONCE = 8 * TILE
-_NORM_BEFORE = {"qkv": "attention_norm", "gate": "attention_norm", "mlp_in": "mlp_norm", "shared_in": "mlp_norm"}
+_NORMS_BEFORE = {  # the first that the layer has
+    **dict.fromkeys(("qkv", "gate"), ("attention_norm",)),
+    "query_up": ("query_norm",),
+    "value_up": ("key_norm",),
+    "mlp_in": ("experts_norm", "mlp_norm"),
+    "shared_in": ("mlp_norm",),
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,8 @@ class Converter:
             if not entry.columns:
                 gains[name] = affine.weight.astype(np.float32)
             room = np.zeros(entry.end - entry.offset, np.uint8)
-            self.lay_out(affine, replace(entry, offset=0), room, gains.get(_NORM_BEFORE.get(name, "")), shift)
+            gain = next((gains[norm] for norm in _NORMS_BEFORE.get(name, ()) if norm in gains), None)
+            self.lay_out(affine, replace(entry, offset=0), room, gain, shift)
             file.write(room.data)
 
     def lay_out(
@@ -64,7 +71,7 @@ class Converter:
             vector = affine.weight.T.ravel()  # a convolution has all its channels for one tap, and then the next
             _put(vector, entry, room[entry.offset :])
             return
-        order, described = _order(entry, len(affine.weight)), entry.described(room.ctypes.data, {})
+        order, described = row_order(entry, len(affine.weight)), entry.described(room.ctypes.data, {})
 
         def pack(start: int) -> None:
             rows = _arranged(affine.weight, order[start : start + _ROWS_AT_ONCE])
@@ -87,15 +94,15 @@ def put_bias(bias: Array | None, entry: Entry, room: Array) -> None:
 
 
 def _put(vector: Array, entry: Entry, room: Array) -> None:
-    room[: 4 * entry.rows].view(np.float32)[:] = _arranged(vector, _order(entry, len(vector)))
+    room[: 4 * entry.rows].view(np.float32)[:] = _arranged(vector, row_order(entry, len(vector)))
 
 
-def _order(entry: Entry, count: int) -> Array:
+def row_order(entry: Entry, count: int) -> Array:
     """The row that goes to each place, or -1 for padding. A gate's panels alternate with those that it gates."""
-    halves = 1 + entry.is_gated
-    order = np.full((halves, entry.rows // halves), -1)
-    order[:, : count // halves] = np.arange(count).reshape(halves, -1)
-    return order.reshape(halves, -1, PANEL).swapaxes(0, 1).ravel()
+    pieces = 2 if entry.is_gated else entry.heads
+    order = np.full((pieces, entry.rows // pieces), -1)
+    order[:, : count // pieces] = np.arange(count).reshape(pieces, -1)
+    return (order.reshape(2, -1, PANEL).swapaxes(0, 1) if entry.is_gated else order).ravel()
 
 
 def _arranged(values: Array, order: Array) -> Array:

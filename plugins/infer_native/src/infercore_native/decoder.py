@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from infercore import Row
+from infercore import EngineError, Row
 from infercore.contract import Array
-from infercore.models import DecoderSpec, LayerSpec
+from infercore.models import DecoderSpec
 from infercore_native import memory, structures
 from infercore_native.cache import Cache
-from infercore_native.layers import Settings, ffn, mixer_of
+from infercore_native.layers import Mixer, Settings, ffn, mixer_of
 from infercore_native.layout import OF_EACH_EXPERT, Part
 from infercore_native.rope import RopeTables
-from infercore_native.structures import BLOCK_BYTES, BUNDLE, GROUP, SPAN_BYTES, SPAN_SIZE, filled, rounded_up
+from infercore_native.structures import BUNDLE, ROOM_BYTES, ROOM_MULTIPLE, filled, rounded_up
 
 Reader = Callable[[Part, Array], None]
 """Fills an array with the bytes of a part."""
@@ -23,14 +23,16 @@ Reader = Callable[[Part, Array], None]
 
 def workspace_widths(spec: DecoderSpec, settings: Settings) -> dict[str, int]:
     """The bytes that one position needs in each of a pass's buffers."""
+    mixers = [mixer_of(layer, settings) for layer in spec.layers]
+    inputs = max(layer.input_size for layer in spec.layers)
     floats = {
         **dict.fromkeys(("normed", "update"), spec.hidden_size),
         "mixed": max(layer.mixer.output_size for layer in spec.layers),
-        "scratch": max(max(mixer_of(layer, settings).scratch, ffn.scratch(layer)) for layer in spec.layers),
+        "scratch": max(inputs, *(mixer.scratch for mixer in mixers), *map(ffn.scratch, spec.layers)),
     }
-    widest = max(spec.hidden_size, floats["mixed"], *(ffn.inner_size(layer.ffn) for layer in spec.layers))
-    rounded = max(-(-widest // GROUP) * BLOCK_BYTES, -(-widest // SPAN_SIZE) * SPAN_BYTES)
-    return {"blocks": rounded} | {name: 4 * n for name, n in floats.items()}
+    inner = (*(mixer.matmul_inputs for mixer in mixers), *(ffn.inner_size(layer.ffn) for layer in spec.layers))
+    widest = max(spec.hidden_size, floats["mixed"], inputs, *inner)
+    return {"blocks": -(-widest // ROOM_MULTIPLE) * ROOM_BYTES} | {name: 4 * n for name, n in floats.items()}
 
 
 class Decoder:
@@ -48,25 +50,31 @@ class Decoder:
         self._weights = memory.zeros(sum(part.size for part in parts), huge=True)
         self._rope = RopeTables()
         self._buffers: dict[str, Array] = {}
-        self._room = 0
         offsets = accumulate((part.size for part in parts), initial=0)
         loaded = {part.layer: self._load(part, read, offset) for part, offset in zip(parts, offsets, strict=False)}
-        layers = [(spec.layers[index], weights) for index, weights in loaded.items() if index is not None]
+        layers = {index: weights for index, weights in loaded.items() if index is not None}
+        mixers = {index: mixer_of(spec.layers[index], settings) for index in layers}
+        self.cache = Cache([mixer.cache for mixer in mixers.values()])
         self._model = filled(
             structures.Model,
             loaded.get(None, {}),
-            layers=self._describe(layers, settings),
+            layers=self._describe(spec, mixers, layers),
             layer_count=len(layers),
             vocab_size=spec.vocab_size,
-            is_centred=spec.norm.kind == "layer",
+            last_writer=max(place for place, mixer in enumerate(mixers.values()) if mixer.kv_source is None),
+            logit_cap=spec.logit_cap or 0,
         )
         pool = kernels.open_pool(settings.config.threads)
         if not pool:
             raise MemoryError
         self._pass = structures.Pass(pool=pool, hidden_size=spec.hidden_size, epsilon=spec.norm.epsilon)
+        self._pass.is_centred = spec.norm.kind == "layer"
 
-    def run(self, rows: Sequence[Row], stream: Array, wanted: Array) -> Array:
-        """Take float32 `[T, H]`, and overwrite it. Return it, or with an LM head the logits at `wanted`."""
+    def run(self, rows: Sequence[Row], stream: Array, wanted: Array, inputs: tuple[Array, Array] | None) -> Array:
+        """Take float32 `[T, H]`, and overwrite it. Return it, or with an LM head the logits at `wanted`.
+
+        `inputs` are from `LayerInputs`, and may be overwritten too.
+        """
         self._make_room(len(stream))
         self._rope.extend(max(row.start + row.length for row in rows))
         wanted = np.ascontiguousarray(wanted, np.int64)
@@ -76,6 +84,8 @@ class Decoder:
         work.row_count, work.count = len(rows), len(stream)
         work.wanted, work.wanted_count = wanted.ctypes.data, len(wanted)
         work.stream, work.logits = stream.ctypes.data, logits.ctypes.data
+        if inputs:
+            work.embedded, work.layer_inputs = (each.ctypes.data for each in inputs)
         if not self._kernels.run_pass(self._model, work):
             raise MemoryError("There is no room for the attention's work.")
         self.cache.trim(rows)
@@ -92,22 +102,24 @@ class Decoder:
             fields[name] = [*fields.get(name, ()), described] if name in OF_EACH_EXPERT else described
         return {name: (structures.Matrix * len(x))(*x) if isinstance(x, list) else x for name, x in fields.items()}
 
-    def _describe(self, layers: Sequence[tuple[LayerSpec, dict[str, Any]]], settings: Settings) -> Any:
-        mixers = [mixer_of(layer, settings) for layer, _ in layers]
-        self.cache = Cache([mixer.cache for mixer in mixers])
+    def _describe(self, spec: DecoderSpec, mixers: Mapping[int, Mixer], layers: Mapping[int, dict[str, Any]]) -> Any:
+        offsets = dict(zip(mixers, self.cache.offsets, strict=True))
         self._mixer_weights: list[ctypes.Structure] = []
         described = []
-        for (layer, weights), mixer, offset in zip(layers, mixers, self.cache.offsets, strict=True):
-            self._mixer_weights.append(own := mixer.described(weights, offset, self._rope))
+        for index, mixer in mixers.items():
+            layer, weights = spec.layers[index], layers[index]
+            if (source := index if mixer.kv_source is None else mixer.kv_source) not in offsets:
+                raise EngineError(f"Layer {index} reads the KV cache of layer {source}. Put the two in one stage.")
+            self._mixer_weights.append(own := mixer.described(weights, offsets[source], self._rope))
             kernel = ctypes.cast(self._kernels[mixer.kernel], ctypes.c_void_p)
             parts = {"mixer": kernel, "mixer_weights": ctypes.addressof(own), "ffn": ffn.described(layer.ffn, weights)}
             described.append(filled(structures.Layer, weights, **parts))
         return (structures.Layer * len(described))(*described)
 
     def _make_room(self, count: int) -> None:
-        if count > self._room:
+        if count > self._pass.room:
             room = rounded_up(count, 8 * BUNDLE)
             self._buffers = {name: memory.zeros(room * width) for name, width in self._widths.items()}
             for name, buffer in self._buffers.items():
                 setattr(self._pass, name, buffer.ctypes.data)
-            self._room = room
+            self._pass.room = room

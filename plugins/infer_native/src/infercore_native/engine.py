@@ -9,7 +9,7 @@ import numpy as np
 
 from infercore import Batch, Capabilities, EngineConfig, Shard, TunedEngine
 from infercore.contract import Array, CachePart, Costs, LayerCosts
-from infercore.engine import Embeddings, Footprint, Store
+from infercore.engine import Embeddings, Footprint, LayerInputs, Store
 from infercore_native.block_loader import load_blocks
 from infercore_native.cache import CacheKind
 from infercore_native.convert import Converter
@@ -31,6 +31,7 @@ _DRAFT_COSTS = {"AVX-512": 0.06, "AVX2": 0.15}
 class NativeEngine(TunedEngine):
     _decoder: Decoder
     _embeddings: Embeddings
+    _layer_inputs: LayerInputs | None = None
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
@@ -55,13 +56,16 @@ class NativeEngine(TunedEngine):
     def costs(self) -> Costs:
         spec, config = self.checkpoint.spec, self.config
         estimated = self._footprint.costs(spec, config)
+        position = sum(workspace_widths(spec, self._settings).values())
+        if inputs := sum(layer.input_size for layer in spec.layers):
+            position += 4 * (spec.hidden_size + 2 * inputs)  # all the layers' are read, and the stage's copied
         return replace(
             estimated.with_layers(self._exact(index, layer) for index, layer in enumerate(estimated.layers)),
             head_bytes=self._parts[None].size,
             first_bytes=0,  # the embedding stays on disk
             tied_bytes=0,
             last_bytes=4 * _PREFILL_CHUNK * spec.vocab_size,
-            stage_bytes=(_PREFILL_CHUNK + config.max_sequences) * sum(workspace_widths(spec, self._settings).values()),
+            stage_bytes=(_PREFILL_CHUNK + config.max_sequences) * position,
         )
 
     def prepare(self, shard: Shard) -> Capabilities:
@@ -73,6 +77,8 @@ class NativeEngine(TunedEngine):
         read = self._reader(Converter(self.checkpoint, kernels, block_kernels, config.threads), store, parts)
         if shard.is_first_layer():
             self._embeddings = Embeddings(self.checkpoint, store)
+        if spec.names.layer_embedding:
+            self._layer_inputs = LayerInputs(self.checkpoint, shard)
         self._decoder = Decoder(kernels, block_kernels, spec, parts, read, self._settings)
         del self._parts  # it has every expert of every layer
         chosen = max(layer.ffn.experts.chosen if layer.ffn.experts else 1 for layer in spec.layers)
@@ -87,7 +93,8 @@ class NativeEngine(TunedEngine):
     def forward(self, batch: Batch, wanted: Array) -> Array:
         self.check_inputs(batch)
         stream = self._embeddings.of(batch) if batch.hidden is None else np.array(batch.hidden, np.float32, order="C")
-        return self._decoder.run(batch.rows, stream, wanted)
+        inputs = self._layer_inputs.of(batch.tokens) if self._layer_inputs else None
+        return self._decoder.run(batch.rows, stream, wanted, inputs)
 
     def copy_cache(self, source: str, target: str, length: int) -> None:
         self._decoder.cache.copy(source, target, length)
@@ -114,7 +121,7 @@ class NativeEngine(TunedEngine):
         self._decoder.cache.write(sequence_id, part, data)
 
     def unload(self) -> None:
-        for name in ("_decoder", "_embeddings"):
+        for name in ("_decoder", "_embeddings", "_layer_inputs"):
             if (held := vars(self).pop(name, None)) is not None:
                 held.close()
 
@@ -146,6 +153,7 @@ class NativeEngine(TunedEngine):
         layer = replace(layer, weight_bytes=part.size, idle_bytes=part.idle_size)
         if cache.kind == CacheKind.STATE:
             return replace(layer, state_bytes=cache.size)
-        token = cache.size // PAGE
+        if not (token := cache.size // PAGE):
+            return layer
         reserved, state = (size * token // layer.token_bytes for size in (layer.reserved_bytes, layer.state_bytes))
         return replace(layer, token_bytes=token, reserved_bytes=reserved, state_bytes=state)

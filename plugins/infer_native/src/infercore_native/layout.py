@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from infercore.models import BlockMatrix, DecoderSpec, DecoderWeights, LayerSpec, Stored
+from infercore.models import BlockMatrix, DecoderSpec, DecoderWeights, LatentAttentionSpec, LayerSpec, Stored
 from infercore_native.structures import BLOCK_FORMATS, FLOAT_BITS, GROUP, PANEL, PLANES, TILE, Matrix, Norm, rounded_up
 
 FORMAT_VERSION = 1
@@ -20,8 +20,14 @@ _ALIGNMENT = 64
 _VECTORS = (
     *("attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "query_norm", "key_norm"),
     *("conv", "decay_log", "decay_bias", "state_norm"),
+    *("sinks", "choice_bias", "expert_scales", "router_norm", "experts_norm", "experts_post_norm", "shared_post_norm"),
+    *("input_norm", "input_post_norm", "layer_scale"),
 )
-_MATRICES = ("qkv", "gate", "rates", "attention_out", "router", "shared_in", "shared_out", "shared_gate")
+_MATRICES = (
+    *("qkv", "gate", "rates", "attention_out", "router", "shared_in", "shared_out", "shared_gate"),
+    *("query_up", "key_up", "value_up", "input_projection", "input_gate", "input_out"),
+)
+_OF_EACH_HEAD = ("key_up", "value_up")
 _UNQUANTISED = ("rates", "router", "shared_gate")  # they are small, and each of their outputs steers many others
 
 
@@ -30,6 +36,7 @@ class Entry:
     """A matrix, or with no `columns` a vector. Its `rows` are padded to whole tiles, so 64 divides each size.
 
     With a `source` it is one part of a matrix, which the `next` follows. A format that the kernels lack gets `bits`.
+    If several `heads` each have rows of their own, each one's are padded.
     """
 
     rows: int
@@ -40,6 +47,7 @@ class Entry:
     is_gated: bool
     source: BlockMatrix | None = None
     next: "Entry | None" = None
+    heads: int = 1
 
     @property
     def format(self) -> str | None:
@@ -75,7 +83,8 @@ class Entry:
         bias = address + self.size if self.has_bias else None
         if not self.columns:
             return Norm(address, bias)
-        matrix = Matrix(address, bias, self.plane_bytes, self.rows, self.columns, self.bits, len(self.source or ()))
+        outputs = len(self.source or ()) // self.heads
+        matrix = Matrix(address, bias, self.plane_bytes, self.rows, self.columns, self.bits, outputs)
         if self.format:
             kernels = libraries[self.format].round_runs, libraries[self.format].block_rows
             matrix.round_runs, matrix.block_rows = (ctypes.cast(each, ctypes.c_void_p) for each in kernels)
@@ -111,7 +120,8 @@ class Part:
             rows, columns = shapes[name]
             own_bits = FLOAT_BITS if name in _UNQUANTISED else bits
             is_gated = layer.ffn.gated and name in ("mlp_in", "shared_in")
-            size = self._add((name, expert), parts(name)[0], rows, columns, own_bits, is_gated=is_gated)
+            heads = layer.mixer.heads if isinstance(layer.mixer, LatentAttentionSpec) and name in _OF_EACH_HEAD else 1
+            size = self._add((name, expert), parts(name)[0], rows, columns, own_bits, is_gated=is_gated, heads=heads)
             if experts and expert is not None and expert >= experts.chosen:
                 self.idle_size += size
 
@@ -124,12 +134,12 @@ class Part:
         bits: int = FLOAT_BITS,
         *,
         is_gated: bool = False,
+        heads: int = 1,
     ) -> int:
         start, (name, expert) = self.size, key
-        padded = 2 * rounded_up(rows // 2, PANEL) if is_gated else rounded_up(rows, TILE)
-        entry = Entry(padded, columns, bits, start, stored.bias, is_gated)
-        if self._blocks and bits != FLOAT_BITS:
-            sources = self._blocks.blocks(name, self.layer, expert)
+        padded = 2 * rounded_up(rows // 2, PANEL) if is_gated else _padded(rows, heads)
+        entry = Entry(padded, columns, bits, start, stored.bias, is_gated, heads=heads)
+        if self._blocks and bits != FLOAT_BITS and (sources := self._blocks.blocks(name, self.layer, expert)):
             halves = [sources[0][: rows // 2], sources[0][rows // 2 :]] if is_gated and len(sources) == 1 else sources
             entry = _in_parts(replace(entry, is_gated=False), halves)
         self.entries[key] = entry
@@ -137,6 +147,10 @@ class Part:
         return self.size - start
 
 
+def _padded(rows: int, heads: int) -> int:
+    return heads * rounded_up(rows // heads, TILE)
+
+
 def _in_parts(entry: Entry, sources: list[BlockMatrix]) -> Entry:
-    first = replace(entry, rows=rounded_up(len(sources[0]), TILE), source=sources[0])
+    first = replace(entry, rows=_padded(len(sources[0]), entry.heads), source=sources[0])
     return replace(first, next=_in_parts(replace(entry, offset=first.end), sources[1:])) if sources[1:] else first

@@ -6,11 +6,10 @@ from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_int32, c_int64,
 from typing import Any, TypeVar
 
 TILE, PANEL, GROUP, PLANES, BUNDLE, PAGE = 32, 16, 64, 8, 8, 64
-BLOCK_BYTES = 2 * GROUP + 8  # of the larger kind
-SPAN_SIZE, SPAN_BYTES = 256, 384  # of the inputs to a matrix in a block format
-BLOCK_FORMATS = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+ROOM_MULTIPLE, ROOM_BYTES = 256, 544  # so many of a matmul's inputs take at most that, once they are rounded
+BLOCK_FORMATS = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "Q4_1")
 FLOAT_BITS = 32
-ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "swiglu_oai": 5}
 
 _Structure = TypeVar("_Structure", bound=Structure)
 
@@ -50,14 +49,27 @@ class Row(Structure):
 
 
 class Rope(Structure):
-    _fields_ = fields(c_void_p, "cosines sines") + fields(c_int32, "pairs")
+    _fields_ = fields(c_void_p, "cosines sines") + fields(c_int32, "pairs half")
+
+
+class Attention(Structure):
+    _fields_ = (
+        ("rope", POINTER(Rope)),
+        ("sinks", c_void_p),
+        ("cache_offset", c_int64),
+        *fields(c_int32, "page_table heads kv_heads head_dim value_dim window is_half is_latent is_shared"),
+        ("scaling_period", c_int32),
+        *fields(c_float, "scale scaling_beta"),
+    )
 
 
 class Ffn(Structure):
     _fields_ = (
         *fields(POINTER(Matrix), "mlp_in mlp_out"),
         *fields(Matrix, "router shared_in shared_out shared_gate"),
-        *fields(c_int32, "activation is_gated experts chosen renormalise"),
+        *fields(Norm, "choice_bias expert_scales router_norm experts_norm experts_post_norm shared_post_norm"),
+        *fields(c_int32, "activation is_gated experts chosen renormalise is_sigmoid groups chosen_groups"),
+        ("scale", c_float),
     )
 
 
@@ -67,6 +79,8 @@ class Layer(Structure):
         *fields(c_void_p, "mixer mixer_weights"),
         ("attention_out", Matrix),
         ("ffn", Ffn),
+        *fields(Matrix, "input_projection input_gate input_out"),
+        *fields(Norm, "input_norm input_post_norm layer_scale"),
     )
 
 
@@ -75,7 +89,8 @@ class Model(Structure):
         ("layers", POINTER(Layer)),
         ("final_norm", Norm),
         ("head", Matrix),
-        *fields(c_int32, "layer_count vocab_size is_centred"),
+        *fields(c_int32, "layer_count vocab_size last_writer"),
+        ("logit_cap", c_float),
     )
 
 
@@ -83,8 +98,8 @@ class Pass(Structure):
     _fields_ = (
         ("pool", c_void_p),
         ("rows", POINTER(Row)),
-        *fields(c_void_p, "wanted logits stream blocks normed update mixed scratch"),
-        *fields(c_int32, "row_count count wanted_count hidden_size"),
+        *fields(c_void_p, "wanted logits embedded layer_inputs stream blocks normed update mixed scratch"),
+        *fields(c_int32, "row_count count room wanted_count hidden_size is_centred"),
         ("epsilon", c_float),
     )
 

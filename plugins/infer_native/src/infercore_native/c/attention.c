@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "kernels.h"
+#include "kv_cache.h"
 
 enum {
     SPAN = 8 * PAGE,
@@ -32,51 +32,8 @@ typedef struct {
 
 // A query's state is `width` sums of values, a vector whose lanes add up to their weight, and the greatest score.
 INLINE int stride_of(int width) { return width + 2 * LANES; }
-INLINE int padded(int head_dim) { return CEIL_DIV(head_dim, 64) * 64; }
-INLINE size_t item_of(const Attention *spec) { return spec->is_half ? 2 : 4; }
 INLINE int oldest(const Attention *spec, int position) {
     return spec->window ? MAX(position + 1 - spec->window, 0) : 0;
-}
-
-INLINE char *keys_of(const Attending *work, const Row *row, int page, int head) {
-    const Attention *spec = work->spec;
-    const size_t size = (size_t)PAGE * (spec->head_dim + padded(spec->head_dim)) * item_of(spec);
-    return row->pages[spec->page_table][page] + spec->cache_offset + head * size;
-}
-
-static void put(const Attention *spec, char *to, size_t stride, const float *x) {
-    for (int i = 0; i < spec->head_dim; i++) {
-        if (spec->is_half)
-            ((uint16_t *)to)[i * stride] = _cvtss_sh(x[i] > 65504 ? 65504 : x[i] < -65504 ? -65504 : x[i], 0);
-        else ((float *)to)[i * stride] = x[i];
-    }
-}
-
-static void rotate_and_cache(const void *context, int first, int end) {
-    const Attending *work = context;
-    const Attention *spec = work->spec;
-    const int dim = spec->head_dim, half = spec->rope->pairs;
-    const Row *row = work->rows;
-    for (int token = first, before = 0; token < end; token++) {
-        while (token >= before + row->length) before += row++->length;
-        const int position = row->start + token - before, slot = position % PAGE;
-        float *heads = work->qkv + (size_t)token * (spec->heads + 2 * spec->kv_heads) * dim;
-        const float *restrict cosines = spec->rope->cosines + (size_t)position * half;
-        const float *restrict sines = spec->rope->sines + (size_t)position * half;
-        for (int head = 0; head < spec->heads + spec->kv_heads; head++) {
-            float *restrict low = heads + head * dim, *restrict high = low + half;
-            for (int i = 0; i < half; i++) {
-                const float a = low[i], b = high[i];
-                low[i] = a * cosines[i] - b * sines[i], high[i] = b * cosines[i] + a * sines[i];
-            }
-        }
-        for (int head = 0; head < spec->kv_heads; head++) {
-            char *keys = keys_of(work, row, position / PAGE, head);
-            put(spec, keys + slot * item_of(spec), PAGE, heads + (spec->heads + head) * dim);
-            char *values = keys + (PAGE * dim + slot * padded(dim)) * item_of(spec);
-            put(spec, values, 1, heads + (spec->heads + spec->kv_heads + head) * dim);
-        }
-    }
 }
 
 static void matmul(int rows, bool is_half, int depth, const float *a, const char *b, int a_stride, int columns,
@@ -122,24 +79,27 @@ static void clear(float *states, int count, int width) {
 static void over_span(const Plan *plan, const Task *task, int span, const float *queries, float *states) {
     const Attention *spec = plan->work->spec;
     const int count = task->length * plan->group, dim = spec->head_dim, width = plan->width, stride = stride_of(width);
+    _Alignas(64) char latents[spec->is_latent ? PAGE * width * item_of(spec) : 1];
     const int end = MIN((span + 1) * SPAN, task->position + task->length);
     clear(states, count, width);
     for (int page = MAX(span * SPAN, oldest(spec, task->position)) / PAGE; page * PAGE < end; page++) {
         const char *keys = keys_of(plan->work, task->row, page, task->head),
                    *values = keys + PAGE * dim * item_of(spec);
         const char *next = (page + 1) * PAGE < end ? keys_of(plan->work, task->row, page + 1, task->head) : values;
+        const ptrdiff_t after_keys = (spec->is_latent && next != values ? next : values) - keys;
+        const ptrdiff_t after_values = spec->is_latent ? 0 : next - values;
+        if (spec->is_latent) values = latents_as_values(spec, keys, latents);
         for (int q = 0; q < count; q += ROWS) {
             const int rows = MIN(ROWS, count - q), depth = MIN(PAGE, end - page * PAGE);
             _Alignas(64) float scores[ROWS][PAGE];
             memset(scores, 0, rows * sizeof *scores);
-            matmul(rows, spec->is_half, dim, queries + q * dim, keys, dim, PAGE, *scores, PAGE, values - keys);
+            matmul(rows, spec->is_half, dim, queries + q * dim, keys, dim, PAGE, *scores, PAGE, after_keys);
             for (int r = 0; r < rows; r++) {
                 const int position = task->position + (q + r) / plan->group;
                 weigh(scores[r], oldest(spec, position) - page * PAGE, position + 1 - page * PAGE,
                       states + (q + r) * stride, width);
             }
-            matmul(rows, spec->is_half, depth, *scores, values, PAGE, width, states + q * stride, stride,
-                   next - values);
+            matmul(rows, spec->is_half, depth, *scores, values, PAGE, width, states + q * stride, stride, after_values);
         }
     }
 }
@@ -157,11 +117,17 @@ static void merge(float *totals, const float *parts, int count, int width) {
 static void deliver(const Plan *plan, const Task *task, const float *states) {
     const Attention *spec = plan->work->spec;
     for (int q = 0; q < task->length * plan->group; q++, states += stride_of(plan->width)) {
-        const size_t head =
-            (size_t)(task->token + q / plan->group) * spec->heads + task->head * plan->group + q % plan->group;
-        const float factor = 1 / sum_of(load(states + plan->width));
-        for (int i = 0; i < spec->head_dim; i++) plan->work->result[head * spec->head_dim + i] = states[i] * factor;
+        const size_t token = task->token + q / plan->group, head = task->head * plan->group + q % plan->group;
+        const float sink = spec->sinks ? expf(spec->sinks[head] - states[plan->width + LANES]) : 0;
+        const float factor = 1 / (sum_of(load(states + plan->width)) + sink);
+        float *result = plan->work->result + (token * spec->heads + head) * spec->value_dim;
+        for (int i = 0; i < spec->value_dim; i++) result[i] = states[i] * factor;
     }
+}
+
+INLINE float scale_at(const Attention *spec, int position) {
+    if (!spec->scaling_period) return spec->scale;
+    return spec->scale * (1 + spec->scaling_beta * log1pf(position / spec->scaling_period));
 }
 
 static void run_tasks(const void *context, int first, int end) {
@@ -172,9 +138,9 @@ static void run_tasks(const void *context, int first, int end) {
         totals[plan->state_size];
     for (const Task *task = plan->tasks + first; task < plan->tasks + end; task++) {
         for (int i = 0; i < task->length; i++) {
-            const size_t token = (size_t)(task->token + i) * (spec->heads + 2 * spec->kv_heads) * spec->head_dim;
-            for (int j = 0; j < size; j++)
-                queries[i * size + j] = plan->work->qkv[token + task->head * size + j] * spec->scale;
+            const float *given = plan->work->qkv + (task->token + i) * qkv_size(spec) + task->head * size;
+            const float scale = scale_at(spec, task->position + i);
+            for (int j = 0; j < size; j++) queries[i * size + j] = given[j] * scale;
         }
         if (plan->partials) {
             over_span(plan, task, task->first_span, queries, plan->partials + (task - plan->tasks) * plan->state_size);
@@ -217,7 +183,7 @@ static void merge_spans(const Plan *plan, int count) {
 }
 
 bool attend(Pool *pool, const Attending *work) {
-    Plan plan = {work, .group = work->spec->heads / work->spec->kv_heads, .width = padded(work->spec->head_dim)};
+    Plan plan = {work, .group = work->spec->heads / work->spec->kv_heads, .width = padded(work->spec->value_dim)};
     const int positions = MIN(MAX(QUERIES / plan.group, 1), work->count - work->row_count + 1);
     plan.state_size = positions * plan.group * stride_of(plan.width);
     const int whole = list_tasks(work, positions, false, NULL);

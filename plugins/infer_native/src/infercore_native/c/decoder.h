@@ -2,7 +2,7 @@
 #pragma once
 #include "kernels.h"
 
-// A norm that the model lacks has no gain, as a matrix that it lacks has no data.
+// A norm or another vector. One that the model lacks has no gain, as a matrix that it lacks has no data.
 typedef struct {
     const float *gain, *bias;
 } Norm;
@@ -11,19 +11,23 @@ typedef struct {
 typedef struct {
     const Matrix *mlp_in, *mlp_out;
     Matrix router, shared_in, shared_out, shared_gate;
-    int32_t activation, is_gated, experts, chosen, renormalise;
+    Norm choice_bias, expert_scales, router_norm, experts_norm, experts_post_norm, shared_post_norm;
+    int32_t activation, is_gated, experts, chosen, renormalise, is_sigmoid, groups, chosen_groups;
+    float scale;
 } Ffn;
 
-// `stream` is [count, hidden_size], and is changed in place. The buffers after it have room for `count` positions.
+// `stream` is [count, hidden_size], and is changed in place. The buffers after it have room for `room` positions.
 typedef struct {
     Pool *pool;
     const Row *rows;
     const int64_t *wanted;
-    float *logits, *stream;
+    float *logits, *embedded;   // each token's row of the embedding, for layers that read the token again
+    const float *layer_inputs;  // [layer][count][input_size]
+    float *stream;
     Block *blocks;
     float *normed, *update, *mixed;
     float *scratch;  // for each mixer and feed-forward network to divide as it likes
-    int32_t row_count, count, wanted_count, hidden_size;
+    int32_t row_count, count, room, wanted_count, hidden_size, is_centred;
     float epsilon;
 } Pass;
 
@@ -31,12 +35,31 @@ typedef struct {
 // its own kind. Returns false if the memory has run out.
 typedef bool Mixer(const Pass *pass, const void *weights);
 
-// Reads `normed`, and writes `update`.
+// Reads `normed` and `stream`, and writes `update`.
 void feed_forward(const Pass *pass, const Ffn *ffn);
 
+// `slot` is its place once all the choices of a pass are sorted by expert.
+typedef struct {
+    int32_t expert, slot;
+    float share;
+} Choice;
+
+// Writes a position's choices in the order of the experts, without their slots. It overwrites the logits.
+void route(const Ffn *ffn, float *logits, Choice *choices);
+
+// With no gain, it only divides.
 void normalise(const Norm *norm, bool is_centred, float epsilon, int size, const float *x, float *y);
 
-// y [count, width] = activation(x times the matrix), for every position of the pass.
+// y [count, width] = x times the matrix, for every position of the pass.
+INLINE Matmul matmul_of(const Pass *pass, const Matrix *matrix, const float *x, float *y, int width) {
+    return (Matmul){matrix, x, y, pass->count, width, pass->blocks};
+}
+
 INLINE void project(const Pass *pass, const Matrix *matrix, const float *x, float *y, int width, Activation kind) {
-    multiply(pass->pool, (Matmul){matrix, x, y, pass->count, width, pass->blocks, kind, false});
+    multiply(pass->pool, 1, &(Matmul){matrix, x, y, pass->count, width, pass->blocks, kind});
+}
+
+// Applies one of the model's norms to a position's hidden state in place, if the model has that norm.
+INLINE void apply_norm(const Pass *pass, const Norm *norm, float *x) {
+    if (norm->gain) normalise(norm, pass->is_centred, pass->epsilon, pass->hidden_size, x, x);
 }

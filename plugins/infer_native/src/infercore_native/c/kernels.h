@@ -79,7 +79,8 @@ typedef struct {
     int32_t start;
 } WideBlock;
 
-typedef enum { PLAIN, SILU, GELU, GELU_TANH, RELU, SIGMOID } Activation;
+// SWIGLU_OAI changes what it gates too, by SWIGLU_OAI_UP. CAPPED is `cap * tanh(x / cap)`.
+typedef enum { PLAIN, SILU, GELU, GELU_TANH, RELU, SWIGLU_OAI, SWIGLU_OAI_UP, SIGMOID, CAPPED } Activation;
 
 // y [count, width] = activation(x [count, columns] times the matrix). If it is gated, each tile's first panel is the
 // gate of its second. `blocks` is room for x once it is quantised.
@@ -91,11 +92,19 @@ struct Matmul {
     Block *blocks;
     Activation activation;
     bool is_gated;
-    bool follows_gate;  // y already has the gate; this and `stride`, which is y's, are for `multiply` to set
-    int stride;
+    bool scales_y;           // the result multiplies what y already has
+    int x_stride, y_stride;  // 0 if the rows lie end to end
+    int first_tile;          // of a matrix that has the rows of several heads
+    float cap;
+    const int32_t *sources;  // the row of x for each position, if they are not the first `count`
 };
 
-void multiply(Pool *pool, Matmul matmul);
+INLINE const float *input_of(const Matmul *p, int row) {
+    return p->x + (size_t)(p->sources ? p->sources[row] : row) * p->x_stride;
+}
+
+// The threads share several matmuls as one job. The first one's `blocks` is room for all their inputs.
+void multiply(Pool *pool, int count, const Matmul *list);
 
 // wide_matmul.c
 
@@ -113,18 +122,30 @@ typedef struct {
     int32_t start, length;
 } Row;
 
+// Dimension i turns with dimension i + half. Only the first `pairs` of those turn at all.
 typedef struct {
     const float *cosines, *sines;  // [position][pairs]
-    int32_t pairs;
+    int32_t pairs, half;
 } Rope;
 
 // A page has, for each of the layer's KV heads, the keys as [head_dim][PAGE] and the values as [PAGE][padded head_dim].
+// If it `is_latent` it has only the keys, whose last `value_dim` numbers are the values.
 typedef struct {
     const Rope *rope;
+    const float *sinks;
     int64_t cache_offset;
-    int32_t page_table, heads, kv_heads, head_dim, window, is_half;
-    float scale;
+    int32_t page_table, heads, kv_heads, head_dim, value_dim, window, is_half, is_latent;
+    int32_t is_shared;       // an earlier layer writes the cache
+    int32_t scaling_period;  // 0 unless queries grow with their position
+    float scale, scaling_beta;
 } Attention;
+
+// How many heads of keys and of values a position brings, after its queries.
+INLINE int new_keys(const Attention *spec) { return spec->is_shared ? 0 : spec->kv_heads; }
+INLINE int new_values(const Attention *spec) { return spec->is_latent ? 0 : new_keys(spec); }
+INLINE size_t qkv_size(const Attention *spec) {
+    return (size_t)(spec->heads + new_keys(spec) + new_values(spec)) * spec->head_dim;
+}
 
 typedef struct {
     const Attention *spec;

@@ -25,12 +25,16 @@ class Mixer(ABC):
     Attributes:
         kernel: The name of its C function, a `Mixer` of decoder.h.
         scratch: How many floats of `Pass.scratch` it needs for each position.
+        matmul_inputs: How many inputs of one position it multiplies at once, if that may be more than the hidden size.
         cache: What it keeps of a sequence.
+        kv_source: The earlier layer whose cache it reads, if it has none of its own.
     """
 
     kernel: ClassVar[str]
     scratch: int
+    matmul_inputs = 0
     cache: CacheNeed
+    kv_source: int | None = None
 
     @abstractmethod
     def __init__(self, spec: Any, settings: Settings) -> None: ...

@@ -70,6 +70,11 @@ INLINE void decode_scales(const Place *at, int vector, int index, Run *run) {
         run->offset = -low_halves(both >> 16) * six_bits(at, vector, index, 1);
         return;
     }
+    if (FORMAT == Q4_1) {
+        const words both = other_word(at, vector, 0);
+        run->scale = low_halves(both), run->offset = low_halves(both >> 16);
+        return;
+    }
     if (FORMAT == IQ4_XS) {
         const words first = other_word(at, vector, 0), low = other_word(at, vector, 1) >> 4 * index & 15;
         run->scale = low_halves(first) * as_floats((ints)(low | (first >> (12 + 2 * index) & 48)) - 32);

@@ -15,7 +15,7 @@ enum {
     SPAN = 8,  // runs in the longest block
 };
 
-enum { Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4 };
+enum { Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, Q4_1 };
 
 // Where a block in the file has each of its parts
 static const struct {
@@ -24,6 +24,7 @@ static const struct {
     [Q4_0] = {1, 2, 4, 0, 0, 0, 2},   [Q5_0] = {1, 6, 4, 2, 1, 0, 2},    [Q8_0] = {1, 2, 8, 0, 0, 0, 2},
     [Q4_K] = {8, 16, 32, 0, 4, 0, 0}, [Q5_K] = {8, 16, 40, 0, 4, 0, 0},  [Q6_K] = {8, 0, 48, 192, 4, 208, 2},
     [IQ4_NL] = {1, 2, 4, 0, 0, 0, 2}, [IQ4_XS] = {8, 8, 32, 0, 2, 0, 0}, [MXFP4] = {1, 1, 4, 0, 0, 0, 1},
+    [Q4_1] = {1, 4, 4, 0, 1, 0, 0},
 };
 
 #define SHAPE SHAPES[FORMAT]

@@ -25,7 +25,7 @@ EXPORT void round_runs(const void *context, int first, int end) {
     for (size_t row = first; row < (size_t)end; row++) {
         for (size_t run = 0; run < runs; run++) {
             Inputs *to = (Inputs *)p->blocks + (run / SPAN * p->count + row) * SPAN + run % SPAN;
-            to->scale = round_to_bytes(p->x + (row * runs + run) * RUN, RUN, to->codes);
+            to->scale = round_to_bytes(input_of(p, row) + run * RUN, RUN, to->codes);
             int whole = 0;
             UNROLLED for (int half = 0; half < 2; half++) {
                 __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8(1), _mm_loadu_si128((const __m128i *)to->codes + half));
