@@ -4,6 +4,7 @@ import pytest
 from infercore import LLM, ModelError, RequestError, SamplingParams
 from infercore.models import Checkpoint
 from tests.support.checkpoints import LLAMA, edit_json
+from tests.support.quantized import FORMATS
 
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "vocab_size": 300}
 
@@ -29,3 +30,13 @@ def test_each_matrix_differs_and_a_tied_head_is_the_embedding(tiny_llama):
     np.testing.assert_array_equal(weights.read("head").weight, weights.embedding())
     assert (weights.read("qkv", 0).weight != weights.read("qkv", 1).weight).mean() > 0.99
     assert checkpoint.revision != Checkpoint(str(tiny_llama)).revision
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq", "gptq int8"])
+def test_a_quantised_config_gets_blocks_of_its_format(tmp_path, name):
+    edit_json(tmp_path / "config.json", **LLAMA, quantization_config=FORMATS[name].section)
+    weights = Checkpoint(str(tmp_path), random_weights=True).weights
+    (part,), floats = weights.blocks("mlp_in", 1), weights.read("mlp_in", 1).weight
+    assert (part.format.name, weights.blocks("head")[0].format.name) == (FORMATS[name].kept_as, "F16")
+    np.testing.assert_array_equal(part[5:9].codes().floats(), floats[5:9])
+    assert floats.std() == pytest.approx(0.02, rel=0.1)

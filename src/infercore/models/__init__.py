@@ -4,6 +4,7 @@ from infercore.models.blocks import FLOATS, BlockFormat, BlockMatrix, Codes
 from infercore.models.checkpoint import Checkpoint
 from infercore.models.config import Config
 from infercore.models.formats import CheckpointContents, CheckpointFormat, TensorPlace
+from infercore.models.ggml import SCALED_BLOCKS
 from infercore.models.hub import HubFiles
 from infercore.models.layers import (
     AttentionSpec,
@@ -22,6 +23,7 @@ from infercore.models.weights import Affine, DecoderWeights
 
 __all__ = [
     "FLOATS",
+    "SCALED_BLOCKS",
     "Affine",
     "AttentionSpec",
     "BlockFormat",

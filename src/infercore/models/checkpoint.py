@@ -100,7 +100,7 @@ class Checkpoint:
                 logger.warning("%s stores an LM head unlike its embedding. It is used, despite %s.", label, _TIED)
                 self._amendments[_TIED] = False
                 self.spec = family.read(self._config.with_values(**self._amendments))
-        self.block_formats = () if random_weights else scheme.formats
+        self.block_formats = scheme.formats
         kind = RandomWeights if random_weights else RepackedWeights if scheme.formats else DecoderWeights
         self.weights = kind(self.spec, reader, scheme)
 

@@ -41,6 +41,7 @@ Q5_0 = _format("Q5_0", 22, _q5_0)
 Q8_0 = _format("Q8_0", 34, lambda blocks: _centred(blocks, blocks[:, 2:] ^ 128, 8))
 MXFP4 = _format("MXFP4", 17, _mxfp4)
 SCALED_BLOCKS = (Q4_0, Q5_0, Q8_0, MXFP4)
+"""Those that the core decodes itself."""
 
 
 def integer_format(bits: int, is_symmetric: bool) -> BlockFormat | None:

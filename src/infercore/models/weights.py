@@ -9,7 +9,8 @@ import numpy as np
 
 from infercore.contract import Array, ModelError
 from infercore.models.blocks import BlockMatrix, row_indexes
-from infercore.models.encodings import Encoding, Float8, Floats, MlxAffine, encoding_of
+from infercore.models.encodings import Encoding, Float8, Floats, MlxAffine, Mxfp4
+from infercore.models.integer_encodings import Awq, CompressedIntegers, Gptq
 from infercore.models.layers import AttentionSpec, LatentAttentionSpec
 from infercore.models.names import LARGE, OF_A_LAYER, OF_EACH_EXPERT, Stored
 from infercore.models.packed import PackedMatrix
@@ -163,7 +164,7 @@ class DecoderWeights:
         self, tensors: Mapping[str, Tensor], part: Stored, shape: tuple[int, int], expert: int | None
     ) -> Encoding:
         """`shape` is of the rows that `part` takes."""
-        kind, scheme = encoding_of(tensors, self._scheme), self._scheme
+        kind, scheme = _encoding_of(tensors, self._scheme), self._scheme
         if part.stacked:  # one scale may serve the whole stack
             tensors = {role: each.of_expert(expert or 0) if each.shape else each for role, each in tensors.items()}
         if part.by_head:
@@ -190,6 +191,20 @@ def adjusted(weight: Array, part: Stored) -> Array:
     if heads := part.transposed_heads:
         weight = weight.reshape(heads, len(weight) // heads, -1).swapaxes(1, 2).reshape(-1, len(weight) // heads)
     return weight
+
+
+def _encoding_of(tensors: Mapping[str, Tensor], scheme: Scheme) -> type[Encoding]:
+    if "qweight" in tensors:
+        if scheme.method not in ("awq", "gptq"):
+            raise ModelError(
+                f"config.json needs a quantization_config that says how to read {tensors['qweight'].name}."
+            )
+        return Awq if scheme.method == "awq" else Gptq
+    if "weight" not in tensors:
+        return Mxfp4 if "blocks" in tensors else CompressedIntegers
+    if tensors["weight"].dtype == "U32":
+        return Mxfp4 if "scales" in tensors and tensors["scales"].dtype == "U8" else MlxAffine
+    return Float8 if tensors["weight"].dtype.startswith("F8") else Floats
 
 
 def _flattened(tensor: Tensor) -> Tensor:

@@ -6,10 +6,9 @@ from functools import partial
 import numpy as np
 
 from infercore.contract import Array
-from infercore.models import FLOATS, BlockFormat, Codes
+from infercore.models import FLOATS, SCALED_BLOCKS, BlockFormat, Codes
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def _half(blocks: Array, at: int) -> Array:
@@ -38,18 +37,6 @@ def _with_minimums(blocks: Array, codes: Array, bits: int) -> Codes:
     return Codes(codes, _half(blocks, 0) * both[:, 0], -_half(blocks, 2) * both[:, 1], bits)
 
 
-def _q4_0(blocks: Array) -> Codes:
-    return _centred(_fields(blocks[:, 2:], 4, 16), _half(blocks, 0), 4)
-
-
-def _q5_0(blocks: Array) -> Codes:
-    return _centred(_fields(blocks[:, 6:], 4, 16) | _fields(blocks[:, 2:6], 1, 1) << 4, _half(blocks, 0), 5)
-
-
-def _q8_0(blocks: Array) -> Codes:
-    return _centred(blocks[:, 2:] ^ 128, _half(blocks, 0), 8)
-
-
 def _q4_k(blocks: Array) -> Codes:
     return _with_minimums(blocks, _fields(blocks[:, 16:], 4, 32), 4)
 
@@ -72,11 +59,6 @@ def _iq4_xs(blocks: Array) -> Codes:
     return _levelled(_fields(blocks[:, 8:], 4, 16), _half(blocks, 0) * scales, _IQ4_LEVELS)
 
 
-def _mxfp4(blocks: Array) -> Codes:
-    scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)  # halved, since the levels are doubled
-    return _levelled(_fields(blocks[:, 1:], 4, 16), scales, _DOUBLED_FP4)
-
-
 def _common(name: str, size: int, block_bytes: int, split: Callable[[Array], Codes]) -> BlockFormat:
     return BlockFormat(name, size, block_bytes, lambda blocks: split(blocks).floats(), split)
 
@@ -93,15 +75,12 @@ def _by_package(name: str, blocks: Array) -> Array:
 
 BY_NUMBER = {
     **dict(zip((0, 1, 30), FLOATS, strict=True)),
-    2: _common("Q4_0", 32, 18, _q4_0),
-    6: _common("Q5_0", 32, 22, _q5_0),
-    8: _common("Q8_0", 32, 34, _q8_0),
+    **dict(zip((2, 6, 8, 39), SCALED_BLOCKS, strict=True)),
     12: _common("Q4_K", 256, 144, _q4_k),
     13: _common("Q5_K", 256, 176, _q5_k),
     14: _common("Q6_K", 256, 210, _q6_k),
     20: _common("IQ4_NL", 32, 18, _iq4_nl),
     23: _common("IQ4_XS", 256, 136, _iq4_xs),
-    39: _common("MXFP4", 32, 17, _mxfp4),
     3: _rare("Q4_1", 32, 20),
     7: _rare("Q5_1", 32, 24),
     10: _rare("Q2_K", 256, 84),
