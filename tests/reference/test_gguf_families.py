@@ -10,9 +10,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from infercore import ModelError
+from infercore.contract import Shard
 from infercore.llm import EngineFactory
 from infercore.plugins import Registry
-from infercore.testing.rig import rigged
+from infercore.testing.rig import Piece, rigged
 from tests.support import llama_cpp
 from tests.support.families import CASES, FAMILIES, save_random
 from tests.support.gguf_conversion import convert
@@ -42,6 +44,11 @@ INEXPRESSIBLE = {
     "qwen3_moe plain": "no key says whether to renormalise, and llama.cpp always does",
     "qwen3_moe renormalised": _NO_WINDOW,
     "smollm3 window": _NO_WINDOW,
+    "gemma4_unified_text untied": "the converter does not know it without its wrapper",
+    "deepseek_v3 whole queries": "no key says that RoPE is not interleaved",
+    "glm4_moe_lite plain": "the converter needs first_k_dense_replace, which published configs have",
+    "ministral3 window": _NO_WINDOW,
+    "mistral3 mistral": _NO_WINDOW,
 }
 
 
@@ -74,6 +81,11 @@ CONFIGS = {case: config for case, config in CASES.items() if case not in INEXPRE
     "mixtral no window": CASES["mixtral window"] | {"sliding_window": None},
     "qwen3_moe no window": CASES["qwen3_moe renormalised"] | {"use_sliding_window": False},
     "smollm3 other pattern": CASES["smollm3 window"] | {"use_sliding_window": False, "sliding_window": None},
+    "deepseek_v3 interleaved": CASES["deepseek_v3 whole queries"] | {"rope_interleave": True},
+    "glm4_moe_lite as published": CASES["glm4_moe_lite plain"] | {"first_k_dense_replace": 1},
+    "ministral3 no window": CASES["ministral3 window"] | {"sliding_window": None},
+    "mistral3 no window": CASES["mistral3 mistral"]
+    | {"text_config": CASES["mistral3 mistral"]["text_config"] | {"sliding_window": None}},
 }
 FUSED = ["llama untied with biases", "qwen2 plain", "qwen3_5_text unshared heads", "qwen3_5_moe fused"]
 QUANTISED = "qwen3_5_text plain"
@@ -122,13 +134,15 @@ def logits_of(model, cuts=(), **options):
 
 
 def assert_gives(model, expected, **options):
-    for cuts in ((), (1, 3)):
+    """Stages with layer inputs need the tokens, which `infer_tensor` does not carry. Their split has its own test."""
+    needs_tokens = "layer_inputs" in Registry.installed().checkpoint(str(model)).spec.features
+    for cuts in [()] if needs_tokens else [(), (1, 3)]:
         assert np.abs(logits_of(model, cuts, **options) - expected).max() < TOLERANCE, cuts
 
 
-def test_every_family_but_codegen_is_converted():
+def test_every_family_that_the_converter_knows_is_converted():
     assert INEXPRESSIBLE.keys() <= CASES.keys()
-    assert FAMILIES.keys() - {config["model_type"] for config in CONFIGS.values()} == {"codegen"}
+    assert FAMILIES.keys() - {config["model_type"] for config in CONFIGS.values()} == {"codegen", "gemma4_unified_text"}
 
 
 @pytest.mark.parametrize("case", CONFIGS)
@@ -137,7 +151,8 @@ def test_the_file_alone_gives_the_logits_of_transformers_whole_and_split(convert
     assert_gives(folder / "f32.gguf", expected)
     own, usual = (Registry.installed().checkpoint(str(model)).spec for model in (folder / "f32.gguf", folder))
     assert own.features - {"tiled_value_heads"} == usual.features
-    assert own.context_length == usual.context_length
+    assert (own.context_length, own.joined_layers) == (usual.context_length, usual.joined_layers)
+    assert own.for_context(2**20).context_length == usual.for_context(2**20).context_length
 
 
 @pytest.mark.parametrize("case", FUSED)
@@ -157,7 +172,10 @@ def test_fused_projections_give_the_same(converted, case):
         ("onnx", "qwen3_moe no window"),
         ("torch", "gemma3 as published"),
         ("torch", "qwen3_5_moe fused"),
+        ("torch", "gemma4 small"),
+        ("torch", "deepseek_v3 yarn"),
         ("mlx", "qwen3_5_moe fused"),
+        ("mlx", "gpt_oss yarn"),
     ],
 )
 def test_the_other_engines_give_the_same(converted, engine, case):
@@ -218,3 +236,78 @@ def test_ollamas_qwen_has_separate_tensors_and_heads_for_each_layer(converted, t
     keys |= {"rope.mrope_interleaved": True, "vision.block_count": 1, "image_token_id": 5, "vision_end_token_id": 6}
     own = {f"qwen35.{key}": value for key, value in keys.items()}
     assert_gives(edited(folder / "f32.gguf", tmp_path / "sha256-0", own, changes), expected)
+
+
+def _renamed(tensors, endings):
+    """The changes that give each tensor with one of these endings the other one."""
+    changes = {}
+    for old, new in endings.items():
+        for name in [name for name in tensors if name.endswith(old)]:
+            changes |= {name: None, name.removesuffix(old) + new: tensors[name]}
+    return changes
+
+
+def _under(architecture, keys, *dropped):
+    """The changes that move the keys under another architecture's name, but for those `dropped`."""
+    prefix = keys["general.architecture"] + "."
+    own = {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
+    moved = {f"{architecture}.{key}": value for key, value in _without(own, *dropped).items()}
+    return dict.fromkeys(prefix + key for key in own) | moved | {"general.architecture": architecture}
+
+
+def test_ollamas_gemma_4_has_separate_gates_and_parts_for_images_and_sound(converted, tmp_path):
+    folder, expected = converted["gemma4 moe"]
+    old = read_gguf(folder / "f32.gguf")[1]
+    changes = _renamed(old, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}) | VISION
+    changes |= dict.fromkeys(("a.blk.0.ln1.weight", "model.vision_tower.std_bias"), np.ones(8))
+    for layer in range(4):
+        gate, up = np.split(old[fused := f"blk.{layer}.ffn_gate_up_exps.weight"][0], 2, axis=1)
+        changes |= {fused: None, fused.replace("_up", ""): gate, fused.replace("_gate", ""): up}
+    keys = {"gemma4.audio.block_count": 1, "gemma4.vision.block_count": 1}
+    assert_gives(edited(folder / "f32.gguf", tmp_path / "sha256-0", keys, changes), expected)
+
+
+def test_a_stage_of_a_small_gemma_4_reads_its_layers_and_the_tables_but_no_spare_keys(converted, tmp_path):
+    folder, expected = converted["gemma4 small"]
+    old = read_gguf(folder / "f32.gguf")[1]
+    spare = {f"blk.4.{name}.weight": old[f"blk.2.{name}.weight"] for name in ("attn_k", "attn_v", "attn_k_norm")}
+    assert not spare.keys() & old.keys()
+    assert_gives(path := edited(folder / "f32.gguf", tmp_path / "published.gguf", tensors=spare), expected)
+    spec = Registry.installed().checkpoint(str(path)).spec
+    for first, last in ((1, 1), (2, 5)):
+        own = (*(f"blk.{layer}." for layer in range(first, last + 1)), *["output_norm"] * (last == 5))
+        wanted = {name for name in old if name.startswith((*own, "token_embd", "per_layer_"))}
+        assert {*spec.tensors(Shard("m", first, last, 6), old | spare)} == wanted
+    factory, hidden = EngineFactory(path, **EXACT), None
+    for first, last in ((0, 0), (1, 1)):
+        with rigged(factory, replace(factory.whole, start_layer=first, end_layer=last)) as rig:
+            hidden = np.array(rig.step(Piece("a", TEXT, settings=None), hidden=hidden).hidden)
+    with rigged(factory, replace(factory.whole, start_layer=2)) as rig:
+        (answer,) = rig.answers(Piece("a", TEXT, settings=None, scores=True), hidden=hidden)
+    scores = torch.tensor(expected).log_softmax(-1)[range(len(TEXT) - 1), TEXT[1:]]
+    assert answer.logprobs == pytest.approx(scores.tolist(), abs=TOLERANCE)
+
+
+def test_ollamas_gpt_oss_has_other_names_and_leaves_out_its_constants(converted, tmp_path):
+    folder, expected = converted["gpt_oss yarn"]
+    old_keys, old = read_gguf(folder / "f32.gguf")
+    keys = _under("gptoss", old_keys, "rope.scaling.type", "rope.scaling.yarn_truncate", "expert_feed_forward_length")
+    endings = {"attn_output.weight": "attn_out.weight", "attn_output.bias": "attn_out.bias"}
+    changes = _renamed(old, endings | {"sinks.weight": "sinks", "post_attention_norm.weight": "ffn_norm.weight"})
+    assert_gives(edited(folder / "f32.gguf", tmp_path / "sha256-0", keys, changes), expected)
+    first = edited(tmp_path / "sha256-0", tmp_path / "sha256-1", {}, {"blk.0.ffn_gate_up_exps.weight": np.ones(8)})
+    with pytest.raises(ModelError, match="Pull it again"):
+        Registry.installed().checkpoint(str(first))
+
+
+def test_ollamas_glm_and_ministral_are_the_same_models_under_other_keys(converted, tmp_path):
+    glm, ministral = (converted[case][0] / "f32.gguf" for case in ("glm4_moe_lite as published", "mistral3 ministral"))
+    keys = dict.fromkeys(("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"))
+    keys |= {"rope.scaling_beta": 0.2, "rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 1.0}
+    keys |= {"rope.scaling.beta_fast": 32.0, "image_token_index": 10, "spatial_merge_size": 2}
+    for source, changes in (
+        (glm, _under("glm4moelite", read_gguf(glm)[0])),
+        (ministral, {f"mistral3.{key}": value for key, value in keys.items()}),
+    ):
+        own = edited(source, tmp_path / f"sha256-{len(changes)}", changes, VISION)
+        assert Registry.installed().checkpoint(str(own)).spec == Registry.installed().checkpoint(str(source)).spec

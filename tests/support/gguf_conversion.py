@@ -24,7 +24,9 @@ def _run(converter, commands):
 
     def without_vocabulary(*arguments, **options):
         """It takes only the tokenizers of published models."""
-        (found := find(*arguments, **options)).set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
+        found = find(*arguments, **options)
+        writer = getattr(found, "Ministral3Model", found)  # Mistral 3's class hands all its work to this one
+        writer.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
         return found
 
     script["main"].__globals__["get_model_class"] = without_vocabulary

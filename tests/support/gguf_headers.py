@@ -49,6 +49,21 @@ _SHARED = {f"{name}_shexp": shape for name, shape in _DENSE.items()} | {"ffn_gat
 _QWEN_NORMS = {"attn_norm": (8,), "post_attention_norm": (8,)}
 _DELTA_NET = {"attn_qkv_gate": (12, 8), "ssm_beta_alpha": (4, 8), "ssm_conv1d": (8, 2), "ssm_norm": (2,)}
 _GPT2 = _COMMON | {"attn_qkv": (24, 8), "ffn_up": (4, 8), "ffn_down": (8, 4)}
+_GEMMA4 = _MOE | {"feed_forward_length": 4, "attention.sliding_window": 4, "attention.sliding_window_pattern": [False]}
+_GEMMA4 |= {"attention.key_length": 4, "attention.key_length_swa": 2, "attention.shared_kv_layers": 0}
+_GEMMA4 |= {"embedding_length_per_layer_input": 2, "final_logit_softcapping": 30.0}
+_GEMMA4_NORMS = ("post_attention_norm", "post_ffw_norm", "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
+_GEMMA4_OWN = dict.fromkeys((*_GEMMA4_NORMS, "post_norm"), (8,))
+_GEMMA4_OWN |= {"inp_gate": (2, 8), "proj": (8, 2), "layer_output_scale": (1,)}
+_PER_LAYER = {"token_embd": (3, 2), "model_proj": (2, 8), "proj_norm": (2,)}
+_GPT_OSS = {name: shape for name, shape in _QKV.items() if "norm" not in name} | {"ffn_gate_inp": (2, 8)}
+_GPT_OSS |= {f"{name}_exps": (2, *shape) for name, shape in _DENSE.items()}
+_LATENT = {"attention.key_length_mla": 6, "attention.value_length_mla": 4, "rope.dimension_count": 2}
+_LATENT |= {"attention.q_lora_rank": 3, "attention.kv_lora_rank": 5, "rope.scaling.yarn_log_multiplier": 0.1}
+_LATENT |= {"feed_forward_length": 4, "leading_dense_block_count": 0, "expert_shared_count": 1}
+_LATENT |= {"expert_group_count": 1, "expert_group_used_count": 1, "expert_weights_scale": 2.5}
+_MLA = {"attn_q_a": (3, 8), "attn_q_a_norm": (3,), "attn_q_b": (12, 3), "attn_kv_a_mqa": (7, 8)}
+_MLA |= {"attn_kv_a_norm": (5,), "attn_k_b": (2, 5, 4), "attn_v_b": (2, 4, 5)}
 
 # By architecture: its keys, the weights of its one layer, and any other tensors.
 MODELS = {
@@ -80,6 +95,27 @@ MODELS = {
         _MOE | _SSM | {"expert_shared_feed_forward_length": 4},
         _QWEN_NORMS | _DELTA_NET | _EXPERTS | _SHARED | {"ssm_out": (8, 4)},
         {"blk.0.ssm_a": (2,), "blk.0.ssm_dt.bias": (2,)},
+    ),
+    "gemma4": (
+        _GEMMA4,
+        _COMMON | {"attn_q": (8, 8), "attn_k": (4, 8)} | _HEAD_NORMS | _DENSE | _EXPERTS | _GEMMA4_OWN,
+        {f"per_layer_{name}.weight": shape for name, shape in _PER_LAYER.items()}
+        | {"rope_freqs.weight": (2,), "blk.0.ffn_gate_inp.scale": (8,), "blk.0.ffn_down_exps.scale": (2,)},
+    ),
+    "gpt-oss": (
+        _MOE | _YARN | {"attention.sliding_window": 4},
+        _QWEN_NORMS | _GPT_OSS | {"attn_sinks": (2,)},
+        {f"blk.0.{name}.bias": shape[:-1] for name, shape in _GPT_OSS.items()},
+    ),
+    "deepseek2": (
+        _MOE | _YARN | _LATENT,
+        _COMMON | _MLA | _EXPERTS | {f"{name}_shexp": shape for name, shape in _DENSE.items()},
+        {"blk.0.exp_probs_b.bias": (2,)},
+    ),
+    "mistral3": (
+        _RMS | _YARN | {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": 0.1},
+        _QKV | _DENSE,
+        {},
     ),
 }
 

@@ -72,7 +72,7 @@ def test_the_dtype_is_that_of_the_matrices(tmp_path, registry, types, dtype):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"general.architecture": "mamba"}, "'mamba'. In GGUF, infercore supports: gemma3, gpt2, llama, phi3, qwen2"),
+        ({"general.architecture": "mamba"}, "'mamba'. In GGUF, infercore supports: deepseek2, gemma3, gemma4, gpt-oss"),
         ({"general.architecture": "clip"}, "mmproj"),
         ({"general.type": "mmproj"}, "mmproj"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
@@ -100,6 +100,8 @@ def test_a_file_that_is_no_supported_model_is_told_what_it_is(opened, keys, mess
         ("qwen3moe", "expert_weights_norm", False),
         ("qwen3moe", "rope.scaling.yarn_log_multiplier", 0.1),
         ("qwen35moe", "ssm.v_head_reordered", False),
+        ("gemma4", "rope.scaling.factor", 8.0),
+        ("deepseek2", "attention.temperature_scale", 0.1),
     ],
 )
 def test_a_setting_that_would_change_the_numbers_is_refused_by_name(opened, architecture, name, value):
@@ -153,6 +155,18 @@ def test_an_absurd_value_is_refused_by_its_key(opened, architecture, name):
         ("qwen35", {"nextn_predict_layers": 2}, "nextn_predict_layers"),
         ("qwen35moe", {"ssm.inner_size": 5}, "no multiple of its ssm.time_step_rank"),
         ("gpt2", {"attention.head_count": 3}, "no multiple of its head_count"),
+        ("gemma4", {"attention.sliding_window_pattern": [True]}, "a window in its last layer"),
+        ("gemma4", {"attention.head_count_kv": [0]}, "from 1 to 2 for each of 1 layers"),
+        ("gemma4", {"attention.key_length_swa": 3}, "3 for key_length_swa"),
+        ("gemma4", {"attention.key_length": 8}, "needs 4 numbers in rope_freqs.weight"),
+        (
+            "gemma4",
+            {"block_count": 2, "attention.sliding_window_pattern": 2, "feed_forward_length": [4, 8]},
+            "twice that in the layers that share a KV cache",
+        ),
+        ("deepseek2", {"expert_gating_func": 1}, "a softmax router, as DeepSeek-V2 has"),
+        ("deepseek2", {"expert_gating_func": 4}, "the expert_gating_func 4"),
+        ("deepseek2", {"rope.dimension_count": 6}, "from 2 to 5 for deepseek2.rope.dimension_count"),
     ],
 )
 def test_values_that_do_not_fit_together_are_refused(opened, architecture, keys, message):
@@ -179,6 +193,10 @@ def test_values_that_do_not_fit_together_are_refused(opened, architecture, keys,
         ("smollm3", {"blk.0.ffn_gate.weight": (2, 8), "blk.0.ffn_up.weight": (6, 8)}, "has 2 + 6 rows"),
         ("qwen3moe", {"blk.0.attn_q.weight": (4, 8), "blk.0.attn_k.weight": (8, 8)}, "implies 8 + 4 + 4"),
         ("qwen3moe", {"blk.0.ffn_down_exps.weight": (3, 8, 4)}, "implies 2 x N x 4"),
+        ("deepseek2", {"blk.0.exp_probs_b.bias": None}, "a softmax router, as DeepSeek-V2 has"),
+        ("deepseek2", {"blk.0.attn_k_b.weight": (2, 4, 5)}, "blk.0.attn_k_b.weight is F32 of the shape (8, 5)"),
+        ("gemma4", {"per_layer_token_embd.weight": None}, "no tensor per_layer_token_embd.weight"),
+        ("gemma4", {"rope_freqs.weight": None}, "needs 2 numbers in rope_freqs.weight"),
         ("llama", {"rope_freqs.weight": (3,)}, "needs 2 positive numbers in rope_freqs.weight"),
         ("llama", {"rope_freqs.weight": (2, 2)}, "not a short vector of floats"),
     ],
