@@ -7,10 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import infercore_torch
-from infercore_torch.factory import create_engine
+from infercore_torch.factory import create_engine, precision_of
 from infercore_torch.kernels import reference
 from infercore_torch.paged.engine import PagedEngine
-from infercore_torch.precision import choose_precision
 from tests.support.engines import registry_of
 
 # What a capture forbids: reading a value on the host, and bringing one from there.
@@ -78,8 +77,7 @@ def create_paged(config):
     if config.device == "cuda":
         return create_engine(replace(config, options={"kernels": "experimental", **config.options}))
     cpu = torch.device("cpu")
-    precision = choose_precision(cpu, config.dtype, config.quantize, "float32")
-    return PagedEngine(config, cpu, precision, TapedKernels(), TapeRecorder)
+    return PagedEngine(config, cpu, precision_of(config, cpu), TapedKernels(), TapeRecorder)
 
 
 def paged_registry():

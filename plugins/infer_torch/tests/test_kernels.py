@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from infercore.models import AttentionSpec, GatedDeltaNetSpec, MlpSpec, NormSpec
 from infercore_torch.delta_rule import DeltaRule
 from infercore_torch.kernels import CHUNK_SIZE, LONGEST_STEP, PAGE_SIZE, Layout, Runs, Tiles, reference
+from infercore_torch.mixers import AbsorbedSpec, kv_parts
 from infercore_torch.weights import HeadNorms, Norm
 from tests.support.tensors import assert_close
 
@@ -29,8 +31,9 @@ def test_norm_with_residual(fused, dtype, kind, width, has_update):
     assert_close(residual, expected_residual)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
-@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize(
+    ("activation", "gated"), [*product(["silu", "gelu", "gelu_tanh", "relu"], [True, False]), ("swiglu_oai", True)]
+)
 def test_activation(fused, dtype, activation, gated):
     mlp = MlpSpec(size=1100, activation=activation, gated=gated)
     x = (3 * torch.randn(2, 1100 * (1 + gated))).to(dtype)
@@ -53,10 +56,13 @@ def lay_out(rows, tile_sizes):
 
 def fill_cache(layout, rows, spec, dtype):
     """Whatever no sequence has written is NaN, as memory that was never set may be."""
-    cache = torch.full((1 + layout.table.numel(), 2, spec.kv_heads, PAGE_SIZE, spec.head_dim), torch.nan, dtype=dtype)
-    for slot, (start, _) in enumerate(rows):
-        positions = torch.arange(start)
-        written = torch.randn(start, 2, spec.kv_heads, spec.head_dim).to(dtype)
+    parts = kv_parts(spec) or 2
+    cache = torch.full(
+        (1 + layout.table.numel(), parts, spec.kv_heads, PAGE_SIZE, spec.head_dim), torch.nan, dtype=dtype
+    )
+    for slot, (start, length) in enumerate(rows):
+        positions = torch.arange(start if spec.kv_source is None else start + length)
+        written = torch.randn(len(positions), parts, spec.kv_heads, spec.head_dim).to(dtype)
         cache[layout.table[slot, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE] = written
     return cache
 
@@ -78,20 +84,43 @@ BATCHES = {
 @pytest.mark.parametrize("batch", BATCHES)
 def test_rope_with_the_cache_write_and_then_attention(fused, dtype, batch, heads, kv_heads, head_dim, rotated, window):
     spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=2 * head_dim**-0.5, window=window)
-    layout = lay_out(BATCHES[batch], fused.tile_sizes(spec, torch.empty(0, dtype=dtype)))
-    cache = fill_cache(layout, BATCHES[batch], spec, dtype)
+    check_attention(fused, dtype, BATCHES[batch], spec, rotated)
+
+
+KINDS = {
+    "sinks": AttentionSpec(heads=4, kv_heads=2, head_dim=16, scale=0.2, window=70),
+    "shared": AttentionSpec(heads=6, kv_heads=2, head_dim=24, scale=0.2, window=11, kv_source=0),
+    "wide": AttentionSpec(heads=36, kv_heads=2, head_dim=512, scale=0.05),
+    "latent": AbsorbedSpec(heads=3, kv_heads=1, head_dim=32, value_dim=24, scale=0.2),
+    "wide latent": AbsorbedSpec(heads=48, kv_heads=1, head_dim=576, value_dim=512, scale=0.05),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_kinds_of_attention(fused, dtype, kind):
+    spec = KINDS[kind]
+    sinks = 2 + torch.randn(spec.heads) if kind == "sinks" else None
+    for rows in [[(17, 1)]] if "wide" in kind else [[(90, 1)], [(0, 17), (40, 2)]]:
+        check_attention(fused, dtype, rows, spec, 8, sinks)
+
+
+def check_attention(fused, dtype, rows, spec, rotated, sinks=None):
+    layout = lay_out(rows, fused.tile_sizes(spec, torch.empty(0, dtype=dtype)))
+    cache = fill_cache(layout, rows, spec, dtype)
     angles = 6 * torch.rand(192, rotated // 2)
     rotary = torch.stack((angles.cos(), angles.sin()), 1) if rotated else None
-    qkv = torch.randn(len(layout.places), spec.query_size + 2 * spec.kv_size).to(dtype)
-    norms = HeadNorms(1 + torch.randn(heads + kv_heads, head_dim) / 9, 0.1) if kv_heads == 2 else None
+    qkv = torch.randn(len(layout.places), spec.qkv_size).to(dtype)
+    gains = 1 + torch.randn(spec.heads + spec.kv_heads * (spec.kv_source is None), spec.head_dim) / 9
+    norms = HeadNorms(gains, 0.1) if spec.kv_heads == 2 else None
     expected_qkv, expected_cache = qkv.clone(), cache.clone()
     reference.rotate_and_store(expected_qkv, expected_cache, layout, rotary, norms, spec)
     fused.rotate_and_store(qkv, cache, layout, rotary, norms, spec)
     assert_close(qkv[:, : spec.query_size], expected_qkv[:, : spec.query_size])
     assert_close(cache, expected_cache)
-    expected = reference.attend(qkv, cache, layout, spec)
+    expected = reference.attend(qkv, cache, layout, spec, sinks)
     assert expected.isfinite().all()
-    assert_close(fused.attend(qkv, cache, layout, spec), expected)
+    assert_close(fused.attend(qkv, cache, layout, spec, sinks), expected)
 
 
 def runs_of(lengths):
@@ -141,17 +170,17 @@ def test_gated_norm(fused, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "kind", "shape", "formats", "shared_memory"),
+    ("capability", "kind", "shape", "others", "shared_memory"),
     [
-        (90, "bfloat16", "llama-8b", ("Q4_K", "Q6_K", "IQ4_XS"), 227),
-        (86, "float16", "gpt2", ("MXFP4", "Q5_K", "Q8_0"), 99),
-        (89, "float32", "smollm2", ("Q5_0", "IQ4_NL", "Q4_0"), 99),
+        (90, "bfloat16", "llama-8b", ("Q4_K", "Q6_K", "IQ4_XS", "glm", "gemma4-shared"), 227),
+        (86, "float16", "gpt2", ("MXFP4", "Q5_K", "Q8_0", "gpt-oss"), 99),
+        (89, "float32", "smollm2", ("Q5_0", "IQ4_NL", "Q4_0", "gemma4"), 99),
     ],
 )
 @pytest.mark.usefixtures("kernel_device")
-def test_every_kernel_compiles_for_a_gpu_and_fits_it(tmp_path, capability, kind, shape, formats, shared_memory):
+def test_every_kernel_compiles_for_a_gpu_and_fits_it(tmp_path, capability, kind, shape, others, shared_memory):
     """The interpreter accepts much that the compiler does not, and has neither bfloat16 nor limits."""
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), kind, shape, *formats]
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), kind, shape, *others]
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=env).splitlines()]
     names = {"_add_norm", "_activate", "_rotate_and_store", "_attend", "_merge", "_multiply", "_sample"}

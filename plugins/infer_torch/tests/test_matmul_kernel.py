@@ -9,6 +9,7 @@ import torch
 from infercore.models import ExpertsSpec, MlpSpec
 from infercore_torch.arena import Arena
 from infercore_torch.kernels import reference
+from infercore_torch.matmul import RoutingRule
 from infercore_torch.packing import pack, packed_pieces, place
 from infercore_torch.planes import FLOATS, PlanarMatrix, Planes
 from tests.support.tensors import assert_close, unpacked
@@ -57,18 +58,21 @@ def test_each_position_goes_through_its_own_experts(fused, dtype, bits, rows, re
     logits[:, 5] = -9  # so one expert has no position
 
     def mix(kernels):
-        routing = kernels.route(logits, spec)
+        routing = kernels.route(logits, RoutingRule(spec))
         results = kernels.matmul(second, bias, None)(kernels.matmul(first, None, mlp)(x, routing), routing)
         return kernels.combine(results, routing).to(dtype)
 
     assert_close(mix(fused), mix(reference))
 
 
-def test_a_long_batch_is_sorted_by_expert_even_if_a_position_is_not_a_number(fused):
-    logits, spec = torch.randn(300, 5), ExpertsSpec(count=5, chosen=4, renormalise=True)
+@pytest.mark.parametrize(
+    "rule", [{}, {"scoring": "sigmoid", "groups": 3, "chosen_groups": 2}], ids=["softmax", "groups"]
+)
+def test_a_long_batch_is_sorted_by_expert_even_if_a_position_is_not_a_number(fused, rule):
+    logits, spec = torch.randn(300, 6), ExpertsSpec(count=6, chosen=4, renormalise=True, **rule)
     logits[7] = torch.nan
     with np.errstate(invalid="ignore"):
-        routing = fused.route(logits, spec)
+        routing = fused.route(logits, RoutingRule(spec))
     chosen, (experts, members) = routing.chosen.flatten(), routing.tiles
     assert routing.shares.isnan().any(1).nonzero().tolist() == [[7]]
     pairs = members[experts >= 0]

@@ -1,4 +1,7 @@
-"""Quantised GGUF files, which the paged path keeps packed and the plain path unpacks."""
+"""Quantised GGUF files, which the paged path keeps packed. The plain path unpacks all but MXFP4."""
+
+from dataclasses import replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -8,10 +11,13 @@ import torch
 import infercore_gguf
 from infercore import LLM, SamplingParams
 from infercore.llm import EngineFactory
+from infercore.models import ExpertsSpec, MlpSpec
 from infercore.testing.rig import rigged
 from infercore_torch.arena import Arena
 from infercore_torch.kernels import reference
+from infercore_torch.matmul import RoutingRule
 from infercore_torch.paged.loader import PagedLoader
+from infercore_torch.plain.loader import PlainLoader
 from infercore_torch.planes import PlanarMatrix
 from infercore_torch.precision import Precision
 from infercore_torch.weights import LayerLoader
@@ -22,6 +28,7 @@ from tests.support.tensors import assert_close
 SMALL = {"engine": "torch", "dtype": "float32", "threads": 1, "max_context": 64, "max_sequences": 2}
 RARE = Q4_K_M | {"attn_q": "Q3_K", "attn_k": "F16"}
 FILES = {name: (name, 0) for name in COMMON} | {"mixed": (MIXED, 0), "MoE": (MIXED, 4)}
+PAGED = partial(PagedLoader, kernels=reference)
 
 
 @pytest.fixture
@@ -66,11 +73,31 @@ def test_the_look_up_and_the_kernel_give_the_files_values(write, fused, dtype, k
         assert_close(fused.matmul(matrix, None, None)(x), (x.float() @ weights.to(dtype).float().T).to(dtype))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "columns"), [("MXFP4", 2880), ("Q5_0", 704), ("Q4_0", 2112)])
+def test_the_grouped_matmul_takes_columns_that_no_tile_divides(write, fused, kernel_device, name, columns):
+    (part,) = EngineFactory(write(name, layers=1, hidden=64, inner=columns), **SMALL).config.checkpoint.weights.blocks(
+        "mlp_out", 0
+    )
+    matrix = replace(PlanarMatrix.of([part[:60]], Arena(torch.device(kernel_device))), experts=3)
+    arguments = matrix, torch.randn(60).half(), MlpSpec(size=10, activation="swiglu_oai", gated=True)
+    for rows in (1, 2):
+        routing = fused.route(torch.randn(rows, 3), RoutingRule(ExpertsSpec(count=3, chosen=1, renormalise=True)))
+        x = (torch.randn(rows, columns) / 8).half()
+        assert_close(fused.matmul(*arguments)(x, routing), reference.matmul(*arguments)(x, routing))
+
+
 @pytest.mark.parametrize(("types", "experts"), FILES.values(), ids=FILES)
 def test_packed_weights_score_as_the_unpacked_do_whole_or_split(write, paged, types, experts):
     expected = unpacked_scores(path := write(types, experts=experts))
     assert scores(path, **paged) == pytest.approx(expected, abs=1e-4)
     assert scores(path, **paged, split=[1, 1]) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("types", "experts"), [FILES["MXFP4"], FILES["MoE"]])
+def test_the_plain_path_computes_on_mxfp4(write, types, experts):
+    path = write(types, experts=experts)
+    assert scores(path, **SMALL, device="cpu") == pytest.approx(unpacked_scores(path), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -82,12 +109,20 @@ def test_the_triton_kernels_run_a_file_of_many_formats(write, kernel_device):
     assert scores(path, **SMALL, device=kernel_device, **options) == pytest.approx(unpacked_scores(path), abs=1e-4)
 
 
-@pytest.mark.parametrize(("types", "block_format"), [(MIXED, "Q4_K"), (RARE, "Q4_K"), (RARE, None)])
-def test_each_part_of_a_matrix_gets_its_own_rows_and_bias(write, monkeypatch, types, block_format):
+@pytest.mark.parametrize(
+    ("loader", "types", "kept"),
+    [
+        (PAGED, MIXED, COMMON),
+        (PAGED, RARE, COMMON),
+        (PAGED, RARE, ()),
+        (PlainLoader, RARE | {"attn_k": "MXFP4"}, ["MXFP4"]),
+    ],
+)
+def test_each_part_of_a_matrix_gets_its_own_rows_and_bias(write, monkeypatch, loader, types, kept):
     checkpoint, bias = EngineFactory(write(types), **SMALL).config.checkpoint, np.arange(512, dtype=np.float32)
     monkeypatch.setattr(checkpoint.weights, "bias", lambda *_: bias)
-    precision, arena = Precision(torch.float32, block_format=block_format), Arena(torch.device("cpu"))
-    matmul = LayerLoader(PagedLoader(checkpoint, precision, arena, reference), 1).matmul("qkv")
+    precision, arena = Precision(torch.float32, kept_formats=frozenset(kept)), Arena(torch.device("cpu"))
+    matmul = LayerLoader(loader(checkpoint, precision, arena), 1).matmul("qkv")
     np.testing.assert_allclose(matmul(torch.eye(256)), checkpoint.weights.read("qkv", 1).weight.T + bias, rtol=1e-6)
 
 
@@ -112,6 +147,8 @@ def test_weights_take_what_was_estimated_and_at_most_a_twentieth_more_than_the_f
         (Q4_K_M, "int8", "Q4_K with float32", "int8 with float32"),
         (RARE, None, "Q4_K and int8 with float32", "float32"),
         (RARE, "int4", "Q4_K and int4 with float32", "int4 with float32"),
+        ("MXFP4", None, "MXFP4 with float32", "MXFP4 with float32"),
+        ("MXFP4", "none", "float32", "float32"),
         ("Q2_K", None, "int8 with float32", "float32"),
     ],
 )

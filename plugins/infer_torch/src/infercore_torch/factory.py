@@ -21,12 +21,7 @@ logger = logging.getLogger("infercore.torch")
 
 def create_engine(config: EngineConfig) -> TorchEngine:
     device = devices.resolve(config.device)
-    stored = config.checkpoint.dtype if config.checkpoint else "float32"
-    # Where a norm follows each block, as in Gemma 3, nothing in training keeps the block's own result small.
-    exceeds_float16 = config.checkpoint is not None and "post_norms" in config.checkpoint.spec.features
-    # A quantised file is not quantised again by default. The paged engine then keeps what it can of it packed.
-    quantize = config.quantize or ("none" if config.checkpoint and config.checkpoint.block_formats else None)
-    precision = choose_precision(device, config.dtype, quantize, stored, exceeds_float16=exceeds_float16)
+    precision = precision_of(config, device)
     path, graphs = _option(config, "kernels", "triton", "experimental", "torch"), _option(config, "graphs", "on", "off")
     kernels = None
     if path in ("triton", "experimental") or (path is None and device.type == "cuda"):
@@ -55,6 +50,15 @@ def create_engine(config: EngineConfig) -> TorchEngine:
         if precision.dtype == torch.float16 or (precision.dtype, precision.bits) == (torch.float32, 4):
             logger.warning("On this CPU, %s is several times slower than with bfloat16.", precision.name)
     return PlainEngine(config, device, precision)
+
+
+def precision_of(config: EngineConfig, device: torch.device) -> Precision:
+    stored = config.checkpoint.dtype if config.checkpoint else "float32"
+    # Where a norm follows each block, as in Gemma 3, nothing in training keeps the block's own result small.
+    exceeds_float16 = config.checkpoint is not None and "post_norms" in config.checkpoint.spec.features
+    # A quantised file is not quantised again by default. Each engine then keeps what it can of it packed.
+    quantize = config.quantize or ("none" if config.checkpoint and config.checkpoint.block_formats else None)
+    return choose_precision(device, config.dtype, quantize, stored, exceeds_float16=exceeds_float16)
 
 
 def _option(config: EngineConfig, name: str, *choices: str) -> str | None:

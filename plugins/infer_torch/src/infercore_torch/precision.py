@@ -1,10 +1,11 @@
 """Which types a shard is held and computed in."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from infercore.models import Checkpoint
+from infercore.models import BlockMatrix, Checkpoint
 from infercore_torch.ggml import SCHEMES
 
 GROUP = 64
@@ -21,13 +22,15 @@ class Precision:
     Attributes:
         bits: Of the layers' weights. None holds them in `dtype`.
         in_bags: Whether 8-bit matrices are `Bags` rather than `Packed`.
-        block_format: The main one of those that are kept as the file has them, if any are. `bits` is for the others.
+        kept_formats: The block formats that are kept as the file has them. `bits` is for the others.
+        block_format: The file's main one of those, if it has any.
     """
 
     dtype: torch.dtype
     bits: int | None = None
     in_bags: bool = False
-    block_format: str | None = field(default=None, repr=False)  # the repr is a key of caches on disk
+    kept_formats: frozenset[str] = field(default=frozenset(), repr=False)  # the repr is a key of caches on disk
+    block_format: str | None = field(default=None, repr=False)
 
     @property
     def table_bits(self) -> int | None:
@@ -43,13 +46,22 @@ class Precision:
     @property
     def block_sizes(self) -> dict[str, float]:
         """The bytes of one weight in each block format that is kept."""
-        return {name: scheme.weight_size for name, scheme in SCHEMES.items()} if self.block_format else {}
+        return {name: SCHEMES[name].weight_size for name in self.kept_formats}
+
+    def keeping(self, checkpoint: Checkpoint, formats: Collection[str]) -> "Precision":
+        """Return the one that keeps these block formats, if the checkpoint has any of them."""
+        main = next((each.name for each in checkpoint.block_formats if each.name in formats), None)
+        return replace(self, kept_formats=frozenset(formats if main else ()), block_format=main)
 
     def keeping_blocks(self, checkpoint: Checkpoint) -> "Precision":
-        """Return the one that keeps a quantised file's common formats, and has 8 bits for the rest unless it has 4."""
+        """Return the one that keeps a quantised file's common formats, and has 8 bits for the rest unless it has 4.
+
+        What quantised safetensors leave in floats is left so on purpose, and is quantised only on request.
+        """
+        is_repacked = any(type(part) is not BlockMatrix for part in checkpoint.weights.blocks("embedding"))
+        bits = self.bits if is_repacked else self.bits or 8
         has_others = checkpoint.weights.matrix_formats() - SCHEMES.keys()
-        main = next((each.name for each in checkpoint.block_formats if each.name in SCHEMES), None)
-        return replace(self, bits=(self.bits or 8) if has_others else None, block_format=main)
+        return replace(self.keeping(checkpoint, SCHEMES), bits=bits if has_others else None)
 
     def size_of(self, bits: int | None) -> float:
         """Return the bytes of one weight, with its share of any scales."""

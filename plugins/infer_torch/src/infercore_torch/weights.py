@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from infercore import Shard
 from infercore.contract import Array
-from infercore.models import Checkpoint, MlpSpec, NormSpec
+from infercore.models import BlockMatrix, Checkpoint, MlpSpec, NormSpec
 from infercore_torch.arena import Arena
 from infercore_torch.matmul import Matmul, RoutingRule
-from infercore_torch.packing import place
+from infercore_torch.packing import Rows, StoredRows, place
 from infercore_torch.precision import Precision
 
 _Matrix = TypeVar("_Matrix")
@@ -86,6 +87,18 @@ class Loader(ABC, Generic[_Matrix]):
             matrix = table if is_shared and table is not None else self.matrix("head", None, bits)
             head = self.norm("final_norm", None), self.matmul(matrix)
         return Ends(embedding, positions, head)
+
+    def stored(
+        self, name: str, layer: int | None, expert: int | None
+    ) -> tuple[list[Rows | list[BlockMatrix]], Array | None]:
+        """Return a matrix's parts from top to bottom, and its bias. A list is of one block format, which is kept."""
+        weights, kept = self.checkpoint.weights, self.precision.kept_formats
+        if not (blocks := weights.blocks(name, layer, expert)):
+            whole = weights.read(name, layer, expert)
+            return [whole.weight], whole.bias
+        runs = groupby(blocks, lambda each: each.format.name in kept and each.format)
+        parts = [list(run) if block_format else StoredRows(list(run)) for block_format, run in runs]
+        return parts, weights.bias(name, layer, expert)
 
     def norm(self, name: str, layer: int | None) -> Norm:
         stored = self.checkpoint.weights.read(name, layer)

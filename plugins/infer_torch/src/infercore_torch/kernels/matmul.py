@@ -165,13 +165,12 @@ def _multiply(
             scale = scale.to(tl.float32)
             if factors is not None:
                 scale *= read(factors, own, block, inputs, group, depth, width, is_ragged).to(tl.float32)
-            if minimum_scales is not None:
-                offset = -read(minimum_scales, own, block, inputs, size, depth, width, is_ragged).to(tl.float32)
             if minimums is not None:
+                offset = -read(minimum_scales, own, block, inputs, size, depth, width, is_ragged).to(tl.float32)
                 offset *= read(minimums, own, block, inputs, group, depth, width, is_ragged).to(tl.float32)
         for place in tl.static_range(places):
             weights = tile if bits >= 16 else levels(tile, upper, place, bits, zero, early_levels, late_levels, dtype)
-            if has_offsets or minimum_scales is not None:
+            if has_offsets or minimums is not None:
                 weights = tl.fma(weights, scale.to(dtype), offset.to(dtype))
             elif size > 0:
                 weights *= scale.to(dtype)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from infercore.models import MlpSpec
 from infercore_torch.arena import Arena, Scratch
 from infercore_torch.kernels import Kernels
 from infercore_torch.matmul import RoutedMatmul, Routing, RoutingRule
-from infercore_torch.packing import Rows, StoredRows, packed_pieces, place
+from infercore_torch.packing import Rows, packed_pieces, place
 from infercore_torch.planes import FLOATS, PlanarMatrix, Planes
 from infercore_torch.weights import Loader
 
@@ -74,17 +73,11 @@ class PagedLoader(Loader[_Matrix]):
         return _Matrix(parts, np.concatenate(biases) if biases else None)
 
     def _read(self, name: str, layer: int | None, bits: int | None, expert: int | None, arena: Arena) -> _Matrix:
-        weights, kept = self.checkpoint.weights, self.precision.block_sizes
-        if blocks := weights.blocks(name, layer, expert):
-            bias, parts = weights.bias(name, layer, expert), []
-            for block_format, run in groupby(blocks, lambda each: each.format if each.format.name in kept else None):
-                own = list(run)
-                parts.append(
-                    PlanarMatrix.of(own, arena) if block_format else self._converted(StoredRows(own), bits, arena)
-                )
-        else:
-            stored = weights.read(name, layer, expert)
-            bias, parts = stored.bias, [self._converted(stored.weight, bits, arena)]
+        stored, bias = self.stored(name, layer, expert)
+        parts = [
+            PlanarMatrix.of(each, arena) if isinstance(each, list) else self._converted(each, bits, arena)
+            for each in stored
+        ]
         return _Matrix(parts, None if bias is None else bias[None])
 
     def _converted(self, rows: Rows, bits: int | None, arena: Arena) -> PlanarMatrix:

@@ -47,6 +47,8 @@ class PlainEngine(TorchEngine):
     _states: StateCache
 
     def __init__(self, config: EngineConfig, device: torch.device, precision: Precision) -> None:
+        if config.checkpoint and config.quantize is None:  # models are published in it that would not fit as floats
+            precision = precision.keeping(config.checkpoint, ("MXFP4",))
         super().__init__(config, device, precision, reference)
         # The attention's mask and scores grow with the chunk.
         self.footprint = replace(self.footprint, prefill_chunk=256, block_size=GROWTH)
