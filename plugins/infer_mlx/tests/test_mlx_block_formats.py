@@ -67,7 +67,7 @@ def test_weights_take_what_was_estimated_and_a_known_multiple_of_the_file(write,
         costs = rig.stage.engine.costs()
     held = sum(each.nbytes for part in parts for each in vars(part).values() if isinstance(each, mx.array))
     estimate, routers = sum(each.weight_bytes for each in costs.layers) + costs.head_bytes, 2 * experts * 256 * 2
-    assert held == estimate - routers
+    assert held == estimate + routers  # they are float32, and are estimated as float16
     assert estimate < ratio * path.stat().st_size
 
 
@@ -97,8 +97,13 @@ def test_q6_k_at_8_bits_stays_near(write, experts):
     assert 0 < np.abs(scores(path) - exact).mean() < 0.05 < exact.std()
 
 
-@pytest.mark.parametrize(("features", "dtype"), [((), "float16"), (("post_norms",), "bfloat16")])
-def test_metal_computes_in_the_type_of_the_files_scales_unless_that_overflows(write, monkeypatch, features, dtype):
-    config = EngineFactory(write("Q4_0", layers=1), engine="mlx").config
+@pytest.mark.parametrize(
+    ("types", "features", "dtype"),
+    [("Q4_0", (), "float16"), ("Q4_0", ("post_norms",), "bfloat16"), ("MXFP4", (), "bfloat16")],
+)
+def test_metal_computes_in_the_type_of_the_files_scales_unless_that_overflows(
+    write, monkeypatch, types, features, dtype
+):
+    config = EngineFactory(write(types, layers=1), engine="mlx").config
     monkeypatch.setattr(type(config.checkpoint.spec), "features", property(lambda _: features))
     assert choose_precision(config.checkpoint, config, "metal").dtype == dtype

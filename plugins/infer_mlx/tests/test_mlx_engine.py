@@ -203,6 +203,6 @@ def test_another_mode_or_a_wrong_shape_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"config\.json implies"):
         LLM(packed, engine="mlx")
     config = json.loads((packed / "config.json").read_text())
-    edit_json(packed / "config.json", quantization=config["quantization"] | {"mode": "mxfp4"})
-    with pytest.raises(ModelError, match="mxfp4"):
+    edit_json(packed / "config.json", quantization=config["quantization"] | {"mode": "nvfp4"})
+    with pytest.raises(ModelError, match="nvfp4"):
         LLM(packed, engine="mlx")

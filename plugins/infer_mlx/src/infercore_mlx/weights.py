@@ -10,7 +10,7 @@ import numpy as np
 from infercore.contract import Array
 from infercore.models import BlockMatrix, Checkpoint, NormSpec, PackedMatrix
 from infercore_mlx.blocks import repacked
-from infercore_mlx.devices import from_host
+from infercore_mlx.devices import from_host, trim_freed_buffers
 from infercore_mlx.matrices import Floats, Linear, Matrix, Quantized, joined, stacked
 from infercore_mlx.precision import GROUP_SIZES, Precision
 
@@ -41,7 +41,7 @@ class Loader:
     def __init__(self, checkpoint: Checkpoint, precision: Precision, layer: int | None = None) -> None:
         self._spec, self._stored, self._precision, self._layer = checkpoint.spec, checkpoint.weights, precision, layer
         self._names = self._spec.names if layer is None else self._spec.layers[layer].names
-        self._expert_bits = precision.bits or checkpoint.packed_bits
+        self._packed_bits = checkpoint.packed_bits
         self.dtype, self.epsilon = precision.floats, self._spec.norm.epsilon
 
     def has(self, name: str) -> bool:
@@ -65,9 +65,10 @@ class Loader:
 
     def stack(self, name: str, count: int) -> Linear:
         """Return every expert's matrix and bias, with the experts as a first dimension."""
-        experts, bits = range(count), self._expert_bits
+        experts, bits = range(count), self._precision.bits
         parts = stacked((self._parts(name, expert, bits) for expert in experts), count)
-        parts = parts or stacked(([self._from_floats(name, expert, bits)] for expert in experts), count)
+        if parts is None:  # one stack has one format
+            parts = stacked(([self._from_floats(name, each, bits or self._packed_bits)] for each in experts), count)
         assert parts is not None
         biases = [bias for expert in experts if (bias := self._stored.bias(name, self._layer, expert)) is not None]
         return Linear(parts, self._put(np.stack(biases)) if biases else None)
@@ -79,13 +80,14 @@ class Loader:
 
     def _parts(self, name: str, expert: int | None, bits: int | None) -> list[Matrix]:
         """Keep the stored codes where MLX can compute on them. `bits` is for any other matrix."""
-        if parts := self._stored.blocks(name, self._layer, expert):
-            return self._from_blocks(parts, bits)
-        packed = self._stored.read_packed(name, self._layer) if expert is None else None
-        # Quantising a second time could only lose, unless it was asked for and saves memory.
-        if packed and max(each.bits for each in packed[0]) <= ((self._precision.bits and bits) or 8):
+        trim_freed_buffers()
+        packed = self._stored.read_packed(name, self._layer, expert)
+        # Quantising a second time could only lose, unless it saves memory.
+        if packed and max(each.bits for each in packed[0]) <= (bits or 8):
             alike = groupby(packed[0], lambda each: (each.bits, each.group_size))
             return [self._joined(list(matrices)) for _, matrices in alike]
+        if parts := self._stored.blocks(name, self._layer, expert):
+            return self._from_blocks(parts, bits)
         return [self._from_floats(name, expert, bits)]
 
     def _from_floats(self, name: str, expert: int | None, bits: int | None) -> Matrix:
@@ -100,10 +102,11 @@ class Loader:
         kept, step = self._precision.block_sizes, max(_WEIGHTS_AT_ONCE // parts[0].columns, 1)
         matrices = []
         for block_format, run in groupby(parts, lambda each: each.format if each.format.name in kept else None):
-            pieces = [
-                repacked(rows, self.dtype) if block_format else self._quantized(self._put(rows.floats()), bits)
-                for rows in (part[first : first + step] for part in run for first in range(0, len(part), step))
-            ]
+            rows = (part[first : first + step] for part in run for first in range(0, len(part), step))
+            if block_format and block_format.size > 1:
+                pieces: list[Matrix] = [repacked(each, self.dtype) for each in rows]
+            else:
+                pieces = [self._quantized(self._put(each.floats()), None if block_format else bits) for each in rows]
             matrices.append(joined(pieces, mx.concatenate))
         return matrices
 
