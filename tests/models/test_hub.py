@@ -1,17 +1,20 @@
 """Downloads, through the real client, from a small hub on loopback."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support import layouts
 from tests.support.checkpoints import EOS, edit_json, write_checkpoint
 from tests.support.hub import small_hub
 from tests.support.processes import error_of, infercore
+from tests.support.quantized import quantize, save
 
 pytestmark = pytest.mark.slow
 
@@ -138,3 +141,15 @@ def test_a_cached_model_starts_although_the_hub_lists_a_further_file_and_refuses
     hub.withheld.add("chat_template.json")
     assert (done := hub.run()).stdout == expected != ""
     assert "The cached files are used as they are" in done.stderr
+
+
+def test_a_quantised_model_is_planned_from_its_headers_and_runs_without_its_part_for_images(hub, tmp_path):
+    quantize(hub.folder, "awq")
+    save({"visual.proj.weight": np.ones((2, 2), np.float32)}, hub.folder / "images.safetensors")
+    files = json.loads((index := hub.folder / "model.safetensors.index.json").read_text())["weight_map"]
+    edit_json(index, weight_map=files | {"visual.proj.weight": "images.safetensors"})
+    options = "--model", "org/tiny", "--engine", "onnx"
+    assert "0-3" in infercore("plan", *options, env=hub.env).stdout
+    assert not list((tmp_path / "hub").glob("*/snapshots/*/*.safetensors"))
+    assert infercore("run", "hi", "--max-tokens", 1, *options, env=hub.env).returncode == 0
+    assert not any("images" in path for path in hub.requests)

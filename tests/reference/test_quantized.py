@@ -9,11 +9,13 @@ import torch
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, _dequantize_fp8_weight
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from infercore import LLM, SamplingParams
 from infercore.contract import Shard
 from infercore.models import Checkpoint
 from infercore.models.names import MATRICES, OF_EACH_EXPERT
 from tests.reference.test_families import engines, logits_of
 from tests.support.checkpoints import edit_json, write_checkpoint
+from tests.support.cluster import Cluster, complete
 from tests.support.families import CASES, save_random
 from tests.support.quantized import FORMATS, quantize, rewrite
 from tests.support.reference import TOLERANCE
@@ -177,3 +179,14 @@ def test_every_engine_gives_the_logits_of_the_twin(tmp_path, case, name):
         if FORMATS[name].kept_as:  # by default the codes are kept, and the matrices in floats may become int8
             errors = np.abs(logits_of(folder, options, [4]) - expected).mean(1)
             assert np.median(errors) < 0.1 * expected.std(), options
+
+
+def test_a_node_plans_from_the_config_and_then_computes_on_the_codes_that_it_is_sent(tmp_path):
+    """The config does not list the matrix that is left in floats, in the node's first layer."""
+    quantize(folder := write_checkpoint(tmp_path / "model", indexed=True), "gptq")
+    with LLM(folder, engine="mlx") as llm:
+        expected = llm.generate("Hello", SamplingParams(max_tokens=8, temperature=0, ignore_eos=True))[0].text
+    with Cluster() as cluster:
+        node = cluster.node("a", "--engine", "mlx", env={"INFERCORE_CACHE_DIR": str(tmp_path / "node")})
+        head = cluster.head([node], "--model", folder, "--engine", "mlx", "--split", "1,3")
+        assert complete(head, {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True}) == expected

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import regex
@@ -14,7 +15,8 @@ from infercore.models.config import Config
 from infercore.models.ggml import BLOCK, MXFP4, integer_format
 
 _ALTERNATIVE = "Use the original model, which has safetensors in floats, with --quantize int8 or int4."
-_MATCH_TIMEOUT_S = 0.01
+_ALL_BUT_EXPERTS = r"re:^(?!.*\.experts\.)"
+_MATCH_TIMEOUT_S = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,8 @@ class Scheme:
         is_symmetric: Whether stored zero points are all in the middle of the codes' range.
         is_reordered: Whether GPTQ's groups are scattered over the columns.
         has_lowered_zeros: Whether each zero point is stored less one, as in GPTQ's first format.
-        skipped: Patterns for the modules that it says are left in floats.
+        skipped: The modules that it says are in no block format, each by some consecutive parts of its name.
+        skipped_patterns: The same, as regular expressions.
     """
 
     method: str = ""
@@ -39,16 +42,27 @@ class Scheme:
     is_symmetric: bool = False
     is_reordered: bool = False
     has_lowered_zeros: bool = False
-    skipped: tuple[str, ...] = ()
+    skipped: frozenset[str] = frozenset()
+    skipped_patterns: tuple[str, ...] = ()
+
+    def skipping(self, listed: object) -> "Scheme":
+        """Take a config's list of names, in which some may have a `*`, or be regular expressions after `re:`."""
+        names = [str(each) for each in listed] if isinstance(listed, list) else []
+        own = (each[3:] for each in names if each.startswith("re:"))
+        globs = (regex.escape(each).replace(r"\*", ".*") for each in names if "*" in each and each[:3] != "re:")
+        return replace(self, skipped=frozenset(each.strip(".") for each in names), skipped_patterns=(*own, *globs))
 
     def likely_format(self, module: str) -> BlockFormat | None:
         """Estimate it for one of a layer's large matrices, on a machine that does not have the tensor's header."""
         spellings = module, module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
-        for pattern in self.skipped:
+        for parts in (each.split(".") for each in spellings) if self.skipped else ():
+            if any(".".join(parts[i:j]) in self.skipped for i, j in combinations(range(len(parts) + 1), 2)):
+                return None
+        for pattern in self.skipped_patterns:
             with suppress(regex.error, TimeoutError):
                 if regex.search(pattern, "\n".join(spellings), regex.MULTILINE, timeout=_MATCH_TIMEOUT_S):
                     return None
-        return self.formats[0] if self.method != "mxfp4" or ".experts." in module else None
+        return self.formats[0]
 
 
 def read_scheme(model: str, config: Config) -> Scheme:
@@ -77,12 +91,11 @@ def _mlx(values: Mapping[str, Any]) -> Scheme:
         method="mlx",
         formats=(MXFP4,) * ("mxfp4" in modes.values()),
         packed_bits=bits[0][0] if bits else None,
-        skipped=(r"^(?!.*\.experts\.)",) if modes[""] == "affine" else _patterns(affine),
-    )
+    ).skipping([_ALL_BUT_EXPERTS] if modes[""] == "affine" else affine)
 
 
 def _mxfp4(section: Config) -> Scheme:
-    return Scheme(method="mxfp4", formats=(MXFP4,))
+    return Scheme(method="mxfp4", formats=(MXFP4,)).skipping([_ALL_BUT_EXPERTS])
 
 
 def _fp8(section: Config) -> Scheme:
@@ -94,7 +107,7 @@ def _awq(section: Config) -> Scheme:
         _one_of(section, name, "gemm")
     _one_of(section, "zero_point", True)
     formats = _formats([(_one_of(section, "bits", 4), False, group := _group(section))])
-    return Scheme(method="awq", formats=formats, spans=(1, group), skipped=_listed(section, "modules_to_not_convert"))
+    return Scheme(method="awq", formats=formats, spans=(1, group)).skipping(section.get("modules_to_not_convert"))
 
 
 def _gptq(section: Config) -> Scheme:
@@ -116,7 +129,7 @@ def _gptq(section: Config) -> Scheme:
         is_symmetric=is_symmetric,
         is_reordered=is_reordered,
         has_lowered_zeros="gptq_v2" not in versions,
-        skipped=tuple(pattern[2:] for pattern in dynamic if pattern.startswith("-:")),
+        skipped_patterns=tuple(pattern[2:] for pattern in dynamic if pattern.startswith("-:")),
     )
 
 
@@ -140,9 +153,7 @@ def _compressed_tensors(section: Config) -> Scheme:
         bits, spans = _one_of(weights, "num_bits", 4, 8), (1, _group(weights))
         if weights.get("actorder") not in (True, "group", "dynamic"):
             integers.append((bits, weights.flag("symmetric", True), spans[1]))
-    return Scheme(
-        method="compressed-tensors", formats=_formats(integers), spans=spans, skipped=_listed(section, "ignore")
-    )
+    return Scheme(method="compressed-tensors", formats=_formats(integers), spans=spans).skipping(section.get("ignore"))
 
 
 _READERS: dict[str, Callable[[Config], Scheme]] = {
@@ -182,15 +193,3 @@ def _block(section: Config, name: str) -> tuple[int, int]:
 def _formats(kinds: Iterable[tuple[int, bool, int]]) -> tuple[BlockFormat, ...]:
     formats = (integer_format(bits, is_symmetric) for bits, is_symmetric, group in kinds if group % BLOCK == 0)
     return tuple(dict.fromkeys(filter(None, formats)))
-
-
-def _listed(section: Config, name: str) -> tuple[str, ...]:
-    return _patterns(map(str, listed)) if isinstance(listed := section.get(name), list) else ()
-
-
-def _patterns(modules: Iterable[str]) -> tuple[str, ...]:
-    """Each is a regular expression after `re:`, or else whole parts of a name. The latter become one pattern."""
-    modules = list(modules)
-    names = [regex.escape(each.strip(".")).replace(r"\*", ".*") for each in modules if not each.startswith("re:")]
-    own = tuple(each[3:] for each in modules if each.startswith("re:"))
-    return (*own, rf"\b(?:{'|'.join(names)})\b") if names else own

@@ -91,15 +91,18 @@ class TensorReader:
         self._source, self._remote_header = source, remote_header
         self._headers: dict[tuple[Path, int, int], Mapping[str, Entry]] = {}
         self._peeked: dict[str, Mapping[str, Entry]] = {}
+        self._is_unreachable = False  # once the Hub has failed, each further question would wait as long
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
 
     def is_listed(self) -> bool:
         """Whether the tensors' names can be had. A node has none until it is given a shard."""
-        with suppress(ModelError):
-            return bool(self._files)
-        return False
+        try:
+            return ("_files" in vars(self) or not self._is_unreachable) and bool(self._files)
+        except ModelError:
+            self._is_unreachable = self._remote_header is not None
+            return False
 
     def tensor(self, name: str) -> Tensor:
         path, entry = self._entry(name)
@@ -114,11 +117,11 @@ class TensorReader:
             if path.is_file():
                 with suppress(ModelError):  # a damaged file fails the stage that reads it
                     self._peeked[file] = self._header(path)
-            elif remote_header := self._remote_header:
+            elif self._remote_header and not self._is_unreachable:
                 try:
-                    self._peeked[file] = remote_header(file)
+                    self._peeked[file] = self._remote_header(file)
                 except ModelError:
-                    self._remote_header = None  # each further file would wait as long
+                    self._is_unreachable = True
         entry = self._peeked.get(file, {}).get(name)
         return entry and Tensor(name, entry.dtype, entry.shape, path, entry.start)
 
