@@ -1,5 +1,5 @@
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders, models
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from infercore import LLM, ConfigError, RequestError, SamplingParams
 from infercore.models import Checkpoint
@@ -117,3 +117,48 @@ async def test_an_added_token_has_the_bytes_that_decoding_gives(tmp_path, decode
     for token in range(1 + len(added)):
         assert await ours.token_bytes(token) == (await ours.decode([token])).encode()
     assert await ours.token_bytes(1 + len(added)) == "<end▁here>".encode()
+
+
+@pytest.mark.parametrize(
+    "choice", ["{% if not ns.done %}STEP{% endif %}", "{% if ns.done %}{% elif i >= 0 %}STEP{% endif %}"]
+)
+def test_a_search_with_a_flag_ends_when_the_flag_is_set(choice):
+    class Counting:
+        passes = 0
+
+        def __bool__(self):
+            self.passes += 1
+            return True
+
+    step = "{{ i }}{% if i == 2 %}{% set ns.done = flag %}{% endif %}"
+    source = (
+        "{% set ns = namespace(done=false) %}{% for i in range(999) %}" + choice.replace("STEP", step) + "{% endfor %}"
+    )
+    assert (ChatTemplate(source).render([], {"flag": (flag := Counting())}), flag.passes) == ("012", 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{% if not loop.first %}{{ i }}{% endif %}", "12"),
+        ("{% if i.real %}{{ i }}{% endif %}", "12"),
+        ("{% if ns.done %}{{ i }}{% endif %}{% set ns.done = true %}", "12"),
+        ("{% if ns.done %}{{ i }}{% else %}{% set ns.done = true %}{% endif %}", "12"),
+    ],
+)
+def test_a_loop_that_may_do_more_goes_on(body, expected):
+    source = "{% set ns = namespace(done=false) %}{% for i in range(3) %}" + body + "{% endfor %}"
+    assert ChatTemplate(source).render([]) == expected
+
+
+@pytest.mark.parametrize(("stated", "words"), [(None, "'The|Ġend"), (False, "'T|he|Ġend")])
+async def test_mistrals_vocabulary_cuts_words_as_tekken_does(tmp_path, stated, words):
+    texts = [f"<{index}>" for index in range(1000)] + ["\u0100", "'The", "'T", "he", "Ġend"]
+    texts[3:5] = "[INST]", "[/INST]"
+    tokenizer = Tokenizer(models.WordLevel({text: index for index, text in enumerate(texts)}, "<0>"))
+    like_llama = pre_tokenizers.Split(Regex(r"(?i:'s|'t|'re)| ?\p{L}+"), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([like_llama, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    edit_json(tmp_path / "tokenizer_config.json", fix_mistral_regex=stated)
+    ids = await read_tokenizer(tmp_path, [], len(texts)).encode("'The end")
+    assert "|".join(texts[token] for token in ids) == words

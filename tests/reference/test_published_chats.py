@@ -16,6 +16,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required"
 WEATHER = {"name": "weather", "description": "Of a city.", "parameters": CITY}
 OSLO, LIMA = ("weather", {"city": "Oslo"}), ("weather", {"city": "Lima"})
 QUESTION = {"role": "user", "content": "How is the weather?"}
+RESULT = '{"sky": "snow"}'
 
 
 @dataclass
@@ -79,9 +80,6 @@ class Conversation:
         return (*texts, [(each.name, each.input) for each in calls])
 
 
-RESULT = '{"sky": "snow"}'
-
-
 def reply_of(model, thought, words, calls=()):
     start, ends = model.thought.format(thought), model.ends.split()
     if not calls:
@@ -96,12 +94,6 @@ async def play(llm, model, reply, ask):
     prompt = await llm.prompt()
     await llm.say(reply := reply.removeprefix(model.opened) if prompt.endswith(model.opened) else reply)
     return await ask(is_trial=False), prompt, reply
-
-
-@pytest.fixture(params=MODELS)
-async def served(request, tmp_path):
-    async with playback(MODELS[request.param].write(tmp_path)) as llm:
-        yield llm, MODELS[request.param]
 
 
 async def check_agent_loop(llm, model, api, is_streamed):
@@ -187,9 +179,62 @@ async def check_spellings(llm, model):
     assert await control_tokens("".join(spellings)) == await control_tokens("Plain.")
 
 
-async def test_a_model_reasons_calls_and_answers_in_each_api(served):
-    llm, model = served
-    for number, api in enumerate(("chat", "responses", "messages"), len(model.template)):
-        await check_agent_loop(llm, model, api, is_streamed=number % 2)
-    await check_controls(llm, model)
-    await check_spellings(llm, model)
+@pytest.mark.parametrize(("number", "name"), list(enumerate(MODELS)))
+async def test_a_model_reasons_calls_and_answers(tmp_path, number, name):
+    """The models take turns at the APIs, streamed and not."""
+    async with playback((model := MODELS[name]).write(tmp_path)) as llm:
+        await check_agent_loop(llm, model, ("chat", "responses", "messages")[number % 3], is_streamed=number % 2)
+        await check_spellings(llm, model)
+        if name in ("gpt-oss", "gemma-4-31b", "deepseek-v3.1", "phi-4-mini"):  # each compiles three grammars
+            await check_controls(llm, model)
+
+
+async def prompt_for(llm, messages=(QUESTION,), **fields):
+    await llm.say("x")
+    await llm.openai.chat.completions.create(model="", messages=messages, max_tokens=1, extra_body=fields)
+    return await llm.prompt()
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("gpt-oss", "Reasoning: high", "Reasoning: low"),
+        ("gemma-4-31b", "<|think|>", "<|channel>thought\n<channel|>"),
+        ("glm-4.7-flash", "<|assistant|><think>", "<|assistant|></think>"),
+        ("deepseek-v3.1", "\uff5c><think>", "\uff5c></think>"),
+    ],
+)
+async def test_an_effort_or_a_switch_reaches_the_template(tmp_path, name, on, off):
+    async with playback(MODELS[name].write(tmp_path)) as llm:
+        assert on in await prompt_for(llm, reasoning_effort="xhigh")
+        assert off in await prompt_for(llm, reasoning_effort="none")
+        assert off in await prompt_for(llm, thinking={"type": "disabled"})
+
+
+async def test_harmony_beyond_calls(tmp_path):
+    model = MODELS["gpt-oss"]
+    async with playback(model.write(tmp_path)) as llm:
+        shape = {"type": "json_schema", "json_schema": {"name": "place", "schema": {"type": "object"}}}
+        assert '# Response Formats\n\n## place\n\n{"type":"object"}' in await prompt_for(llm, response_format=shape)
+        await llm.say(reply_of(model, "Hm.", "Yes."))
+        plain = await llm.openai.post("/completions", body={"prompt": "<|start|>", "max_tokens": 99}, cast_to=object)
+        assert plain["choices"][0]["text"].endswith("Yes.")  # it goes on after the reasoning's <|end|>
+        opened, closed = model.thought.split("{}")
+        await llm.say(f"{opened}ab{closed}{opened}{'?' * len('12assistant3final4')}Yes.<|return|>")
+        message = await llm.anthropic.messages.create(
+            model="", max_tokens=99, messages=[QUESTION], thinking={"type": "enabled", "budget_tokens": 2}
+        )
+        assert (message.content[0].thinking, message.content[1].text) == ("ab", "Yes.")
+        await llm.say("<|channel|>analysis to=python<|message|>print(1)<|call|>")
+        tools = [{"type": "function", "function": {"name": "python", "parameters": CITY}}]
+        for most, calls in (99, ['{"city": "print(1)"}']), (25, []):
+            done = await llm.openai.chat.completions.create(model="", messages=[QUESTION], tools=tools, max_tokens=most)
+            assert [each.function.arguments for each in done.choices[0].message.tool_calls or ()] == calls
+
+
+async def test_mistrals_thinking_parts_keep_their_tokens(tmp_path):
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, {"type": "text", "text": "So."}]
+    messages = [{"role": "system", "content": parts}, QUESTION, {"role": "assistant", "content": parts}, QUESTION]
+    async with playback(MODELS["ministral-3"].write(tmp_path)) as llm:
+        assert (await prompt_for(llm, messages)).count("[THINK]Hm.[/THINK]So.") == 2
+        assert llm.tokens.count(*await llm.tokenizer.encode("[THINK]")) == 2

@@ -1,4 +1,4 @@
-"""The server on a port of its own, with a real tokenizer, template and scheduler, and a model that plays back replies."""
+"""The server on a port, with a real tokenizer, template and scheduler, and a model that plays back replies."""
 
 import asyncio
 import socket

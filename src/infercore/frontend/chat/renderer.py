@@ -115,7 +115,7 @@ def _continuation(prompt: str, begun: str, conventions: Conventions) -> str:
         return conventions.format.content_opener + begun
     if begun.lstrip().startswith(markers.opener):
         return begun.lstrip().removeprefix(markers.opener).lstrip()
-    return f"\n{markers.closer}\n\n{begun}"
+    return markers.closer + begun if conventions.format.reasoning else f"\n{markers.closer}\n\n{begun}"
 
 
 def _message(given: dict[str, Any], conventions: Conventions, escape: Callable[[str], str]) -> dict[str, Any]:

@@ -25,21 +25,31 @@ class ChatMessage(Object):
 Messages: TypeAlias = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
+class ThinkingSwitch(Object):
+    """As the APIs of DeepSeek and GLM take it."""
+
+    type: str
+
+
 class ChatRequest(GenerationRequest):
     messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     reasoning_effort: str | None = None
+    thinking: ThinkingSwitch | None = None
 
     def translate(self, defaults: Mapping[str, Any]) -> tuple[list[Message], SamplingParams]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        variables = effort_variables(self.reasoning_effort)
+        if self.thinking is not None:
+            variables = (variables or {}) | {"enable_thinking": self.thinking.type != "disabled"}
         params = self.params(
             defaults,
             max_tokens=self.max_completion_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
-            chat_template_kwargs=effort_variables(self.reasoning_effort),
+            chat_template_kwargs=variables,
         )
         messages = [dict(message) for message in self.messages]
         if params.tools and (content := messages[-1]["content"]):  # an agent would send a refused image again
