@@ -5,6 +5,7 @@ from tritonclient.grpc import model_config_pb2
 from infercore import ConfigError
 from infercore_triton.parameters import read_machine
 from tests.support.checkpoints import write_checkpoint
+from tests.support.families import CASES, save_random
 from tests.support.processes import error_of, infercore
 from tests.support.triton import export
 
@@ -59,3 +60,10 @@ def test_a_mistake_gives_one_message_and_writes_nothing(tmp_path, tiny_llama, ar
 
 def test_the_engine_needs_a_url(tiny_llama):
     assert "url=HOST:PORT" in error_of(infercore("run", "hi", "--engine", "triton", "--model", tiny_llama))
+
+
+@pytest.mark.slow
+def test_layers_that_share_a_cache_are_not_divided(tmp_path):
+    save_random(model := tmp_path / "model", CASES["gemma4 small"])
+    result = infercore("triton", "export", tmp_path / "models", "--model", model, "--engine", "onnx", "--layers", "0-3")
+    assert "Layers 3 and 4 must be in one stage" in error_of(result)

@@ -33,23 +33,21 @@ def run(arguments: list[str]) -> None:
     parameters = write_machine(machine | {"device": options.device})
     if options.contract == "stage":
         folder = options.repository / repository.checked_name(options.name or "infercore")
-        repository.write_stage(
-            folder, parameters | _of_stage(options, model, factory.whole.n_layers), force=options.force
-        )
+        repository.write_stage(folder, parameters | _of_stage(options, model, factory), force=options.force)
     else:
         folder = options.repository / repository.checked_name(options.name or "py-model")
         repository.write_fauxpilot(folder, parameters | _of_fauxpilot(options, model), force=options.force)
     print(f"Wrote {folder}. Triton's Python needs infercore-triton and the engine.", file=sys.stderr)
 
 
-def _of_stage(options: argparse.Namespace, model: str, n_layers: int) -> dict[str, str]:
+def _of_stage(options: argparse.Namespace, model: str, factory: EngineFactory) -> dict[str, str]:
     if options.dtype or options.quantize:
         raise ConfigError("A stage's client chooses the precision. Leave out --dtype and --quantize.")
     if not 1 <= (lease := _LEASE_S if options.lease is None else options.lease) <= 86_400:
         raise ConfigError(f"--lease must be from 1 to 86400 seconds, not {lease}.")
     parameters = {"model": model, "lease_seconds": str(lease)}
     if options.layers is not None:
-        parameters["layers"] = "-".join(map(str, read_layers(options.layers, n_layers)))
+        parameters["layers"] = "-".join(map(str, read_layers(options.layers, factory)))
     return parameters
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from infercore import ConfigError
+from infercore.llm import EngineFactory
+from infercore.models import Checkpoint
 
 FORMAT_VERSION = 1
 """Of an exported model. Raise it when a parameter's meaning would change."""
@@ -27,8 +29,11 @@ def read_machine(parameters: Mapping[str, str]) -> dict[str, Any]:
     return settings | {"engine_options": options, "threads": int(parameters.get("threads", 0)) or None}
 
 
-def read_layers(text: str, n_layers: int) -> tuple[int, int]:
-    first, _, last = text.partition("-")
+def read_layers(text: str, factory: EngineFactory) -> tuple[int, int]:
+    (first, _, last), n_layers = text.partition("-"), factory.whole.n_layers
     if not (first.isdecimal() and last.isdecimal() and int(first) <= int(last) < n_layers):
         raise ConfigError(f"The layers must be FIRST-LAST, from 0 to {n_layers - 1}, not {text!r}.")
+    joined = factory.model.spec.joined_layers if isinstance(factory.model, Checkpoint) else frozenset()
+    if wrong := joined & {int(first), int(last) + 1}:
+        raise ConfigError(f"Layers {min(wrong) - 1} and {min(wrong)} must be in one stage. Choose others than {text}.")
     return int(first), int(last)

@@ -34,9 +34,10 @@ class Host:
 
     def __init__(self, parameters: Mapping[str, str]) -> None:
         self._model, self._machine = parameters["model"], read_machine(parameters)
-        self._whole = EngineFactory(self._model, **self._machine).whole  # so that a mistake shows as Triton starts
+        factory = EngineFactory(self._model, **self._machine)  # so that a mistake shows as Triton starts
+        self._whole = factory.whole
         self._processors = Registry.installed().logit_processors
-        self._layers = read_layers(parameters["layers"], self._whole.n_layers) if "layers" in parameters else None
+        self._layers = read_layers(parameters["layers"], factory) if "layers" in parameters else None
         self._lease_seconds = float(parameters["lease_seconds"])
         self._lease: _Lease | None = None
         self._renewed = time.monotonic()
