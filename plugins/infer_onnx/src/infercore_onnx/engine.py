@@ -113,8 +113,9 @@ class OnnxEngine(TunedEngine):
         self._cache.drop(sequence_id)
 
     def unload(self) -> None:
-        for tables in filter(None, (self._embeddings, self._layer_inputs)):
-            tables.close()
+        for tables in (self._embeddings, self._layer_inputs):
+            if tables is not None:
+                tables.close()
         if hasattr(self, "_decoder"):
             del self._decoder, self._cache
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from infercore import Shard
 from infercore.contract import Array
-from infercore.models import DecoderSpec, LatentAttentionSpec, LayerSpec, Rotary, Stored
-from infercore.models.rope import QueryScaling
+from infercore.models import DecoderSpec, LatentAttentionSpec, LayerSpec, Stored
 from infercore_onnx.precision import FLOAT_BITS, Format, Precision
 
 FORMAT_VERSION = 1
@@ -92,7 +91,7 @@ class Layout:
         self.cache_shapes: list[tuple[int, int, int]] = []
         self.caches: dict[int, int] = {}
         self.shared_caches: set[int] = set()
-        rotaries, scalings = list[Rotary | None](), list[QueryScaling | None]()
+        rotaries, scalings = [], []
         for index in shard.layers:
             self.caches[index] = len(self.cache_shapes)
             if isinstance(mixer := spec.layers[index].mixer, LatentAttentionSpec):
