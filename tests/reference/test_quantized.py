@@ -175,10 +175,12 @@ def test_every_engine_gives_the_logits_of_the_twin(tmp_path, case, name):
     save_random(folder := tmp_path / "model", CASES[case])
     expected = logits_of(quantize(folder, name)[0], {"engine": "torch"}, [4])
     for options in engines(case):
-        assert np.abs(logits_of(folder, options | {"quantize": "none"}, [1, 4]) - expected).max() < TOLERANCE, options
-        if FORMATS[name].kept_as:  # by default the codes are kept, and the matrices in floats may become int8
-            errors = np.abs(logits_of(folder, options, [4]) - expected).mean(1)
-            assert np.median(errors) < 0.1 * expected.std(), options
+        is_native = options["engine"] == "native"  # its kernels for codes round their inputs to 8 bits
+        logits = logits_of(folder, options | {"quantize": "none"} if is_native else options, [1, 4])
+        assert np.abs(logits - expected).max() < TOLERANCE, options
+    if FORMATS[name].kept_as:
+        errors = np.abs(logits_of(folder, {"engine": "native"}, [4]) - expected).mean(1)
+        assert 0 < np.median(errors) < 0.1 * expected.std()
 
 
 def test_a_node_plans_from_the_config_and_then_computes_on_the_codes_that_it_is_sent(tmp_path):

@@ -74,8 +74,9 @@ class Tensor:
 
     @property
     def _type(self) -> np.dtype[Any]:
-        if self.dtype in _ADDED_TYPES:  # the module is too slow to import at every start
-            return np.dtype(getattr(importlib.import_module("ml_dtypes"), _ADDED_TYPES[self.dtype]))
+        if self.dtype in _ADDED_TYPES:  # the module teaches numpy their names, and is too slow to import at every start
+            importlib.import_module("ml_dtypes")
+            return np.dtype(_ADDED_TYPES[self.dtype])
         if self.dtype not in _TYPES:
             raise ModelError(f"The tensor {self.name} is {self.dtype}, which infercore does not read.")
         return np.dtype(_TYPES[self.dtype])
@@ -123,7 +124,7 @@ class TensorReader:
                 except ModelError:
                     self._is_unreachable = True
         entry = self._peeked.get(file, {}).get(name)
-        return entry and Tensor(name, entry.dtype, entry.shape, path, entry.start)
+        return None if entry is None else Tensor(name, entry.dtype, entry.shape, path, entry.start)
 
     def read(self, name: str, *, index: int | None = None) -> Array:
         """Return a copy of a tensor of floats, or of one `index` of its first dimension, in its own dtype."""
