@@ -10,6 +10,7 @@ import numpy as np
 from infercore import Batch, Capabilities, EngineConfig, Shard, TunedEngine
 from infercore.contract import Array, CachePart, Costs, LayerCosts
 from infercore.engine import Embeddings, Footprint, LayerInputs, Store
+from infercore.models import DecoderSpec
 from infercore_native.block_loader import load_blocks
 from infercore_native.cache import CacheKind
 from infercore_native.convert import Converter
@@ -23,6 +24,7 @@ from infercore_native.toolchain import find_toolchain, load_block_kernels, load_
 logger = logging.getLogger("infercore.native")
 
 _PREFILL_CHUNK = 128  # as fast as a longer one, since its inputs stay in the cache, and it holds up other answers less
+_FEWEST_TO_AN_EXPERT = 32  # positions, below which reading its weights takes much of the time
 _BITS = {"none": FLOAT_BITS, "int8": 8, "int4": 4}
 _SPARE_SEQUENCES = 4096
 _DRAFT_COSTS = {"AVX-512": 0.06, "AVX2": 0.15}
@@ -46,7 +48,7 @@ class NativeEngine(TunedEngine):
             block_sizes=self._packed,
             kv_size=self._settings.kv_size,
             value_multiple=VALUE_MULTIPLE,
-            prefill_chunk=_PREFILL_CHUNK,
+            prefill_chunk=_prefill_chunk(self.checkpoint.spec),
             block_size=PAGE,
             shares_blocks=True,
             spare_sequences=_SPARE_SEQUENCES,
@@ -54,7 +56,7 @@ class NativeEngine(TunedEngine):
         )
 
     def costs(self) -> Costs:
-        spec, config = self.checkpoint.spec, self.config
+        spec, config, chunk = self.checkpoint.spec, self.config, self._footprint.prefill_chunk
         estimated = self._footprint.costs(spec, config)
         position = sum(workspace_widths(spec, self._settings).values())
         if inputs := sum(layer.input_size for layer in spec.layers):
@@ -64,8 +66,8 @@ class NativeEngine(TunedEngine):
             head_bytes=self._parts[None].size,
             first_bytes=0,  # the embedding stays on disk
             tied_bytes=0,
-            last_bytes=4 * _PREFILL_CHUNK * spec.vocab_size,
-            stage_bytes=(_PREFILL_CHUNK + config.max_sequences) * position,
+            last_bytes=4 * chunk * spec.vocab_size,
+            stage_bytes=(chunk + config.max_sequences) * position,
         )
 
     def prepare(self, shard: Shard) -> Capabilities:
@@ -157,3 +159,9 @@ class NativeEngine(TunedEngine):
             return layer
         reserved, state = (size * token // layer.token_bytes for size in (layer.reserved_bytes, layer.state_bytes))
         return replace(layer, token_bytes=token, reserved_bytes=reserved, state_bytes=state)
+
+
+def _prefill_chunk(spec: DecoderSpec) -> int:
+    """It is doubled for an MoE that would give each expert too few positions."""
+    shares = [experts.chosen / experts.count for layer in spec.layers if (experts := layer.ffn.experts)]
+    return _PREFILL_CHUNK * (2 if _PREFILL_CHUNK * min(shares, default=1) < _FEWEST_TO_AN_EXPERT else 1)

@@ -133,6 +133,10 @@ static void tiles(const void *context, int first, int end) {
     for (int tile = p->first_tile + first; tile < p->first_tile + end; tile++) {
         for (int row = 0; row < p->count; row += most) {
             const int rows = MIN(most, p->count - row);
+            for (int r = 0; p->scales_y && r < rows; r++) {  // they have long left the core's own caches
+                const float *y = p->y + (size_t)(row + r) * p->y_stride + (tile - p->first_tile) * TILE;
+                __builtin_prefetch(y, 0, 2), __builtin_prefetch(y + PANEL, 0, 2);
+            }
             kernel(p, tile, row, rows, out);
             for (int r = 0; r < rows; r++) finish(p, tile, row + r, out[r]);
         }

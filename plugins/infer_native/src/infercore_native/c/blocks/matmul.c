@@ -4,9 +4,11 @@
 #include "decoding.h"
 
 enum {
-    ROWS = 5,     // positions at once, as far as there are registers
+    ROWS = LANES == 16 ? 6 : 5,  // positions at once, as far as there are registers
     AHEAD = 512,  // bytes between a weight's prefetch and its use, in each plane
     PIECES = 1 + (FORMAT == Q6_K || (HAS_NARROW_SUMS && (FORMAT == Q5_0 || FORMAT == Q5_K || FORMAT == MXFP4))),
+    HAS_MINIMUM = FORMAT == Q4_1 || FORMAT == Q4_K || FORMAT == Q5_K,
+    HAS_STARTS = FORMAT == Q6_K || !(HAS_NARROW_SUMS || HAS_MINIMUM),  // in place of a multiplication by the offset
 };
 
 // Without it, GCC keeps on the stack what later code could as cheaply load from where it was.
@@ -16,7 +18,7 @@ enum {
 typedef struct {
     int8_t codes[RUN];
     float scale, sum;
-    int32_t starts[2];  // what the sum of each half begins with, to take 32 off each of Q6_K's codes
+    int32_t starts[2];  // what the sum of each piece begins with, to take the code for zero off each code
 } Inputs;
 
 EXPORT void round_runs(const void *context, int first, int end) {
@@ -36,6 +38,7 @@ EXPORT void round_runs(const void *context, int first, int end) {
                 to->starts[half] = HAS_NARROW_SUMS ? narrow : -32 * (low + high);
                 whole += low + high;
             }
+            if (FORMAT != Q6_K) to->starts[0] = -ZERO * whole;
             to->sum = to->scale * whole;
         }
     }
@@ -47,7 +50,7 @@ INLINE void add_steps(const int rows, const int lists, const bytes *codes[2], co
     UNROLLED for (int step = first; step < first + steps; step++) {
         UNROLLED for (int r = 0; r < rows; r++) {
             const bytes four = four_bytes(x[r * SPAN].codes + 4 * step);
-            const bytes start = FORMAT == Q6_K ? four_bytes(x[r * SPAN].starts + first / steps) : (bytes){0};
+            const bytes start = HAS_STARTS ? four_bytes(x[r * SPAN].starts + first / steps) : (bytes){0};
             UNROLLED for (int i = 0; i < lists; i++)
                 partial[r][i] = add_products(step == first ? start : partial[r][i], codes[i][step], four);
         }
@@ -56,7 +59,7 @@ INLINE void add_steps(const int rows, const int lists, const bytes *codes[2], co
 
 INLINE void add_scaled(floats *sum, ints whole, const Run *w, const Inputs *x) {
     *sum = fused(as_floats(whole), w->scale * x->scale, *sum);
-    if (FORMAT != Q6_K) *sum = fused(w->offset, splat(x->sum), *sum);
+    if (!HAS_STARTS) *sum = fused(w->offset, splat(x->sum), *sum);
 }
 
 // A narrow sum holds eight steps of 4-bit codes, or four of up to 6 bits, so those take two PIECES. In Q6_K it may wrap
@@ -89,14 +92,19 @@ INLINE void add_run(const int rows, const int vectors, const Run *w, const Input
     }
 }
 
-// Asks for one run's share of a later block.
+// Each asks for one run's share of a later block.
+INLINE void prefetch_rest(const Place *at, int index) {
+    const int rest = REST_BYTES * STRIP;
+    UNROLLED for (int line = 0; line < CEIL_DIV(rest, SHAPE.runs); line += 64)
+        __builtin_prefetch(at->rest + 2 * AHEAD + index * rest / SHAPE.runs + line);
+}
+
 INLINE void prefetch(const Place *at, int index) {
-    const int words = SHAPE.code_words / SHAPE.runs, rest = REST_BYTES * STRIP;
+    const int words = SHAPE.code_words / SHAPE.runs;
     UNROLLED for (int word = 0; word < words; word++)
         UNROLLED for (int line = 0; line < LINE; line += 64)
             __builtin_prefetch(line_of(at, index * words + word) + AHEAD + line);
-    UNROLLED for (int line = 0; line < CEIL_DIV(rest, SHAPE.runs); line += 64)
-        __builtin_prefetch(at->rest + 2 * AHEAD + index * rest / SHAPE.runs + line);
+    prefetch_rest(at, index);
 }
 
 INLINE void one_position(const Matmul *p, Place at, int row, floats (*out)[2]) {
@@ -117,24 +125,42 @@ INLINE void one_position(const Matmul *p, Place at, int row, floats (*out)[2]) {
     out[0][0] = sums[0][0][0], out[0][1] = sums[1][0][0];
 }
 
+// Asks for cache lines `first` up to `end` of the codes from `at` on, taking the planes in turn.
+INLINE void prefetch_codes(const Place *at, unsigned first, unsigned end) {
+    _Pragma("GCC unroll 1") for (unsigned line = first; line < end; line++)
+        __builtin_prefetch(at->codes + line % OWN_PLANES * at->plane_bytes + line / OWN_PLANES * 64 + AHEAD);
+}
+
+// If it is paced, a later span is asked for a few lines at a time throughout the sums, which then hide the reading.
+// That gains nothing with AVX2, nor with a few positions of the short blocks.
 INLINE void several_positions(const Matmul *p, Place at, int row, int rows, floats (*out)[2]) {
+    const int lines = SPAN / SHAPE.runs * SHAPE.code_words * LINE / 64;
+    const bool is_paced = LANES == 16 && (SHAPE.runs > 1 || rows > 2 * ROWS);
+    const int pace = is_paced ? CEIL_DIV(lines, SPAN * (1 + CEIL_DIV(rows, ROWS))) : 0;
     Run decoded[SPAN][2];
     memset(out, 0, rows * sizeof *out);
     for (int first = 0, all = p->matrix->columns / RUN; first < all; first += SPAN) {
         const int runs = MIN(SPAN, all - first);
+        Place next = at;
+        advance(&next, runs / SHAPE.runs);
+        int asked = 0;
         for (int run = 0; run < runs; run += SHAPE.runs, advance(&at, 1)) {
             UNROLLED for (int index = 0; index < SHAPE.runs; index++) {
-                prefetch(&at, index);
+                if (is_paced) prefetch_rest(&at, index);
+                else prefetch(&at, index);
+                prefetch_codes(&next, asked, asked + pace), asked += pace;
                 _Pragma("GCC unroll 1") for (int v = 0; v < 2; v++) decode_run(&at, v, index, &decoded[run + index][v]);
             }
         }
         const Inputs *x = (const Inputs *)p->blocks + ((size_t)first / SPAN * p->count + row) * SPAN;
         for (int done = 0; done < rows; done += ROWS) {
-#define CASE(n)                                                    \
-    if (MIN(ROWS, rows - done) == n)                               \
-        _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++) \
-            add_run(n, 2, decoded[run], x + done * SPAN + run, out + done);
-            CASE(5) CASE(4) CASE(3) CASE(2) CASE(1)
+#define CASE(n)                                                                       \
+    if (n <= ROWS && MIN(ROWS, rows - done) == n)                                     \
+        _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++, asked += pace) { \
+            prefetch_codes(&next, asked, MIN(asked + pace, lines));                   \
+            add_run(n, 2, decoded[run], x + done * SPAN + run, out + done);           \
+        }
+            CASE(6) CASE(5) CASE(4) CASE(3) CASE(2) CASE(1)
 #undef CASE
         }
     }
