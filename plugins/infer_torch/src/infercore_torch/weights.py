@@ -1,7 +1,7 @@
 """One shard's weights on a device, read a tensor at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Generic, TypeVar
@@ -90,7 +90,7 @@ class Loader(ABC, Generic[_Matrix]):
 
     def stored(
         self, name: str, layer: int | None, expert: int | None
-    ) -> tuple[list[Rows | list[BlockMatrix]], Array | None]:
+    ) -> tuple[Sequence[Rows | list[BlockMatrix]], Array | None]:
         """Return a matrix's parts from top to bottom, and its bias. A list is of one block format, which is kept."""
         weights, kept = self.checkpoint.weights, self.precision.kept_formats
         if not (blocks := weights.blocks(name, layer, expert)):

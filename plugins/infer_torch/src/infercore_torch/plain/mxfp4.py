@@ -38,7 +38,7 @@ class Mxfp4:
 
     def look_up(self, indexes: Tensor) -> Tensor:
         """Return rows of the matrix."""
-        return _unpacked(self.blocks.index_select(0, indexes)).unflatten(1, (-1, 16, 2)).mT.flatten(1)
+        return _unpacked(self.blocks.index_select(0, indexes)).view(len(indexes), -1, 16, 2).mT.flatten(1)
 
 
 def _unpacked(rows: Tensor) -> Tensor:
