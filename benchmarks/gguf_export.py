@@ -25,7 +25,7 @@ _TABLES = ("embedding", "layer_embedding", "head")
 _NARROWER = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}
 _POOL_SHAPE = 1024, 1024
 _DEVIATION = 0.02
-_MEANS = {**dict.fromkeys((*NORMS, "final_norm", "state_norm", "expert_scales", "layer_scale"), 1.0), "decay_log": -1.0}
+_MEANS = {**dict.fromkeys((*NORMS, "state_norm", "expert_scales", "layer_scale"), 1.0), "decay_log": -1.0}
 _MEANS |= dict.fromkeys(("query_norm", "key_norm"), 0.3)  # Gemma 4 does not scale its scores
 
 
@@ -70,14 +70,16 @@ def export(shape: Path, target: Path, kind: str = "F16", quantize: Quantizer = g
     for values in constants.values():
         writer.write_tensor_data(values)
     for name, tensor in tensors.items():
-        if types[name] == Type.F32:
+        if tensor.role == "final_norm":  # were its gains all positive, a tied head would repeat each token
+            writer.write_tensor_data(random.choice([-1, 1], tensor.shape).astype("f4"))
+        elif types[name] == Type.F32:
             writer.write_tensor_data(random.normal(_MEANS.get(tensor.role, 0), _DEVIATION, tensor.shape).astype("f4"))
-            continue
-        # The token must outweigh what attention adds to every position, or all would choose the same experts.
-        is_faint = tensor.role != "embedding" or spec.embedding_scale != 1
-        runs = pool(types[name], _DEVIATION if is_faint else 10)
-        drawn = runs[random.integers(len(runs), size=math.ceil(math.prod(tensor.shape) / 256))]
-        writer.write_tensor_data(drawn.ravel()[: _bytes(tensor, types[name])])
+        else:
+            # The token must outweigh what attention adds to every position, or all would choose the same experts.
+            is_faint = tensor.role != "embedding" or spec.embedding_scale != 1
+            runs = pool(types[name], _DEVIATION if is_faint else 10)
+            drawn = runs[random.integers(len(runs), size=math.ceil(math.prod(tensor.shape) / 256))]
+            writer.write_tensor_data(drawn.ravel()[: _bytes(tensor, types[name])])
     writer.close()  # type: ignore[no-untyped-call, unused-ignore]
 
 
