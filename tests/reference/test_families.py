@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from infercore import LLM, ModelError, SamplingParams
+from infercore import LLM, EngineError, ModelError, SamplingParams
 from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
 from infercore.plugins import Registry
@@ -32,7 +32,7 @@ ROOT = Path(__file__).parents[2]
 TEXT = list(range(10, 110))  # past every window and every original context
 EXACT = {"dtype": "float32", "device": "cpu", "threads": 1, "max_context": 128, "max_sequences": 2}
 PARAMS = SamplingParams(max_tokens=8, temperature=0, logprobs=0, prompt_logprobs=0, ignore_eos=True)
-UNUSUAL = ["gemma3_text scaled", "codegen partial", "qwen3_moe renormalised", "qwen3_5_moe fused"]  # every feature
+UNUSUAL = ["gemma3_text scaled", "codegen partial", "qwen3_moe renormalised", "qwen3_5_moe fused"]
 
 
 def engines(case):
@@ -50,17 +50,32 @@ def logits_of(folder, options, cuts):
     return np.concatenate(pieces)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case != "gemma4 small"])
 def test_every_engine_gives_the_logits_of_transformers_whole_and_split(tmp_path, case):
     with torch.inference_mode():
         expected = save_random(tmp_path, CASES[case])(torch.tensor([TEXT])).logits[0].numpy()
-    whole = Checkpoint(str(tmp_path)).spec.n_layers
     for options in engines(case):
-        for cuts in ([whole], [1, 2 if whole > 4 else 3, whole]):  # the deeper one's layers share caches from 2 on
+        for cuts in ([4], [1, 3, 4]):
             assert np.abs(logits_of(tmp_path, options, cuts) - expected).max() < TOLERANCE, (options, cuts)
 
 
-@pytest.mark.parametrize("case", [*UNUSUAL, "gpt2 plain"])
+def test_so_do_they_where_later_stages_read_the_tokens_and_share_caches(tmp_path):
+    with torch.inference_mode():
+        expected = save_random(tmp_path, CASES["gemma4 small"])(torch.tensor([TEXT])).logits[0].numpy()
+    (answer,) = greedy(tmp_path, [TEXT], PARAMS.max_tokens)
+    for options in engines("gemma4 small"):
+        assert np.abs(logits_of(tmp_path, options, [6]) - expected).max() < TOLERANCE, options
+        with LLM(tmp_path, split=[1, 1, 4], **EXACT | options) as llm:
+            (result,) = llm.generate(TEXT, PARAMS)
+        assert_matches(result, answer)
+        assert_scores_match(result, answer)
+    with pytest.raises(EngineError, match="also reads the token ids"):
+        logits_of(tmp_path, {"engine": "native"}, [2, 6])
+    with pytest.raises(EngineError, match="layers 2 to 5 must be in one stage"):
+        logits_of(tmp_path, {"engine": "native"}, [3, 6])
+
+
+@pytest.mark.parametrize("case", [*UNUSUAL, "gpt2 plain", "gemma4 moe", "gpt_oss yarn", "deepseek_v3 yarn"])
 def test_a_batch_of_unlike_lengths_gives_the_answers_of_transformers(tmp_path, case):
     save_random(tmp_path, CASES[case])
     expected = greedy(tmp_path, prompts := [TEXT, [7]], PARAMS.max_tokens)
@@ -71,7 +86,7 @@ def test_a_batch_of_unlike_lengths_gives_the_answers_of_transformers(tmp_path, c
                 assert_scores_match(result, own)
 
 
-@pytest.mark.parametrize("case", [*UNUSUAL[:-1], "qwen3_5 text"])
+@pytest.mark.parametrize("case", [*UNUSUAL[:-1], "qwen3_5 text", "gemma4 moe", "gpt_oss yarn", "glm4_moe_lite plain"])
 def test_lower_precisions_stay_near_float32(tmp_path, case):
     save_random(tmp_path, CASES[case])
     exact = logits_of(tmp_path, {"engine": "native"}, [4])

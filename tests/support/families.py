@@ -162,7 +162,7 @@ FAMILIES = {
     ),
     "gemma4_unified_text": Family("The same, saved alone", _GEMMA4, {"untied": {"tie_word_embeddings": False}}),
     "gpt_oss": Family(
-        "gpt-oss",
+        "gpt-oss-20b and 120b",
         _UNTIED | _WINDOW | {"head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2},
         {"yarn": _rope("yarn", factor=64.0, truncate=False, **_SHORT)},
     ),

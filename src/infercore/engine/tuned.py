@@ -31,6 +31,7 @@ from infercore.contract import (
 from infercore.engine.config import EngineConfig
 from infercore.engine.snapshots import Snapshots
 from infercore.models import Checkpoint
+from infercore.models.spec import fault_in_cuts
 from infercore.sampling import NumpySampler
 
 _Result = TypeVar("_Result")
@@ -137,7 +138,8 @@ class TunedEngine(InferenceEngine):
     def check_inputs(self, batch: Batch) -> None:
         """Raise an EngineError unless the batch fits the checkpoint, for a device that would read out of bounds."""
         spec = self.checkpoint.spec
-        if batch.hidden is None and not 0 <= batch.tokens.min() <= batch.tokens.max() < spec.vocab_size:
+        reads_tokens = batch.hidden is None or spec.names.layer_embedding
+        if reads_tokens and not 0 <= batch.tokens.min() <= batch.tokens.max() < spec.vocab_size:
             raise EngineError(f"Token ids must be from 0 to {spec.vocab_size - 1}.")
         shape = None if batch.shard.is_first_layer() else (len(batch.tokens), spec.hidden_size)
         if (given := None if batch.hidden is None else batch.hidden.shape) != shape:
@@ -208,6 +210,9 @@ class TunedEngine(InferenceEngine):
 
     def __load(self, shard: Shard) -> Capabilities:
         if self.__loaded is None:
+            spec = self.config.checkpoint and self.config.checkpoint.spec
+            if spec and (fault := fault_in_cuts((shard.start_layer, shard.end_layer + 1), spec.joined_layers)):
+                raise EngineError(fault)
             prepared = self.prepare(shard)
             if isinstance(prepared, Capabilities):  # anything else is for the runtime to report
                 prepared = replace(prepared, steered_drafts=prepared.draft_cost is not None)
@@ -223,6 +228,8 @@ class TunedEngine(InferenceEngine):
         first = shard.is_first_layer()
         if data.ndim != (2 if first else 3) or len(data) != 1:
             raise EngineError(f"{shard} takes {'ids (1, T)' if first else 'states (1, T, H)'}, not {data.shape}.")
+        if not first and self.config.checkpoint and "layer_inputs" in self.checkpoint.spec.features:
+            raise EngineError(f"{shard} also reads the token ids, which infer_tensor does not give it. Call step.")
         length = data.shape[1]
         rows = (Row(request_id, self.__lengths.get(request_id, 0), length),)
         batch = Batch(shard, rows, data[0]) if first else Batch(shard, rows, np.zeros(length, np.int64), data[0])

@@ -13,7 +13,7 @@ from infercore.contract import ConfigError, EngineError, ModelError, Shard, Toke
 from infercore.llm.options import DEFAULT_MODEL, Options
 from infercore.llm.tokenizer import chosen_tokenizer
 from infercore.models.model import CheckpointModel, EngineModel, Model
-from infercore.partitioning.fitting import fault_in_cuts
+from infercore.models.spec import fault_in_cuts
 from infercore.plugins import EngineSpec, Registry
 from infercore.plugins.choice import EngineRequirements, EngineSelector
 from infercore.plugins.configs import ModelConfig

@@ -21,6 +21,7 @@ class AttentionSpec:
     Attributes:
         value_norm: Whether each value head has an RMS norm without a gain.
         kv_source: The earlier layer whose cached keys and values this one reads. Then `qkv` gives only queries.
+            The two layers have the same heads, RoPE and window.
     """
 
     heads: int

@@ -1,8 +1,9 @@
 """A decoder-only transformer as data. A family makes one, and each backend has one decoder that reads it."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import count
 from typing import Literal
 
 from infercore.contract import ModelError, Shard
@@ -149,3 +150,12 @@ class Family:
 
     model_type: str
     read: Callable[[Config], DecoderSpec]
+
+
+def fault_in_cuts(starts: Iterable[int], joined_layers: Set[int]) -> str | None:
+    """Say why stages cannot begin at these layers, if they cannot."""
+    if wrong := joined_layers & set(starts):
+        first = next(layer for layer in count(min(wrong), -1) if layer not in joined_layers)
+        last = next(layer for layer in count(min(wrong)) if layer + 1 not in joined_layers)
+        return f"A stage cannot begin at layer {min(wrong)}, since layers {first} to {last} must be in one stage."
+    return None

@@ -1,13 +1,14 @@
 """Whether a model fits, and if not, by how much."""
 
 import math
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count, permutations
+from itertools import permutations
 
 import numpy as np
 
 from infercore.engine.sizes import format_size
+from infercore.models.spec import fault_in_cuts
 from infercore.partitioning.problem import HEAD, Problem, Share, layers_of
 
 EXACT_UP_TO = 5
@@ -86,13 +87,4 @@ def fault_in(problem: Problem, shares: Sequence[Share]) -> str | None:
     for sender, receiver in zip([HEAD, *indexes], [*indexes, HEAD], strict=True):
         if problem.hop_seconds(sender, receiver) == math.inf:
             return f"{problem.machines[sender].name} cannot reach {problem.machines[receiver].name}."
-    return None
-
-
-def fault_in_cuts(starts: Iterable[int], joined_layers: Set[int]) -> str | None:
-    """Say why stages cannot begin at these layers, if they cannot."""
-    if wrong := joined_layers & set(starts):
-        first = next(layer for layer in count(min(wrong), -1) if layer not in joined_layers)
-        last = next(layer for layer in count(min(wrong)) if layer + 1 not in joined_layers)
-        return f"A stage cannot begin at layer {min(wrong)}, since layers {first} to {last} must be in one stage."
     return None
