@@ -123,7 +123,8 @@ def _with_experts(layer: LayerSpec, config: Config) -> LayerSpec:
         raise ModelError(f"config.json has top_k_experts {chosen}, of only {count} experts.")
     experts = ExpertsSpec(count=count, chosen=chosen, renormalise=True, shared_size=layer.ffn.size)
     stacks = stacked_experts(f"{_LAYER}.experts", f"{_LAYER}.experts.switch_glu", size)
-    gate, up, down = (replace(fused, alternatives=(other,)) for fused, other in stacks)
+    separate = (Stored(f"{_LAYER}.experts.{{expert}}.{name}_proj") for name in ("gate", "up", "down"))
+    gate, up, down = (replace(one, alternatives=each) for one, each in zip(separate, stacks, strict=True))
     names = replace(
         layer.names,
         router=Stored(f"{_LAYER}.router.proj"),
