@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from infercore.frontend.chat.formats import HARMONY
-from tests.support.playback import playback
+from tests.support.playback import PlaybackEngine, playback
 from tests.support.published_chats import MODELS
 
 pytestmark = pytest.mark.slow
@@ -209,6 +209,14 @@ async def test_an_effort_or_a_switch_reaches_the_template(tmp_path, name, on, of
         assert on in await prompt_for(llm, reasoning_effort="xhigh")
         assert off in await prompt_for(llm, reasoning_effort="none")
         assert off in await prompt_for(llm, thinking={"type": "disabled"})
+        assert await prompt_for(llm, thinking="other") == await prompt_for(llm)
+
+
+async def test_an_engine_that_decodes_for_itself_loses_no_markers(tmp_path, monkeypatch):
+    monkeypatch.setattr(PlaybackEngine, "reads_checkpoint", False)
+    async with playback((model := MODELS["gpt-oss"]).write(tmp_path)) as llm:
+        await llm.say(reply_of(model, "Hm.", "Wait.", [OSLO]))
+        assert await Conversation(llm, [QUESTION]).chat(is_streamed=False) == ("Hm.", "Wait.", [OSLO])
 
 
 async def test_harmony_beyond_calls(tmp_path):

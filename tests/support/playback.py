@@ -17,12 +17,14 @@ from tests.support.engines import registry_of
 class PlaybackEngine(TunedEngine):
     """It needs no cache, since a row's position says which token of `reply` comes next."""
 
+    reads_checkpoint = True  # without it, text goes through the engine's `encode` and `decode`
+
     def __init__(self, config):
         super().__init__(config)
         self.reply = []
 
     def prepare(self, shard):
-        return Capabilities(prefill_chunk=4096, fork=True, rewind=True, reads_checkpoint=True)
+        return Capabilities(prefill_chunk=4096, fork=True, rewind=True, reads_checkpoint=self.reads_checkpoint)
 
     def forward(self, batch, wanted):
         samplers = [row.sampler for row in batch.rows if row.sampler is not None]

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from infercore.contract import Message, RequestError, SamplingParams, Tokenizer, TokenLogprob
 from infercore.frontend import Generation, ToolCall
@@ -25,26 +25,25 @@ class ChatMessage(Object):
 Messages: TypeAlias = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-class ThinkingSwitch(Object):
-    """As the APIs of DeepSeek and GLM take it."""
-
-    type: str
-
-
 class ChatRequest(GenerationRequest):
     messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     reasoning_effort: str | None = None
-    thinking: ThinkingSwitch | None = None
+    thinking: SkipValidation[dict[str, Any] | None] = None
 
     def translate(self, defaults: Mapping[str, Any]) -> tuple[list[Message], SamplingParams]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         variables = effort_variables(self.reasoning_effort)
-        if self.thinking is not None:
-            variables = (variables or {}) | {"enable_thinking": self.thinking.type != "disabled"}
+        match self.thinking:
+            case {"type": str(kind), **rest}:  # as the APIs of DeepSeek and GLM take it
+                variables = (variables or {}) | {"enable_thinking": kind != "disabled"}
+                for name in rest:
+                    self.ignore(f"thinking.{name}")
+            case other if other is not None:
+                self.ignore("thinking")
         params = self.params(
             defaults,
             max_tokens=self.max_completion_tokens,
