@@ -311,3 +311,15 @@ def test_ollamas_glm_and_ministral_are_the_same_models_under_other_keys(converte
     ):
         own = edited(source, tmp_path / f"sha256-{len(changes)}", changes, VISION)
         assert Registry.installed().checkpoint(str(own)).spec == Registry.installed().checkpoint(str(source)).spec
+
+
+def test_an_older_deepseek_file_has_one_matrix_for_its_keys_and_values(converted, tmp_path):
+    folder, expected = converted["deepseek_v3 yarn"]
+    old, changes = read_gguf(folder / "f32.gguf")[1], {}
+    for block in (f"blk.{layer}.attn" for layer in range(4)):
+        keys, values = (old[f"{block}_{part}_b.weight"][0] for part in "kv")
+        changes |= dict.fromkeys(f"{block}_{part}_b.weight" for part in "kv")
+        changes[f"{block}_kv_b.weight"] = np.concatenate([keys.swapaxes(1, 2), values], axis=1).reshape(-1, 64)
+    sizes = {"key_length_mla": None, "value_length_mla": None, "key_length": 48, "value_length": 24, "head_count_kv": 4}
+    own = {f"deepseek2.attention.{key}": value for key, value in sizes.items()}
+    assert_gives(edited(folder / "f32.gguf", tmp_path / "older.gguf", own, changes), expected)

@@ -39,12 +39,12 @@ class BlockWeights(DecoderWeights):
                 self._check(name, index, (experts.count,) if experts else ())
 
     def blocks(self, name: str, layer: int | None = None, expert: int | None = None) -> list[BlockMatrix]:
-        columns = math.prod(self.shape(name, layer)[1:])
-        return [self._rows(part, part.suffix, columns, expert) for part in self._parts(name, layer, expert)]
+        is_transposed = any(part.transposed_heads for part in self._parts(name, layer, expert))
+        return [] if is_transposed else self._matrices(name, layer, expert)  # its blocks run the wrong way
 
     def read(self, name: str, layer: int | None = None, expert: int | None = None) -> Affine:
         weights = []
-        for part, matrix in zip(self._parts(name, layer, expert), self.blocks(name, layer, expert), strict=True):
+        for part, matrix in zip(self._parts(name, layer, expert), self._matrices(name, layer, expert), strict=True):
             weight = part.convert(matrix.floats()) if part.convert else matrix.floats()
             weights.append(adjusted(weight, part))
         whole = np.concatenate(weights, dtype=np.float32) if len(weights) > 1 else weights[0]
@@ -60,6 +60,15 @@ class BlockWeights(DecoderWeights):
         biases = [self._rows(part, ".bias", 1, expert) for part in self._parts(name, layer, expert) if part.bias]
         return np.concatenate([each.floats().ravel() for each in biases], dtype=np.float32) if biases else None
 
+    def _matrices(self, name: str, layer: int | None, expert: int | None) -> list[BlockMatrix]:
+        parts = self._parts(name, layer, expert)
+        return [self._rows(part, part.suffix, self._stored_shape(name, layer, part)[1], expert) for part in parts]
+
+    def _stored_shape(self, name: str, layer: int | None, part: Stored) -> tuple[int, int]:
+        rows, *rest = self.shape(name, layer)
+        heads, columns = part.transposed_heads, math.prod(rest)
+        return (heads * columns, rows // heads) if heads else (rows, columns)
+
     def _rows(self, part: Stored, suffix: str, columns: int, expert: int | None) -> BlockMatrix:
         block_format, shape = self._tensors[tensor := part.name + suffix]
         count = math.prod(shape[expert is not None :]) // columns
@@ -72,10 +81,11 @@ class BlockWeights(DecoderWeights):
         return path, start + before
 
     def _check(self, name: str, layer: int | None, stack: tuple[int, ...]) -> None:
-        wanted, parts = self.shape(name, layer), self._parts(name, layer, 0)
-        columns, counts = math.prod(wanted[1:]), []
+        parts = self._parts(name, layer, 0)
+        wanted = self._stored_shape(name, layer, parts[0])
+        columns, counts = wanted[1], []
         for part in parts:
-            if part.transposed or part.transposed_heads:
+            if part.transposed:
                 raise ModelError(f"{part.name} is stored transposed, which a checkpoint format's tensors cannot be.")
             stored = self._count(part.name + part.suffix, stack, columns)
             expected = stored if part.order is None else part.rows or len(part.order)

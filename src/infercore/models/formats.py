@@ -54,7 +54,7 @@ class CheckpointFormat:
     Attributes:
         open: Takes what the user gave as the model. It returns None unless that names a checkpoint of this kind.
         adapt: Takes the family's spec, the config, and each tensor's shape. It returns the spec with this format's
-            names, whose `Stored` entries undo its permutations. No matrix is transposed, and experts' are stacked.
+            names, whose `Stored` entries undo its permutations. No matrix is `transposed`. Experts' are stacked.
         block_formats: Those that its tensors can have, beside F32, F16 and BF16.
     """
 
