@@ -63,6 +63,7 @@ class Checkpoint:
         spec: The architecture.
         weights: Reads tensors in the spec's layout.
         folder: Where the files are on this machine.
+        quant_method: How its safetensors are quantised, such as `awq` or `mlx`. It is empty for floats and GGUF.
         packed_bits: The bits of most of its matrices, if it is stored quantised in MLX's format.
         block_formats: The quantised ones that `weights.blocks` gives it in, the one with the most weights first.
     """
@@ -86,7 +87,7 @@ class Checkpoint:
         reader = TensorReader(self._source, self._source.remote_header if isinstance(self._source, HubSource) else None)
         self.spec = _with_tied_head(family, self._config)
         scheme = read_scheme(label, self._config)
-        self.packed_bits = scheme.packed_bits
+        self.quant_method, self.packed_bits = scheme.method, scheme.packed_bits
         self._amendments: dict[str, Any] = {}
         self.block_formats: tuple[BlockFormat, ...] = ()
         self.weights: DecoderWeights

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from infercore.models import BlockMatrix, Checkpoint
+from infercore.models import Checkpoint
 from infercore_torch.ggml import SCHEMES
 
 GROUP = 64
@@ -58,8 +58,7 @@ class Precision:
 
         What quantised safetensors leave in floats is left so on purpose, and is quantised only on request.
         """
-        is_repacked = any(type(part) is not BlockMatrix for part in checkpoint.weights.blocks("embedding"))
-        bits = self.bits if is_repacked else self.bits or 8
+        bits = self.bits if checkpoint.quant_method else self.bits or 8
         has_others = checkpoint.weights.matrix_formats() - SCHEMES.keys()
         return replace(self.keeping(checkpoint, SCHEMES), bits=bits if has_others else None)
 
