@@ -57,3 +57,8 @@ def test_a_split_cannot_part_layers_from_the_cache_that_they_read(tmp_path):
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(tmp_path, config, named):
     with pytest.raises(ModelError, match=named):
         spec_of(tmp_path, config)
+
+
+def test_a_quantised_checkpoint_that_names_no_dtype_is_not_taken_for_float32(tmp_path):
+    spec_of(tmp_path, CASES["gpt_oss yarn"] | {"quantization_config": {"quant_method": "mxfp4"}})
+    assert Checkpoint(str(tmp_path), random_weights=True).dtype == "bfloat16"

@@ -1,8 +1,13 @@
 """LongRoPE: the original context by default, and the long factors when `max_context` asks for more."""
 
+from contextlib import AsyncExitStack
+
 import pytest
 
 from infercore import LLM, AsyncLLM, ConfigError, SamplingParams
+from infercore.llm.draft_model import load_draft
+from infercore.llm.options import Options
+from infercore.llm.placement import place
 from tests.support.cluster import Cluster
 from tests.support.families import CASES, save_random
 from tests.support.reference import assert_matches, greedy
@@ -48,3 +53,10 @@ def test_a_prefix_on_disk_serves_only_the_factors_that_it_was_computed_with(mode
             cached.append(llm.generate(LONG[:700], PARAMS)[0].usage.cached_tokens)
     assert cached[:2] == [0, 0]
     assert cached[2] >= 512
+
+
+async def test_a_draft_model_has_the_long_context_too(model):
+    options = Options(max_context=1024, draft_model=model, **EXACT)
+    async with AsyncExitStack() as resources:
+        draft = await load_draft(place(str(model), options), options, resources)
+    assert draft.speculation.model_reach == 1024

@@ -93,7 +93,9 @@ def model_settings(
     chat_template: Annotated[str | None, option("chat-template", "A Jinja file.", "PATH")] = None,
     dtype: Annotated[
         str | None,
-        option("dtype", "The type to compute in. Alone, it turns off quantisation, but for a GGUF file's own.", "NAME"),
+        option(
+            "dtype", "The type to compute in. Alone, it turns off quantisation, but for a checkpoint's own.", "NAME"
+        ),
     ] = None,
     quantize: Annotated[str | None, option("quantize", "How to hold the weights.", "none|int8|int4")] = None,
     max_context: Annotated[

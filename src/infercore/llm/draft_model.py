@@ -24,7 +24,7 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
     """Load it whole on this machine."""
     alone = replace(
         options,
-        **dict.fromkeys(("split", "memory", "max_context", "draft_model")),  # type: ignore[arg-type]
+        **dict.fromkeys(("split", "memory", "draft_model")),  # type: ignore[arg-type]
         engine=next((engine.name for engine in served.engines), None),
         peers=(),
         discover=False,
@@ -33,18 +33,17 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
         replicas=1,
         nodes=1,
         max_sequences=min(options.max_sequences * options.replicas, MAX_SEQUENCES),
+        max_context=served.model_config.max_context,
         registry=served.registry,
     )
     if options.launcher is not None:  # those settings are the nodes'
         alone = replace(alone, device=None, threads=None, engine_options={})
-    draft = await asyncio.to_thread(place, os.fspath(options.draft_model or ""), alone)
+    draft = await asyncio.to_thread(place, os.fspath(options.draft_model or ""), alone, is_draft=True)
     if await _spelling(draft) != await _spelling(served):
         raise ConfigError(
             f"{draft.model_config.model_id} cannot draft for {served.model_config.model_id}, since their tokens differ."
         )
-    model_config = replace(
-        draft.model_config, max_context=min(draft.model_config.max_context, served.model_config.max_context)
-    )
+    model_config = draft.model_config
     spec, shard = draft.engines[0], Shard(model_config.model_id, 0, draft.model.n_layers - 1, draft.model.n_layers)
     config = alone.device_config.configure(spec, model_config)
     # The served model will count on that memory too.

@@ -55,8 +55,11 @@ class Placement:
         ]
 
 
-def place(model_id: str | None, options: Options, *, dry_run: bool = False) -> Placement:
-    """Check the options, read the model's spec, and then choose engines that have its features."""
+def place(model_id: str | None, options: Options, *, dry_run: bool = False, is_draft: bool = False) -> Placement:
+    """Check the options, read the model's spec, and then choose engines that have its features.
+
+    A draft model may have a shorter context than `max_context`.
+    """
     registry = options.registry or Registry.installed()
     registry.strategy(options.strategy)
     if options.launcher is not None:
@@ -73,7 +76,7 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False) -> P
         with blamed_on(owner):
             model = EngineModel(model_id, owner.files[file.suffix.lower()](file, options.max_context), file)
     engines = _local_engines(selector, model_id, options, partial(selector.choose, model)) if likely else []
-    if (options.max_context or 0) > model.context_length:
+    if (options.max_context or 0) > model.context_length and not is_draft:
         raise ConfigError(
             f"max_context is {options.max_context}, but {model_id} has a context of {model.context_length}."
         )
@@ -89,7 +92,7 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False) -> P
         checkpoint=model.checkpoint,
         dtype=options.dtype,
         quantize=options.quantize or ("none" if options.dtype and not is_quantised else None),
-        max_context=options.max_context or model.context_length,
+        max_context=min(options.max_context or model.context_length, model.context_length),
         max_sequences=options.max_sequences,
     )
     tokenizer = chosen_tokenizer(model, options, is_file=owner is not None)

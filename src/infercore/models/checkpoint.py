@@ -117,8 +117,11 @@ class Checkpoint:
 
     @property
     def dtype(self) -> str:
-        """The type that the config names for the weights: `bfloat16`, `float16`, or else `float32`."""
-        named = self._stated("dtype") or self._stated("torch_dtype")
+        """The type that the config names for the weights: `bfloat16`, `float16`, or else `float32`.
+
+        gpt-oss names none. No quantised checkpoint is meant for float32, so such a one has `bfloat16`.
+        """
+        named = self._stated("dtype") or self._stated("torch_dtype") or (self.quant_method and "bfloat16")
         return str(named) if named in ("bfloat16", "float16") else "float32"
 
     @cached_property

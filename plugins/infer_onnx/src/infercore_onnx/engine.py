@@ -31,7 +31,8 @@ class OnnxEngine(TunedEngine):
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
-        default = "none" if self.checkpoint.block_formats else "int8"  # a quantised file is not quantised again
+        # A GGUF file is not quantised again. Quantised safetensors are mostly of models that would not fit as floats.
+        default = "none" if self.checkpoint.block_formats and not self.checkpoint.quant_method else "int8"
         self._precision = PRECISIONS[config.quantize or default]
         self._footprint = Footprint(
             weight_size=self._precision.layers.loaded_size,
