@@ -6,6 +6,7 @@
 enum {
     ROWS = LANES == 16 ? 6 : 5,  // positions at once, as far as there are registers
     AHEAD = 512,  // bytes between a weight's prefetch and its use, in each plane
+    MOST_NEAR = 1 << 19,  // inputs that stay in a core's own caches from one tile to the next
     PIECES = 1 + (FORMAT == Q6_K || (HAS_NARROW_SUMS && (FORMAT == Q5_0 || FORMAT == Q5_K || FORMAT == MXFP4))),
     HAS_MINIMUM = FORMAT == Q4_1 || FORMAT == Q4_K || FORMAT == Q5_K,
     HAS_STARTS = FORMAT == Q6_K || !(HAS_NARROW_SUMS || HAS_MINIMUM),  // in place of a multiplication by the offset
@@ -131,12 +132,17 @@ INLINE void prefetch_codes(const Place *at, unsigned first, unsigned end) {
         __builtin_prefetch(at->codes + line % OWN_PLANES * at->plane_bytes + line / OWN_PLANES * 64 + AHEAD);
 }
 
+INLINE void prefetch_inputs(const Inputs *x, const int count) {
+    UNROLLED for (size_t at = 0; at < count * sizeof *x; at += 64) __builtin_prefetch((const char *)x + at);
+}
+
 // If it is paced, a later span is asked for a few lines at a time throughout the sums, which then hide the reading.
 // That gains nothing with AVX2, nor with a few positions of the short blocks.
 INLINE void several_positions(const Matmul *p, Place at, int row, int rows, floats (*out)[2]) {
     const int lines = SPAN / SHAPE.runs * SHAPE.code_words * LINE / 64;
     const bool is_paced = LANES == 16 && (SHAPE.runs > 1 || rows > 2 * ROWS);
     const int pace = is_paced ? CEIL_DIV(lines, SPAN * (1 + CEIL_DIV(rows, ROWS))) : 0;
+    const bool are_far = LANES == 16 && (size_t)p->count * p->matrix->columns > MOST_NEAR;
     Run decoded[SPAN][2];
     memset(out, 0, rows * sizeof *out);
     for (int first = 0, all = p->matrix->columns / RUN; first < all; first += SPAN) {
@@ -158,6 +164,7 @@ INLINE void several_positions(const Matmul *p, Place at, int row, int rows, floa
     if (n <= ROWS && MIN(ROWS, rows - done) == n)                                     \
         _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++, asked += pace) { \
             prefetch_codes(&next, asked, MIN(asked + pace, lines));                   \
+            if (are_far) prefetch_inputs(x + (done + 2 * ROWS) * SPAN + run * n, n);  \
             add_run(n, 2, decoded[run], x + done * SPAN + run, out + done);           \
         }
             CASE(6) CASE(5) CASE(4) CASE(3) CASE(2) CASE(1)
