@@ -6,14 +6,8 @@ from infercore.models.config import Config
 from infercore.models.formats import CheckpointContents, CheckpointFormat, TensorPlace
 from infercore.models.ggml import SCALED_BLOCKS
 from infercore.models.hub import HubFiles
-from infercore.models.layers import (
-    AttentionSpec,
-    ExpertsSpec,
-    GatedDeltaNetSpec,
-    LatentAttentionSpec,
-    LayerSpec,
-    MlpSpec,
-)
+from infercore.models.layers import ExpertsSpec, LayerSpec, MlpSpec
+from infercore.models.mixers import AttentionSpec, GatedDeltaNetSpec, LatentAttentionSpec
 from infercore.models.names import LayerNames, Stored, WeightNames
 from infercore.models.packed import PackedMatrix
 from infercore.models.quantization import QuantizedMatrix, level_outliers, quantize

@@ -8,7 +8,8 @@ from typing import Literal
 
 from infercore.contract import ModelError, Shard
 from infercore.models.config import Config
-from infercore.models.layers import AttentionSpec, LayerSpec, MlpSpec
+from infercore.models.layers import LayerSpec, MlpSpec
+from infercore.models.mixers import AttentionSpec
 from infercore.models.names import WeightNames
 from infercore.models.rope import LongContext
 

@@ -11,7 +11,7 @@ from infercore.contract import Array, ModelError
 from infercore.models.blocks import BlockMatrix, row_indexes
 from infercore.models.encodings import Encoding, Float8, Floats, MlxAffine, Mxfp4
 from infercore.models.integer_encodings import Awq, CompressedIntegers, Gptq
-from infercore.models.layers import AttentionSpec, LatentAttentionSpec
+from infercore.models.mixers import AttentionSpec, LatentAttentionSpec
 from infercore.models.names import LARGE, OF_A_LAYER, OF_EACH_EXPERT, Stored
 from infercore.models.packed import PackedMatrix
 from infercore.models.schemes import Scheme

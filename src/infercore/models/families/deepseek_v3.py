@@ -6,7 +6,8 @@ from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families import llama
 from infercore.models.families.variations import per_layer, with_experts
-from infercore.models.layers import ExpertsSpec, LatentAttentionSpec, LayerSpec
+from infercore.models.layers import ExpertsSpec, LayerSpec
+from infercore.models.mixers import LatentAttentionSpec
 from infercore.models.names import Stored
 from infercore.models.rope import read_rotary, rope_settings, yarn_sharpening
 from infercore.models.spec import DecoderSpec

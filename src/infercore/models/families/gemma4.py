@@ -13,7 +13,8 @@ from infercore.models.families.variations import (
     with_post_norms,
     wrapped,
 )
-from infercore.models.layers import AttentionSpec, ExpertsSpec, LayerSpec
+from infercore.models.layers import ExpertsSpec, LayerSpec
+from infercore.models.mixers import AttentionSpec
 from infercore.models.names import Stored
 from infercore.models.rope import read_rotary, rope_settings
 from infercore.models.spec import DecoderSpec

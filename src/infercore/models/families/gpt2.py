@@ -2,7 +2,8 @@
 
 from infercore.models.config import Config
 from infercore.models.families.activations import ACTIVATIONS
-from infercore.models.layers import AttentionSpec, MlpSpec
+from infercore.models.layers import MlpSpec
+from infercore.models.mixers import AttentionSpec
 from infercore.models.names import Stored, WeightNames
 from infercore.models.spec import DecoderSpec, NormSpec
 

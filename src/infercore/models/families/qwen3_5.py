@@ -6,7 +6,8 @@ from infercore.contract import ModelError
 from infercore.models.config import Config
 from infercore.models.families import llama
 from infercore.models.families.variations import per_layer, with_experts, with_gains_less_one, with_head_norms
-from infercore.models.layers import ExpertsSpec, GatedDeltaNetSpec, LayerSpec
+from infercore.models.layers import ExpertsSpec, LayerSpec
+from infercore.models.mixers import GatedDeltaNetSpec
 from infercore.models.names import Stored
 from infercore.models.spec import DecoderSpec
 
