@@ -175,11 +175,11 @@ def test_every_engine_gives_the_logits_of_the_twin(tmp_path, case, name):
     save_random(folder := tmp_path / "model", CASES[case])
     expected = logits_of(quantize(folder, name)[0], {"engine": "torch"}, [4])
     for options in engines(case):
-        is_native = options["engine"] == "native"  # its kernels for codes round their inputs to 8 bits
-        logits = logits_of(folder, options | {"quantize": "none"} if is_native else options, [1, 4])
+        rounds = options["engine"] in ("native", "onnx")  # by default, their kernels take inputs of 8 bits
+        logits = logits_of(folder, options | {"quantize": "none"} if rounds else options, [1, 4])
         assert np.abs(logits - expected).max() < TOLERANCE, options
-    if FORMATS[name].kept_as:
-        errors = np.abs(logits_of(folder, {"engine": "native"}, [4]) - expected).mean(1)
+    for engine in ("native", "onnx") if FORMATS[name].kept_as else ():
+        errors = np.abs(logits_of(folder, {"engine": engine}, [4]) - expected).mean(1)
         assert 0 < np.median(errors) < 0.1 * expected.std()
 
 

@@ -87,7 +87,8 @@ class Checkpoint:
         reader = TensorReader(self._source, self._source.remote_header if isinstance(self._source, HubSource) else None)
         self.spec = _with_tied_head(family, self._config)
         scheme = read_scheme(label, self._config)
-        self.quant_method, self.packed_bits = scheme.method, scheme.packed_bits
+        self.quant_method = scheme.method
+        self.packed_bits = scheme.packed_bits
         self._amendments: dict[str, Any] = {}
         self.block_formats: tuple[BlockFormat, ...] = ()
         self.weights: DecoderWeights
