@@ -12,9 +12,10 @@ from infercore.llm import EngineFactory
 from infercore.models import BlockMatrix
 from infercore.testing.rig import rigged
 from infercore_gguf.blocks import QUANTISED
+from infercore_native.compiler import BLOCK_FORMATS
 from infercore_native.layout import Entry
-from infercore_native.structures import BLOCK_FORMATS, Matrix, fields
-from infercore_native.toolchain import find_toolchain, load_block_kernels, load_kernels
+from infercore_native.libraries import choose_instructions, load_block_kernels, load_kernels
+from infercore_native.structures import Matrix, fields
 from tests.support.gguf_files import COMMON, MIXED, Q4_K_M, random_blocks, write_gguf
 
 TEXT = np.array(random.Random(0).choices(range(256), k=230))
@@ -41,7 +42,7 @@ def instructions(request):
 
 
 def multiplied(instructions, kind, data, x):
-    built, x = (find_toolchain(instructions), cache_dir() / "native"), x.astype(np.float32)
+    built, x = (choose_instructions(instructions, folder := cache_dir() / "native"), folder), x.astype(np.float32)
     kernels, libraries = load_kernels(*built), load_block_kernels(*built, [kind])
     source = BlockMatrix(FORMATS[kind], x.shape[1], np.arange(len(data)), None)
     entry = Entry(len(data), x.shape[1], 8, 0, False, False, source)

@@ -13,7 +13,7 @@ from infercore.llm import EngineFactory
 from infercore.testing.checkpoint import write_hybrid
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Piece, rigged
-from infercore_native.toolchain import find_toolchain, load_kernels
+from infercore_native.libraries import choose_instructions, load_kernels
 from tests.compat.releases import RELEASED
 from tests.support.checkpoints import write_checkpoint
 from tests.support.damage import damage

@@ -98,6 +98,7 @@ def model_settings(
         ),
     ] = None,
     quantize: Annotated[str | None, option("quantize", "How to hold the weights.", "none|int8|int4")] = None,
+    kv_cache: Annotated[str | None, option("kv-cache", "Hold the KV cache in half the memory.", "int8")] = None,
     max_context: Annotated[
         int | None, option("max-context", "The most tokens in a prompt and its answer.", "N")
     ] = None,
@@ -110,6 +111,7 @@ def model_settings(
         "chat_template": chat_template,
         "dtype": dtype,
         "quantize": quantize,
+        "kv_cache": kv_cache,
         **limits,
     }
 

@@ -19,6 +19,7 @@ class EngineConfig:
 
     Attributes:
         checkpoint: None for a model that the engine's own plugin describes.
+        kv_cache: One of the engine's `kv_caches`, in place of the type that its precision implies.
         memory: The user's limit, in bytes, on this stage's weights and cache together.
         free_memory: This stage's share of the host's free memory, in bytes.
         device_share: The part of a device's free memory that this stage may take. Later stages need the rest.
@@ -35,6 +36,7 @@ class EngineConfig:
     device: str | None = None
     dtype: str | None = None
     quantize: str | None = None
+    kv_cache: str | None = None
     threads: int
     memory: int | None = None
     free_memory: int

@@ -29,6 +29,7 @@ class Options:
         engine: The engine's name, or one for each stage of `split`. By default the best that is usable here.
         dtype: The type to compute in. Given alone, it also means no quantisation.
         quantize: `none`, `int8` or `int4`.
+        kv_cache: `int8` halves the KV cache, on an engine that has it.
         memory: The most for weights and KV cache together: bytes, or text such as `4GiB`.
         max_context: The most tokens in a prompt and its answer together.
         max_sequences: How many answers each replica generates at once.
@@ -59,6 +60,7 @@ class Options:
     device: str | None = None
     dtype: str | None = None
     quantize: str | None = None
+    kv_cache: str | None = None
     threads: int | None = None
     memory: int | str | None = None
     max_context: int | None = None

@@ -92,6 +92,7 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False, is_d
         checkpoint=model.checkpoint,
         dtype=options.dtype,
         quantize=options.quantize or ("none" if options.dtype and not is_quantised else None),
+        kv_cache=options.kv_cache,
         max_context=min(options.max_context or model.context_length, model.context_length),
         max_sequences=options.max_sequences,
     )
@@ -121,7 +122,7 @@ def _engine_of_file(registry: Registry, file: Path, options: Options) -> EngineS
 def _selector(registry: Registry, options: Options, owner: EngineSpec | None) -> EngineSelector:
     named = options.engine if owner is None else owner.name
     requirements = EngineRequirements(
-        device=options.device, dtype=options.dtype, quantize=options.quantize, options=options.engine_options
+        device=options.device, dtype=options.dtype, quantize=options.quantize, kv_cache=options.kv_cache, options=options.engine_options
     )
     return EngineSelector(registry, [named] if isinstance(named, str) else named or [], requirements)
 

@@ -19,6 +19,7 @@ class EngineRequirements:
     device: str | None = None
     dtype: str | None = None
     quantize: str | None = None
+    kv_cache: str | None = None
     options: Collection[str] = ()
 
     def unmet_by(self, engine: EngineSpec) -> str | None:
@@ -26,6 +27,9 @@ class EngineRequirements:
         for name, allowed in (("dtype", engine.dtypes), ("quantize", engine.quantizations)):
             if (value := getattr(self, name)) not in (None, *allowed):
                 return f"The {engine.name} engine has no {name} {value!r}. It has: {', '.join(allowed)}."
+        if self.kv_cache not in (None, *engine.kv_caches):
+            advice = f"It has: {', '.join(engine.kv_caches)}." if engine.kv_caches else "Leave out --kv-cache."
+            return f"The {engine.name} engine has no KV cache in {self.kv_cache!r}. {advice}"
         devices = usable_devices(engine)
         if self.device is not None and self.device.partition(":")[0] not in devices:
             return f"The {engine.name} engine has no device {self.device!r} here. It has: {', '.join(devices)}."

@@ -19,6 +19,7 @@ class ModelConfig:
     checkpoint: Checkpoint | None
     dtype: str | None
     quantize: str | None
+    kv_cache: str | None = None
     max_context: int
     max_sequences: int
 

@@ -37,6 +37,7 @@ class EngineSpec:
             A function is called only for that choice, with any `--device`.
         dtypes: The `--dtype` values that it honours. The core refuses any other.
         quantizations: The same for `--quantize`.
+        kv_caches: The same for `--kv-cache`.
         options: The same for the names in `--engine-option`.
         features: The `DecoderSpec.features` that its decoder has. None is for an engine that does not read the spec.
         files: For each suffix of a file that it runs as a whole model, what describes one, given any `--max-context`.
@@ -52,6 +53,7 @@ class EngineSpec:
     priority: int | Callable[[str | None], int] | None = field(default=0, kw_only=True)
     dtypes: Sequence[str] = field(default=("float32",), kw_only=True)
     quantizations: Sequence[str] = field(default=("none",), kw_only=True)
+    kv_caches: Sequence[str] = field(default=(), kw_only=True)
     options: Sequence[str] = field(default=(), kw_only=True)
     features: Sequence[str] | None = field(default=(), kw_only=True)
     files: Mapping[str, Callable[[Path, int | None], ModelInfo]] = field(default_factory=dict, kw_only=True)

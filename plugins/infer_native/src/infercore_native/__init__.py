@@ -1,4 +1,4 @@
-"""The native engine: infercore's own kernels, compiled for the CPU that they run on."""
+"""The native engine: infercore's own kernels, for each instruction set of x86-64 and Arm."""
 
 from infercore import EngineConfig, EngineSpec, InferenceEngine, hookimpl
 
@@ -13,10 +13,11 @@ def infercore_engines() -> list[EngineSpec]:
         EngineSpec(
             "native",
             _create,
-            summary="infercore's own kernels for x86-64",
+            summary="infercore's own kernels for x86-64 and Arm",
             devices=_devices,
             priority=60,
             quantizations=("none", "int8", "int4"),
+            kv_caches=("int8",),
             options=("instructions",),
             features=(
                 *("attention_gate", "embedding_scale", "experts", "gated_delta_net", "head_norms", "local_layers"),
@@ -37,7 +38,8 @@ def _create(config: EngineConfig) -> InferenceEngine:
 
 def _devices() -> list[str]:
     from infercore.engine import cache_dir
-    from infercore_native.toolchain import find_toolchain, load_kernels
+    from infercore_native.libraries import choose_instructions, load_kernels
 
-    load_kernels(find_toolchain("best"), cache_dir() / "native")  # if this fails, another engine is chosen
+    folder = cache_dir() / "native"
+    load_kernels(choose_instructions("best", folder), folder)  # if this fails, another engine is chosen
     return ["cpu"]

@@ -13,7 +13,7 @@ from infercore_native.memory import Arena
 from infercore_native.pages import Pages
 from infercore_native.states import States
 
-_FORMAT_VERSION = 1  # of what the kernels keep in a page or a state
+_FORMAT_VERSION = 2  # of what the kernels keep in a page or a state
 
 
 class CacheKind(IntEnum):
@@ -26,7 +26,7 @@ class CacheKind(IntEnum):
 
 @dataclass(frozen=True)
 class CacheNeed:
-    """One layer's bytes in each page, or in each state. They are whole pages of the system's memory."""
+    """One layer's bytes in each page, or in each state. They are whole cache lines."""
 
     kind: CacheKind
     size: int

@@ -13,6 +13,7 @@ import numpy as np
 from infercore.contract import Array, EngineError
 from infercore.engine import Store
 from infercore.models import Affine, Checkpoint, level_outliers
+from infercore_native.importance import input_importance
 from infercore_native.layout import Entry, Part
 from infercore_native.structures import FLOAT_BITS, GROUP, PANEL, TILE, Matrix, Norm, rounded_up
 
@@ -59,13 +60,16 @@ class Converter:
                 gains[name] = affine.weight.astype(np.float32)
             room = np.zeros(entry.end - entry.offset, np.uint8)
             gain = next((gains[norm] for norm in _NORMS_BEFORE.get(name, ()) if norm in gains), None)
-            self.lay_out(affine, replace(entry, offset=0), room, gain, shift)
+            importance = None
+            if entry.bits == 4 and part.layer is not None:
+                importance = input_importance(name, self.checkpoint.spec.layers[part.layer], affine.weight, gain)
+            self.lay_out(affine, replace(entry, offset=0), room, importance, shift)
             file.write(room.data)
 
     def lay_out(
-        self, affine: Affine, entry: Entry, room: Array, gain: Array | None = None, shift: Array | None = None
+        self, affine: Affine, entry: Entry, room: Array, importance: Array | None = None, shift: Array | None = None
     ) -> None:
-        """Write floats to the entry's place in `room`. `gain` is that of the norm before a matrix."""
+        """Write floats to the entry's place in `room`. `importance` weighs each input's error at 4 bits."""
         put_bias(affine.bias, entry, room)
         if not entry.columns:
             vector = affine.weight.T.ravel()  # a convolution has all its channels for one tap, and then the next
@@ -75,17 +79,16 @@ class Converter:
 
         def pack(start: int) -> None:
             rows = _arranged(affine.weight, order[start : start + _ROWS_AT_ONCE])
-            self.pack(described, start, rows if shift is None else rows * shift, gain)
+            self.pack(described, start, rows if shift is None else rows * shift, importance)
 
         with ThreadPoolExecutor(self.threads) as pool:
             list(pool.map(pack, range(0, entry.rows, _ROWS_AT_ONCE)))
 
-    def pack(self, matrix: Matrix | Norm, start: int, rows: Array, gain: Array | None = None) -> None:
+    def pack(self, matrix: Matrix | Norm, start: int, rows: Array, importance: Array | None = None) -> None:
         """Quantise whole tiles of float32 `rows`, which begin at row `start`."""
-        # An input that its norm makes large magnifies its weights' errors.
-        importance = np.zeros(rounded_up(rows.shape[1], GROUP), np.float32)
-        importance[: rows.shape[1]] = 1 if gain is None else gain**2 + np.mean(gain**2) / 4 + 1e-12
-        self.kernels.pack(matrix, start, start + len(rows), rows.ctypes.data, importance.ctypes.data)
+        padded = np.zeros(rounded_up(rows.shape[1], GROUP), np.float32)
+        padded[: rows.shape[1]] = 1 if importance is None else importance
+        self.kernels.pack(matrix, start, start + len(rows), rows.ctypes.data, padded.ctypes.data)
 
 
 def put_bias(bias: Array | None, entry: Entry, room: Array) -> None:

@@ -13,13 +13,14 @@ from infercore.engine import Embeddings, Footprint, LayerInputs, Store
 from infercore.models import DecoderSpec
 from infercore_native.block_loader import load_blocks
 from infercore_native.cache import CacheKind
+from infercore_native.compiler import BLOCK_FORMATS
 from infercore_native.convert import Converter
 from infercore_native.decoder import Decoder, Reader, workspace_widths
 from infercore_native.layers import Settings, mixer_of
 from infercore_native.layers.attention import VALUE_MULTIPLE
 from infercore_native.layout import FORMAT_VERSION, Part
-from infercore_native.structures import BLOCK_FORMATS, FLOAT_BITS, PAGE
-from infercore_native.toolchain import find_toolchain, load_block_kernels, load_kernels
+from infercore_native.libraries import choose_instructions, load_block_kernels, load_kernels
+from infercore_native.structures import FLOAT_BITS, PAGE
 
 logger = logging.getLogger("infercore.native")
 
@@ -27,7 +28,6 @@ _PREFILL_CHUNK = 128  # as fast as a longer one, since its inputs stay in the ca
 _FEWEST_TO_AN_EXPERT = 32  # positions, below which reading its weights takes much of the time
 _BITS = {"none": FLOAT_BITS, "int8": 8, "int4": 4}
 _SPARE_SEQUENCES = 4096
-_DRAFT_COSTS = {"AVX-512": 0.06, "AVX2": 0.15}
 
 
 class NativeEngine(TunedEngine):
@@ -37,9 +37,9 @@ class NativeEngine(TunedEngine):
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
-        self._toolchain = find_toolchain(config.options.get("instructions", "best"))
+        self._instructions = choose_instructions(config.options.get("instructions", "best"), config.cache_dir)
         self._bits = _BITS[config.quantize or "int8"]
-        self._settings = Settings(config, kv_size=4 if self._bits == FLOAT_BITS else 2)
+        self._settings = Settings(config, kv_size=1 if config.kv_cache else 4 if self._bits == FLOAT_BITS else 2)
         stored = self.checkpoint.block_formats if self._bits != FLOAT_BITS else ()
         self._packed = {each.name: each.weight_size for each in stored if each.name in BLOCK_FORMATS}
         self._footprint = Footprint(
@@ -73,9 +73,10 @@ class NativeEngine(TunedEngine):
     def prepare(self, shard: Shard) -> Capabilities:
         config, spec = self.config, self.checkpoint.spec
         capabilities = self._footprint.capabilities(self.costs(), shard, config)
-        kernels, store = load_kernels(self._toolchain, config.cache_dir), Store.for_model(config, FORMAT_VERSION)
+        kernels, store = load_kernels(self._instructions, config.cache_dir), Store.for_model(config, FORMAT_VERSION)
         parts = [self._parts[layer] for layer in (*shard.layers, *[None] * shard.is_last_layer())]
-        block_kernels = load_block_kernels(self._toolchain, config.cache_dir, self._packed)
+        parts = _as_stored(parts, store)
+        block_kernels = load_block_kernels(self._instructions, config.cache_dir, self._packed)
         read = self._reader(Converter(self.checkpoint, kernels, block_kernels, config.threads), store, parts)
         if shard.is_first_layer():
             self._embeddings = Embeddings(self.checkpoint, store)
@@ -86,9 +87,9 @@ class NativeEngine(TunedEngine):
         chosen = max(layer.ffn.experts.chosen if layer.ffn.experts else 1 for layer in spec.layers)
         return replace(
             capabilities,
-            device=f"cpu with {self._toolchain.instructions}",
+            device=f"cpu with {self._instructions.label}",
             precision=self._precision,
-            draft_cost=_DRAFT_COSTS[self._toolchain.instructions] * chosen,
+            draft_cost=self._instructions.draft_cost * chosen,
             cache_format=f"{FORMAT_VERSION} {self._decoder.cache.format}",
         )
 
@@ -159,6 +160,17 @@ class NativeEngine(TunedEngine):
             return layer
         reserved, state = (size * token // layer.token_bytes for size in (layer.reserved_bytes, layer.state_bytes))
         return replace(layer, token_bytes=token, reserved_bytes=reserved, state_bytes=state)
+
+
+def _as_stored(parts: list[Part], store: Store) -> list[Part]:
+    """Take 4-bit layers in version 1 where only that is stored, since the checkpoint may no longer be at hand."""
+    chosen = []
+    for part in parts:
+        is_absent = not os.path.exists(store.folder / part.file_name)
+        chosen.append(older if is_absent and store.has((older := part.in_version_1()).file_name, part.size) else part)
+    if chosen != parts:
+        logger.info("An earlier release converted these weights. For better and faster ones, delete %s", store.folder)
+    return chosen
 
 
 def _prefill_chunk(spec: DecoderSpec) -> int:

@@ -6,13 +6,18 @@ A quantised checkpoint has no such files. It is laid out in memory alone, with e
 import ctypes
 import math
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 
 from infercore.models import BlockMatrix, DecoderSpec, DecoderWeights, LatentAttentionSpec, LayerSpec, Stored
-from infercore_native.structures import BLOCK_FORMATS, FLOAT_BITS, GROUP, PANEL, PLANES, TILE, Matrix, Norm, rounded_up
+from infercore_native.compiler import BLOCK_FORMATS
+from infercore_native.structures import FLOAT_BITS, GROUP, PANEL, PLANES, TILE, Matrix, Norm, rounded_up
 
 FORMAT_VERSION = 1
 """Names the cache's folder. Raise it when the bytes of any file would change their meaning."""
+
+INT4_VERSION = 2
+"""Names the files of 4-bit layers. Those of version 1 have other levels, and are read but no longer written."""
 
 OF_EACH_EXPERT = ("mlp_in", "mlp_out")
 _ALIGNMENT = 64
@@ -48,6 +53,7 @@ class Entry:
     source: BlockMatrix | None = None
     next: "Entry | None" = None
     heads: int = 1
+    version: int = INT4_VERSION
 
     @property
     def format(self) -> str | None:
@@ -84,7 +90,7 @@ class Entry:
         if not self.columns:
             return Norm(address, bias)
         outputs = len(self.source or ()) // self.heads
-        matrix = Matrix(address, bias, self.plane_bytes, self.rows, self.columns, self.bits, outputs)
+        matrix = Matrix(address, bias, self.plane_bytes, self.rows, self.columns, self.bits, outputs, self.version)
         if self.format:
             kernels = libraries[self.format].round_runs, libraries[self.format].block_rows
             matrix.round_runs, matrix.block_rows = (ctypes.cast(each, ctypes.c_void_p) for each in kernels)
@@ -108,7 +114,15 @@ class Part:
             self._add(("head", None), spec.names.head, spec.vocab_size, spec.hidden_size, bits)
         else:
             self._add_layer(spec.layers[layer], bits)
-        self.file_name = f"{'head' if layer is None else f'layer{layer}'}.{bits}.bin"
+        self._stem = f"{'head' if layer is None else f'layer{layer}'}.{bits}"
+        self.file_name = f"{self._stem}{f'.v{INT4_VERSION}' * (bits == 4)}.bin"
+
+    def in_version_1(self) -> "Part":
+        """Return the part as the first release stored it, which takes the same room."""
+        older = copy(self)
+        older.file_name = f"{self._stem}.bin"
+        older.entries = {key: replace(entry, version=1) for key, entry in self.entries.items()}
+        return older
 
     def _add_layer(self, layer: LayerSpec, bits: int) -> None:
         shapes, parts, experts = layer.shapes, layer.names.parts, layer.ffn.experts

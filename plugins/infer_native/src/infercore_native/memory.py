@@ -12,6 +12,7 @@ from infercore.contract import Array
 from infercore_native.structures import rounded_up
 
 SYSTEM_PAGE = mmap.PAGESIZE
+_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 _MOST_WARM = 8  # of each size
@@ -42,7 +43,7 @@ class Arena:
 
     def take(self, size: int) -> int:
         """Return the address of `size` bytes, which may still hold what their last user wrote."""
-        size = rounded_up(size, SYSTEM_PAGE)
+        size = rounded_up(size, _CACHE_LINE)
         if not self._warm[size]:
             for addresses in self._warm.values():
                 while addresses:
@@ -71,8 +72,10 @@ class Arena:
 
     def _cool(self, address: int) -> None:
         slab, offset, size = self._places[address]
-        with suppress(OSError):  # locked memory cannot be given back
-            slab.madvise(mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE, offset, size)
+        start = rounded_up(offset, SYSTEM_PAGE)  # a page that it shares with a neighbour stays
+        if (length := (offset + size - start) // SYSTEM_PAGE * SYSTEM_PAGE) > 0:
+            with suppress(OSError):  # locked memory cannot be given back
+                slab.madvise(mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE, start, length)
         self._cold[size].append(address)
 
     def _add_slab(self, size: int) -> None:

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 TILE, PANEL, GROUP, PLANES, BUNDLE, PAGE = 32, 16, 64, 8, 8, 64
 ROOM_MULTIPLE, ROOM_BYTES = 256, 544  # so many of a matmul's inputs take at most that, once they are rounded
-BLOCK_FORMATS = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "Q4_1")
 FLOAT_BITS = 32
 ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "swiglu_oai": 5}
 
@@ -34,7 +33,7 @@ class Matrix(Structure):
 Matrix._fields_ = (
     *fields(c_void_p, "data bias"),
     ("plane_bytes", c_int64),
-    *fields(c_int32, "rows columns bits outputs"),
+    *fields(c_int32, "rows columns bits outputs version"),
     *fields(c_void_p, "round_runs block_rows"),
     ("next", POINTER(Matrix)),
 )
@@ -57,7 +56,7 @@ class Attention(Structure):
         ("rope", POINTER(Rope)),
         ("sinks", c_void_p),
         ("cache_offset", c_int64),
-        *fields(c_int32, "page_table heads kv_heads head_dim value_dim window is_half is_latent is_shared"),
+        *fields(c_int32, "page_table heads kv_heads head_dim value_dim window is_latent item is_shared"),
         ("scaling_period", c_int32),
         *fields(c_float, "scale scaling_beta"),
     )

@@ -33,7 +33,7 @@ class JobAcceptor:
         self.device_config, self.processors = device_config, registry.logit_processors
         self._registry, self._engines = registry, [engine] if engine else []
         self._own: Model | None = None
-        selector = self._selector(None, None)  # so that a mistake shows before any head node comes
+        selector = self._selector(None, None, None)  # so that a mistake shows before any head node comes
         (spec,) = selector.likely(model)
         if model is not None:
             self._own = (
@@ -46,8 +46,9 @@ class JobAcceptor:
 
     def consider(self, job: pb.Job) -> AcceptedJob:
         """Raise an error that says why, unless this node can do the job."""
-        label, dtype, quantize = plain(job.model), job.dtype or None, job.quantize or None
-        is_built_in, selector = not job.HasField("checkpoint"), self._selector(dtype, quantize)
+        label, is_built_in = plain(job.model), not job.HasField("checkpoint")
+        dtype, quantize, kv_cache = job.dtype or None, job.quantize or None, job.kv_cache or None
+        selector = self._selector(dtype, quantize, kv_cache)
         (spec,) = selector.likely(label if is_built_in else None)
         if not (label in spec.models if is_built_in else spec.reads_checkpoints):
             raise NodeError(f"The {spec.name} engine cannot run {label}.")
@@ -73,14 +74,15 @@ class JobAcceptor:
             checkpoint=model.checkpoint,
             dtype=dtype,
             quantize=quantize,
+            kv_cache=kv_cache,
             max_context=job.max_context,
             max_sequences=job.max_sequences,
         )
         config, bounds = self.device_config.configure(spec, model_config), bounds_of(job, model, self.processors)
         return AcceptedJob(spec, model_config, config, model.n_layers, bounds, fetcher if spec.reads_weights else None)
 
-    def _selector(self, dtype: str | None, quantize: str | None) -> EngineSelector:
+    def _selector(self, dtype: str | None, quantize: str | None, kv_cache: str | None) -> EngineSelector:
         requirements = EngineRequirements(
-            device=self.device_config.device, dtype=dtype, quantize=quantize, options=self.device_config.engine_options
+            device=self.device_config.device, dtype=dtype, quantize=quantize, kv_cache=kv_cache, options=self.device_config.engine_options
         )
         return EngineSelector(self._registry, self._engines, requirements)

@@ -19,6 +19,7 @@ def encode_job(head: pb.Greeting, model_config: ModelConfig, model: Model, weigh
         checkpoint=weights.describe() if weights else None,
         dtype=model_config.dtype,
         quantize=model_config.quantize,
+        kv_cache=model_config.kv_cache,
         max_context=model_config.max_context,
         max_sequences=model_config.max_sequences,
     )

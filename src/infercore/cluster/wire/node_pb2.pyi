@@ -49,7 +49,7 @@ class Path(_message.Message):
     def __init__(self, address: _Optional[str] = ..., latency: _Optional[float] = ..., bandwidth: _Optional[float] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("head", "model", "fingerprint", "checkpoint", "dtype", "quantize", "max_context", "max_sequences")
+    __slots__ = ("head", "model", "fingerprint", "checkpoint", "dtype", "quantize", "max_context", "max_sequences", "kv_cache")
     HEAD_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,7 @@ class Job(_message.Message):
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_FIELD_NUMBER: _ClassVar[int]
     head: Greeting
     model: str
     fingerprint: str
@@ -66,7 +67,8 @@ class Job(_message.Message):
     quantize: str
     max_context: int
     max_sequences: int
-    def __init__(self, head: _Optional[_Union[Greeting, _Mapping]] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., dtype: _Optional[str] = ..., quantize: _Optional[str] = ..., max_context: _Optional[int] = ..., max_sequences: _Optional[int] = ...) -> None: ...
+    kv_cache: str
+    def __init__(self, head: _Optional[_Union[Greeting, _Mapping]] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., dtype: _Optional[str] = ..., quantize: _Optional[str] = ..., max_context: _Optional[int] = ..., max_sequences: _Optional[int] = ..., kv_cache: _Optional[str] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
     __slots__ = ("revision", "repository", "config", "small_files")

@@ -5,14 +5,14 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "float_products.h"
 #include "kv_cache.h"
 
 enum {
     SPAN = 8 * PAGE,
     QUERIES = 48,  // that share each page while it is in the first-level cache
-    ROWS = 6,
-    STRIP = LANES == 16 ? 4 : 2,
-    FEW_TASKS = 64,
+    ROWS = FLOAT_ROWS,
+    FEW_TASKS = 8,  // for each thread
     MOST_PARTIAL_BYTES = 16 << 20,
 };
 static const float LOWEST = -1e30f;
@@ -36,18 +36,43 @@ INLINE int oldest(const Attention *spec, int position) {
     return spec->window ? MAX(position + 1 - spec->window, 0) : 0;
 }
 
-static void matmul(int rows, bool is_half, int depth, const float *a, const char *b, int a_stride, int columns,
-                   float *c, int c_stride, ptrdiff_t ahead) {
-    for (int column = 0; column < columns; column += STRIP * LANES) {
-#define CASE(n)                                                                                                      \
-    if (rows == n) {                                                                                                 \
-        if (is_half)                                                                                                 \
-            add_matmul(n, STRIP, true, depth, a, a_stride, b + 2 * column, columns, c + column, c_stride, ahead);    \
-        else add_matmul(n, STRIP, false, depth, a, a_stride, b + 4 * column, columns, c + column, c_stride, ahead);  \
-    }
-        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+// Fewer rows take more vectors at once, or each sum would wait for its last addition.
+INLINE void matmul_of(const int rows, const int item, int depth, const float *a, const char *b, int a_stride, int columns,
+                      float *c, int c_stride, ptrdiff_t ahead) {
+    const int fit = REGISTERS * 3 / 4 / rows, vectors = MIN(PAGE / LANES, fit >= 8 ? 8 : fit >= 4 ? 4 : 2);
+    for (int column = 0; column < columns; column += vectors * LANES)
+        add_matmul(rows, vectors, item, depth, a, a_stride, b + item * column, columns, c + column, c_stride, ahead);
+}
+
+static void matmul(int rows, int item, int depth, const float *a, const char *b, int a_stride, int columns, float *c,
+                   int c_stride, ptrdiff_t ahead) {
+#define OF(n, size) \
+    if (rows == n && item == size) matmul_of(n, size, depth, a, b, a_stride, columns, c, c_stride, ahead);
+#define CASE(n) OF(n, 1) OF(n, 2) OF(n, 4)
+    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #undef CASE
-    }
+#undef OF
+}
+
+INLINE void apply_scales(int rows, float (*scores)[PAGE], const uint16_t *scales) {
+    for (int r = 0; r < rows; r++)
+        UNROLLED for (int i = 0; i < PAGE; i += LANES) store(scores[r] + i, load(scores[r] + i) * load_halves(scales + i));
+}
+
+// Multiplies queries by a page of keys. In int8, a latent and the rest of its key each have a scale.
+INLINE void score(const Attention *spec, int rows, const float *queries, const char *keys, ptrdiff_t ahead,
+                  float (*scores)[PAGE]) {
+    const int dim = spec->head_dim, first = spec->item == 1 ? key_dim(spec) : dim;
+    const uint16_t *scales = (const uint16_t *)(keys + numbers_size(spec));
+    memset(scores, 0, rows * sizeof *scores);
+    matmul(rows, spec->item, first, queries, keys, dim, PAGE, *scores, PAGE, ahead);
+    if (spec->item == 1) apply_scales(rows, scores, scales);
+    if (first == dim) return;
+    _Alignas(64) float rest[ROWS][PAGE] = {0};
+    matmul(rows, 1, dim - first, queries + first, keys + first * PAGE, dim, PAGE, *rest, PAGE, ahead);
+    apply_scales(rows, rest, scales + PAGE);
+    for (int r = 0; r < rows; r++)
+        for (int i = 0; i < PAGE; i++) scores[r][i] += rest[r][i];
 }
 
 // Turns one page's scores into weights, given that the query sees those from `first` up to `end`.
@@ -79,27 +104,30 @@ static void clear(float *states, int count, int width) {
 static void over_span(const Plan *plan, const Task *task, int span, const float *queries, float *states) {
     const Attention *spec = plan->work->spec;
     const int count = task->length * plan->group, dim = spec->head_dim, width = plan->width, stride = stride_of(width);
-    _Alignas(64) char latents[spec->is_latent ? PAGE * width * item_of(spec) : 1];
+    _Alignas(64) char latents[spec->is_latent ? PAGE * width * spec->item : 1];
     const int end = MIN((span + 1) * SPAN, task->position + task->length);
     clear(states, count, width);
     for (int page = MAX(span * SPAN, oldest(spec, task->position)) / PAGE; page * PAGE < end; page++) {
         const char *keys = keys_of(plan->work, task->row, page, task->head),
-                   *values = keys + PAGE * dim * item_of(spec);
+                   *values = keys + PAGE * dim * spec->item;
         const char *next = (page + 1) * PAGE < end ? keys_of(plan->work, task->row, page + 1, task->head) : values;
         const ptrdiff_t after_keys = (spec->is_latent && next != values ? next : values) - keys;
         const ptrdiff_t after_values = spec->is_latent ? 0 : next - values;
+        const uint16_t *scales = (const uint16_t *)(keys + numbers_size(spec));
+        UNROLLED for (int i = 0; i < 2 * PAGE; i += 32)
+            if (spec->item == 1) __builtin_prefetch(scales + i);
         if (spec->is_latent) values = latents_as_values(spec, keys, latents);
         for (int q = 0; q < count; q += ROWS) {
             const int rows = MIN(ROWS, count - q), depth = MIN(PAGE, end - page * PAGE);
             _Alignas(64) float scores[ROWS][PAGE];
-            memset(scores, 0, rows * sizeof *scores);
-            matmul(rows, spec->is_half, dim, queries + q * dim, keys, dim, PAGE, *scores, PAGE, after_keys);
+            score(spec, rows, queries + q * dim, keys, after_keys, scores);
             for (int r = 0; r < rows; r++) {
                 const int position = task->position + (q + r) / plan->group;
                 weigh(scores[r], oldest(spec, position) - page * PAGE, position + 1 - page * PAGE,
                       states + (q + r) * stride, width);
             }
-            matmul(rows, spec->is_half, depth, *scores, values, PAGE, width, states + q * stride, stride, after_values);
+            if (spec->item == 1) apply_scales(rows, scores, scales + PAGE);
+            matmul(rows, spec->item, depth, *scores, values, PAGE, width, states + q * stride, stride, after_values);
         }
     }
 }
@@ -171,14 +199,18 @@ static int list_tasks(const Attending *work, int most_positions, bool by_span, T
     return count;
 }
 
-static void merge_spans(const Plan *plan, int count) {
+// The task with a query's first span merges them all.
+static void merge_spans(const void *context, int first, int end) {
+    const Plan *plan = context;
     _Alignas(64) float totals[plan->state_size];
-    for (int i = 0; i < count; i++) {
+    for (size_t i = first; i < (size_t)end; i++) {
         const Task *task = plan->tasks + i;
+        if (i > 0 && task[-1].first_span + 1 < task[-1].end_span) continue;
         const int queries = task->length * plan->group;
-        if (i == 0 || task[-1].first_span + 1 == task[-1].end_span) clear(totals, queries, plan->width);
-        merge(totals, plan->partials + (size_t)i * plan->state_size, queries, plan->width);
-        if (task->first_span + 1 == task->end_span) deliver(plan, task, totals);
+        clear(totals, queries, plan->width);
+        for (int span = 0; span < task->end_span - task->first_span; span++)
+            merge(totals, plan->partials + (i + span) * plan->state_size, queries, plan->width);
+        deliver(plan, task, totals);
     }
 }
 
@@ -187,16 +219,16 @@ bool attend(Pool *pool, const Attending *work) {
     const int positions = MIN(MAX(QUERIES / plan.group, 1), work->count - work->row_count + 1);
     plan.state_size = positions * plan.group * stride_of(plan.width);
     const int whole = list_tasks(work, positions, false, NULL);
-    int count = whole < FEW_TASKS ? list_tasks(work, positions, true, NULL) : whole;
+    int count = whole < FEW_TASKS * pool_size(pool) ? list_tasks(work, positions, true, NULL) : whole;
     if ((size_t)count * plan.state_size * sizeof(float) > MOST_PARTIAL_BYTES) count = whole;
     const size_t partial_bytes = count > whole ? (size_t)count * plan.state_size * sizeof(float) : 0;
     void *memory;
     if (posix_memalign(&memory, 64, partial_bytes + count * sizeof(Task))) return false;
     plan.partials = partial_bytes ? memory : NULL, plan.tasks = (Task *)((char *)memory + partial_bytes);
     list_tasks(work, positions, count > whole, plan.tasks);
-    in_parallel(pool, work->count, 16, rotate_and_cache, work);
+    in_parallel(pool, work->count * work->spec->kv_heads, 4, rotate_and_cache, work);
     in_parallel(pool, count, 1, run_tasks, &plan);
-    if (plan.partials) merge_spans(&plan, count);
+    if (plan.partials) in_parallel(pool, count, 16, merge_spans, &plan);
     free(memory);
     return true;
 }

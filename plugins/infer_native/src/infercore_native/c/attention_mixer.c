@@ -32,12 +32,13 @@ EXPORT bool mix_by_attention(const Pass *pass, const void *given) {
     const int dim = spec->head_dim;
     project(pass, &weights->qkv, pass->normed, pass->scratch, qkv_size(spec), PLAIN);
     if (weights->query_norm.gain || weights->value_norm)
-        in_parallel(pass->pool, pass->count, BUNDLE, normalise_heads, &(Mixing){pass, weights});
+        in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, normalise_heads, &(Mixing){pass, weights});
     if (!attend(pass->pool, &(Attending){spec, pass->rows, pass->row_count, pass->count, pass->scratch, pass->mixed}))
         return false;
     if (weights->gate.data) {
-        project(pass, &weights->gate, pass->normed, pass->scratch, spec->heads * dim, SIGMOID);
-        for (size_t i = 0; i < (size_t)pass->count * spec->heads * dim; i++) pass->mixed[i] *= pass->scratch[i];
+        Matmul gate = matmul_of(pass, &weights->gate, pass->normed, pass->mixed, spec->heads * dim);
+        gate.activation = SIGMOID, gate.scales_y = true;
+        multiply(pass->pool, 1, &gate);
     }
     return true;
 }

@@ -65,19 +65,33 @@ static void join_rows(const void *context, int first, int end) {
 }
 
 static void join(const Pass *pass, const Norm *after, const Norm *before, const float *scale) {
-    in_parallel(pass->pool, pass->count, BUNDLE, join_rows, &(Joint){pass, after, before, scale});
+    in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, join_rows, &(Joint){pass, after, before, scale});
 }
 
-// Writes `update`. `inputs` has a row for each position that the pass began with, of which it may have `kept` fewer.
+// `inputs` has a row for each position that the pass began with, of which it may have `kept` fewer.
+typedef struct {
+    const Pass *pass;
+    const Layer *layer;
+    const float *inputs;
+    const int64_t *kept;
+} Rereading;
+
+static void add_own_inputs(const void *context, int first, int end) {
+    const Rereading *at = context;
+    const size_t size = at->layer->input_out.columns;
+    for (int token = first; token < end; token++) {
+        float *x = at->pass->scratch + token * size;
+        const float *own = at->inputs + (at->kept ? at->kept[token] : token) * size;
+        normalise(&at->layer->input_norm, at->pass->is_centred, at->pass->epsilon, size, x, x);
+        for (size_t i = 0; i < size; i++) x[i] += own[i];
+    }
+}
+
+// Writes `update`.
 static void read_token_again(const Pass *pass, const Layer *layer, const float *inputs, const int64_t *kept) {
     const size_t size = layer->input_out.columns;
     project(pass, &layer->input_projection, pass->embedded, pass->scratch, size, PLAIN);
-    for (int token = 0; token < pass->count; token++) {
-        float *x = pass->scratch + token * size;
-        const float *own = inputs + (kept ? kept[token] : token) * size;
-        normalise(&layer->input_norm, pass->is_centred, pass->epsilon, size, x, x);
-        for (size_t i = 0; i < size; i++) x[i] += own[i];
-    }
+    in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, add_own_inputs, &(Rereading){pass, layer, inputs, kept});
     Matmul gate = matmul_of(pass, &layer->input_gate, pass->stream, pass->scratch, size);
     gate.activation = layer->ffn.activation, gate.scales_y = true;
     multiply(pass->pool, 1, &gate);

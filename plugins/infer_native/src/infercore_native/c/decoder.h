@@ -2,6 +2,8 @@
 #pragma once
 #include "kernels.h"
 
+enum { FEWEST_POSITIONS = 2 };  // whose norms or routing are worth another thread's time
+
 // A norm or another vector. One that the model lacks has no gain, as a matrix that it lacks has no data.
 typedef struct {
     const float *gain, *bias;
@@ -24,7 +26,7 @@ typedef struct {
     float *logits, *embedded;   // each token's row of the embedding, for layers that read the token again
     const float *layer_inputs;  // [layer][count][input_size]
     float *stream;
-    Block *blocks;
+    void *blocks;
     float *normed, *update, *mixed;
     float *scratch;  // for each mixer and feed-forward network to divide as it likes
     int32_t row_count, count, room, wanted_count, hidden_size, is_centred;

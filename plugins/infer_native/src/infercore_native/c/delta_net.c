@@ -8,10 +8,8 @@
 #include "decoder.h"
 
 enum {
-    VECTORS = 2,
-    STRIP = VECTORS * LANES,
-    PADDING = 32,              // of a head's sizes: whole strips, with either kind of vector
-    FLUSH_DENORMALS = 0x8040,  // in MXCSR, both those that go in and those that come out
+    STRIP = 32,  // the same for every instruction set, since a state may be saved on one and read on another
+    VECTORS = STRIP / LANES,
 };
 
 // A sequence's state is [value head][strip][key_dim][STRIP], and then the last inputs, [conv_size - 1][channel].
@@ -32,7 +30,7 @@ typedef struct {
     int channels, key_room, value_room;
 } Plan;
 
-INLINE int padded(int size) { return CEIL_DIV(size, PADDING) * PADDING; }
+INLINE int padded(int size) { return CEIL_DIV(size, STRIP) * STRIP; }
 
 // Where a head's state begins, in bytes. The last inputs begin where one more head would.
 INLINE size_t state_offset(const Plan *plan, int head) {
@@ -120,7 +118,8 @@ static __attribute__((noinline)) void scan_strip(const Plan *plan, const Row *ro
             result[v] = recalled[v] = splat(0);
         }
         for (size_t i = 0; i < dim; i++) {
-            __builtin_prefetch(from + (dim + i) * STRIP, 0, 2);  // the next strip
+            UNROLLED for (int line = 0; line < STRIP; line += 16)
+                __builtin_prefetch(from + (dim + i) * STRIP + line, 0, 2);  // the next strip
             UNROLLED for (int v = 0; v < VECTORS; v++) {
                 const floats cell = fused(splat(key[i]), change[v], decay * load(from + i * STRIP + v * LANES));
                 result[v] = fused(splat(query[i]), cell, result[v]);
@@ -136,10 +135,9 @@ static __attribute__((noinline)) void scan_strip(const Plan *plan, const Row *ro
 static void scan_head(const Plan *plan, const Row *row, int first_token, int head) {
     const Weights *w = plan->weights;
     // A state that is no longer written decays through the denormals, on which some CPUs are a hundred times slower.
-    const unsigned mode = _mm_getcsr();
-    _mm_setcsr(mode | FLUSH_DENORMALS);
+    const uint64_t mode = flush_denormals();
     for (int column = 0; column < w->value_dim; column += STRIP) scan_strip(plan, row, first_token, head, column);
-    _mm_setcsr(mode);
+    restore_denormals(mode);
     for (size_t token = first_token; token < (size_t)first_token + row->length; token++) {
         const size_t at = (token * w->value_heads + head) * w->value_dim;
         const float *result = plan->values + ((size_t)head * plan->pass->count + token) * plan->value_room;

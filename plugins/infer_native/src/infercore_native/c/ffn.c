@@ -92,7 +92,7 @@ static void run_experts(Moe *moe) {
             outs[count++] = ffn->mlp_out + expert;
         }
         run_mlps(pass, ffn, count, list, outs, moe->results);
-        in_parallel(pass->pool, pass->count, BUNDLE, add_wave, moe);
+        in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, add_wave, moe);
     }
 }
 
@@ -117,13 +117,13 @@ static void run_moe(const Pass *pass, const Ffn *ffn) {
     moe.logits = moe.results + (1 + has_norms) * room * size;
     moe.choices = (Choice *)(moe.logits + room * ffn->experts);
     moe.tokens = (int32_t *)(moe.choices + room * ffn->chosen);
-    if (has_norms) in_parallel(pass->pool, pass->count, BUNDLE, normalise_inputs, &moe);
+    if (has_norms) in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, normalise_inputs, &moe);
     project(pass, &ffn->router, has_norms ? moe.results : pass->normed, moe.logits, ffn->experts, PLAIN);
-    in_parallel(pass->pool, pass->count, BUNDLE, route_rows, &moe);
+    in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, route_rows, &moe);
     run_experts(&moe);
     if (ffn->shared_gate.data) project(pass, &ffn->shared_gate, pass->normed, moe.logits, 1, SIGMOID);
     if (ffn->shared_in.data) run_mlp(pass, ffn, &ffn->shared_in, &ffn->shared_out, moe.results);
-    if (ffn->shared_in.data || has_norms) in_parallel(pass->pool, pass->count, BUNDLE, finish_rows, &moe);
+    if (ffn->shared_in.data || has_norms) in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, finish_rows, &moe);
 }
 
 void feed_forward(const Pass *pass, const Ffn *ffn) {

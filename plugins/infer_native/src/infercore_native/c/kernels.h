@@ -14,6 +14,7 @@ enum {
     PLANES = 8,
     BUNDLE = 8,  // positions whose quantised inputs lie together
     MOST_ROWS = 192,  // positions that go through a tile together
+    STRETCH = 256,    // inputs that a thread rounds at once
     PAGE = 64,   // positions in a page of the cache
 };
 
@@ -25,19 +26,16 @@ typedef void Work(const void *context, int first, int end);
 // Calls `work` for every index below `count`, in runs of at least `grain`, and returns when all are done.
 void in_parallel(Pool *pool, int count, int grain, Work *work, const void *context);
 
-// packing.c and matmul.c
+int pool_size(const Pool *pool);
+
+// matmul.c
 
 typedef struct Matmul Matmul;
 
 // Computes one tile's outputs, for `rows` positions from `row` on.
 typedef void TileRows(const Matmul *matmul, int tile, int row, int rows, float (*out)[TILE]);
 
-// Floats are [tile][columns][TILE]. A quantised matrix is read in steps of 4 inputs, each [panel][PANEL][4] codes. An
-// 8-bit code is a weight plus 128. At 4 bits the panels share bytes, the first in the low half, and a code indexes
-// LEVELS.
-//
-// The steps, in the order [tile][group][step], are dealt out in turn to PLANES parts of the matrix, since a core reads
-// memory faster along several streams than along one. After the planes come the float16 scales, [tile][group][TILE].
+// Floats are [tile][columns][TILE]. quantised.h describes 8 and 4 bits, and `version` is that of their layout.
 //
 // A checkpoint's block formats are laid out as blocks/layout.h says, and bring their own two kernels. Since its
 // parts may differ in format, such a matrix is a list of them, each with its number of `outputs`. A gated one has
@@ -46,38 +44,11 @@ typedef struct Matrix {
     uint8_t *data;
     const float *bias;  // padded to whole tiles, as `rows` is
     int64_t plane_bytes;
-    int32_t rows, columns, bits, outputs;
-    Work *round_runs;
+    int32_t rows, columns, bits, outputs, version;
+    Work *round_runs;  // an index is one STRETCH of one position
     TileRows *block_rows;
     const struct Matrix *next;
 } Matrix;
-
-extern const int8_t LEVELS[16];
-
-INLINE int step_bytes(int bits) { return 4 * TILE * bits / 8; }
-
-// `group` counts from the start of the matrix.
-INLINE uint8_t *codes_of(const Matrix *matrix, size_t group, int step) {
-    return matrix->data + step % PLANES * matrix->plane_bytes +
-           (group * STEPS + step) / PLANES * step_bytes(matrix->bits);
-}
-
-INLINE uint16_t *scales_of(const Matrix *matrix, size_t group) {
-    return (uint16_t *)(matrix->data + PLANES * matrix->plane_bytes) + group * TILE;
-}
-
-typedef struct {
-    int8_t codes[GROUP];
-    float scale;
-    int32_t start;
-} Block;
-
-// The same in 16 bits, for wide_matmul.c. They lie as [group][position], with the middle two of each four swapped.
-typedef struct {
-    int16_t codes[GROUP];
-    float scale;
-    int32_t start;
-} WideBlock;
 
 // SWIGLU_OAI changes what it gates too, by SWIGLU_OAI_UP. CAPPED is `cap * tanh(x / cap)`.
 typedef enum { PLAIN, SILU, GELU, GELU_TANH, RELU, SWIGLU_OAI, SWIGLU_OAI_UP, SIGMOID, CAPPED } Activation;
@@ -89,7 +60,7 @@ struct Matmul {
     const float *x;
     float *y;
     int count, width;
-    Block *blocks;
+    void *blocks;
     Activation activation;
     bool is_gated;
     bool scales_y;           // the result multiplies what y already has
@@ -106,11 +77,10 @@ INLINE const float *input_of(const Matmul *p, int row) {
 // The threads share several matmuls as one job. The first one's `blocks` is room for all their inputs.
 void multiply(Pool *pool, int count, const Matmul *list);
 
-// wide_matmul.c
+// quantised_matmul.c
 
-void widen_block(const Block *block, WideBlock *to);
-
-TileRows wide_rows;
+Work round_groups;
+TileRows group_rows;
 
 // attention.c
 
@@ -129,12 +99,14 @@ typedef struct {
 } Rope;
 
 // A page has, for each of the layer's KV heads, the keys as [head_dim][PAGE] and the values as [PAGE][padded head_dim].
-// If it `is_latent` it has only the keys, whose last `value_dim` numbers are the values.
+// If it `is_latent` it has only the keys, whose last `value_dim` numbers are the values. In int8, a head ends with float16
+// scales, [PAGE] for the keys and [PAGE] for the values.
 typedef struct {
     const Rope *rope;
     const float *sinks;
     int64_t cache_offset;
-    int32_t page_table, heads, kv_heads, head_dim, value_dim, window, is_half, is_latent;
+    int32_t page_table, heads, kv_heads, head_dim, value_dim, window, is_latent;
+    int32_t item;            // the bytes of one number in the cache
     int32_t is_shared;       // an earlier layer writes the cache
     int32_t scaling_period;  // 0 unless queries grow with their position
     float scale, scaling_beta;

@@ -1,78 +1,113 @@
 // Writes the KV cache, and reads latents back as values.
 #include "kv_cache.h"
 
-static void put(const Attention *spec, char *to, size_t stride, const float *x) {
-    if (!spec->is_half) {
-        for (int i = 0; i < spec->head_dim; i++) ((float *)to)[i * stride] = x[i];
-        return;
+#include <math.h>
+
+#include "transposition.h"
+
+// Returns their scale as a float16. It is rounded first, so that the codes suit it as it is stored.
+static uint16_t round_to_int8(const float *x, int count, int8_t *codes) {
+    floats largest = {0}, poison = {0};
+    for (int i = 0; i < count; i += LANES) {
+        const floats some = load_some(x + i, count - i);
+        largest = greater(largest, magnitude(some)), poison += some * 0;
     }
-    uint16_t halves[spec->head_dim + LANES];
-    for (int i = 0; i < spec->head_dim; i += LANES)
-        store_halves(halves + i, clamp(load_some(x + i, spec->head_dim - i), -65504, 65504));
-    if (stride == 1) memcpy(to, halves, spec->head_dim * sizeof *halves);
-    else for (int i = 0; i < spec->head_dim; i++) ((uint16_t *)to)[i * stride] = halves[i];
+    uint16_t halves[LANES];
+    store_halves(halves, clamp(splat(max_of(largest) / 127), 0x1p-24f, 65504) + sum_of(poison));
+    const floats factor = 1 / load_halves(halves);
+    for (int i = 0; i < count; i += LANES)
+        store_int8(codes + i, rounded(clamp(load_some(x + i, count - i) * factor, -127, 127)));
+    return halves[0];
+}
+
+// Writes `count` numbers, `stride` apart, and in int8 their `scale`.
+static void put(int item, const float *x, int count, char *to, size_t stride, uint16_t *scale) {
+    uint16_t halves[count + LANES];
+    int8_t codes[count + LANES];
+    if (item == 1) *scale = round_to_int8(x, count, codes);
+    for (int i = 0; item == 2 && i < count; i += LANES)
+        store_halves(halves + i, clamp(load_some(x + i, count - i), -65504, 65504));
+    if (stride == 1) memcpy(to, item == 1 ? (void *)codes : item == 2 ? (void *)halves : (const void *)x, count * item);
+    else if (item == 1) for (int i = 0; i < count; i++) to[i * stride] = codes[i];
+    else if (item == 2) for (int i = 0; i < count; i++) ((uint16_t *)to)[i * stride] = halves[i];
+    else for (int i = 0; i < count; i++) ((float *)to)[i * stride] = x[i];
+}
+
+// A Hadamard transform of queries and keys changes none of their products. It spreads a key's few huge channels over the
+// others, which would else round to nearly nothing. Each pass is alike, so the compiler makes vectors of them all.
+static void spread(float *x, int count) {
+    const int size = count & -count;
+    float other[size];
+    for (float *part = x; part < x + count; part += size) {
+        for (int bit = 1; bit < size; bit *= 2) {
+            for (int i = 0; i < size / 2; i++) {
+                other[i] = (part[2 * i] + part[2 * i + 1]) * (float)M_SQRT1_2;
+                other[size / 2 + i] = (part[2 * i] - part[2 * i + 1]) * (float)M_SQRT1_2;
+            }
+            memcpy(part, other, sizeof other);
+        }
+    }
+}
+
+static void rotate(const Attention *spec, int position, float *head) {
+    const int pairs = spec->rope->pairs;
+    const float *restrict cosines = spec->rope->cosines + (size_t)position * pairs;
+    const float *restrict sines = spec->rope->sines + (size_t)position * pairs;
+    float *restrict low = head, *restrict high = low + spec->rope->half;
+    for (int i = 0; i < pairs; i++) {
+        const float a = low[i], b = high[i];
+        low[i] = a * cosines[i] - b * sines[i], high[i] = b * cosines[i] + a * sines[i];
+    }
+}
+
+static void cache_head(const Attending *work, const Row *row, int position, int head, float *heads) {
+    const Attention *spec = work->spec;
+    const int dim = spec->head_dim, group = spec->heads / spec->kv_heads, item = spec->item, slot = position % PAGE;
+    float *key = heads + (spec->heads + head) * dim;
+    for (int i = 0; i < group + !spec->is_shared; i++) {
+        float *own = i < group ? heads + (head * group + i) * dim : key;
+        rotate(spec, position, own);
+        if (item == 1) spread(own, key_dim(spec));
+    }
+    if (spec->is_shared) return;
+    char *keys = keys_of(work, row, position / PAGE, head), *values = keys + PAGE * key_dim(spec) * item;
+    uint16_t *scales = (uint16_t *)(keys + numbers_size(spec)) + (item == 1) * slot, *later = scales + (item == 1) * PAGE;
+    put(item, key, key_dim(spec), keys + slot * item, PAGE, scales);
+    if (spec->is_latent) put(item, key + key_dim(spec), spec->value_dim, values + slot * item, PAGE, later);
+    else put(item, key + spec->kv_heads * dim, dim, values + slot * padded(dim) * item, 1, later);
 }
 
 void rotate_and_cache(const void *context, int first, int end) {
     const Attending *work = context;
-    const Attention *spec = work->spec;
-    const int dim = spec->head_dim, pairs = spec->rope->pairs;
     const Row *row = work->rows;
-    for (int token = first, before = 0; token < end; token++) {
+    for (int index = first, before = 0; index < end; index++) {
+        const int token = index % work->count;
+        if (token == 0) row = work->rows, before = 0;
         while (token >= before + row->length) before += row++->length;
-        const int position = row->start + token - before, slot = position % PAGE;
-        float *heads = work->qkv + token * qkv_size(spec);
-        const float *restrict cosines = spec->rope->cosines + (size_t)position * pairs;
-        const float *restrict sines = spec->rope->sines + (size_t)position * pairs;
-        for (int head = 0; head < spec->heads + new_keys(spec); head++) {
-            float *restrict low = heads + head * dim, *restrict high = low + spec->rope->half;
-            for (int i = 0; i < pairs; i++) {
-                const float a = low[i], b = high[i];
-                low[i] = a * cosines[i] - b * sines[i], high[i] = b * cosines[i] + a * sines[i];
-            }
-        }
-        for (int head = 0; head < new_keys(spec); head++) {
-            char *keys = keys_of(work, row, position / PAGE, head);
-            put(spec, keys + slot * item_of(spec), PAGE, heads + (spec->heads + head) * dim);
-            if (spec->is_latent) continue;
-            char *values = keys + (PAGE * dim + slot * padded(dim)) * item_of(spec);
-            put(spec, values, 1, heads + (spec->heads + spec->kv_heads + head) * dim);
-        }
+        cache_head(work, row, row->start + token - before, index / work->count, work->qkv + token * qkv_size(work->spec));
     }
 }
 
-// Transposes two squares that lie side by side, each as wide as half a vector of 32 bytes. A perfect shuffle of the
-// rows, once for each bit of their index, does that. Rows from `present` on are 0.
-INLINE void transpose_pair(const int item, const char *from, int present, char *to, size_t to_stride) {
-    const int size = 16 / item;
-    __m256i rows[8], mixed[8];
-    UNROLLED for (int i = 0; i < size; i++)
-        rows[i] = i < present ? _mm256_loadu_si256((const void *)(from + i * PAGE * item)) : _mm256_setzero_si256();
-    UNROLLED for (int bit = 1; bit < size; bit *= 2) {
-        UNROLLED for (int i = 0; i < size / 2; i++) {
-            const __m256i a = rows[i], b = rows[i + size / 2];
-            mixed[2 * i] = item == 2 ? _mm256_unpacklo_epi16(a, b) : _mm256_unpacklo_epi32(a, b);
-            mixed[2 * i + 1] = item == 2 ? _mm256_unpackhi_epi16(a, b) : _mm256_unpackhi_epi32(a, b);
-        }
-        UNROLLED for (int i = 0; i < size; i++) rows[i] = mixed[i];
-    }
-    UNROLLED for (int i = 0; i < size; i++) {
-        _mm_storeu_si128((void *)(to + i * to_stride), _mm256_castsi256_si128(rows[i]));
-        _mm_storeu_si128((void *)(to + (size + i) * to_stride), _mm256_extracti128_si256(rows[i], 1));
-    }
-}
-
-INLINE void transpose(const int item, const char *latents, int value_dim, char *values) {
+// The values' padding is 0.
+INLINE void transpose(const int item, const char *latents, size_t value_dim, char *values) {
     const size_t size = 16 / item, width = padded(value_dim);
-    for (size_t slot = 0; slot < PAGE; slot += 2 * size)
-        for (size_t i = 0; i < width; i += size)
-            transpose_pair(item, latents + (i * PAGE + slot) * item, value_dim - (int)i,
-                           values + (slot * width + i) * item, width * item);
+    for (size_t slot = 0; slot < PAGE; slot += size) {
+        for (size_t first = 0; first < width; first += size) {
+            Sixteen rows[16];
+            UNROLLED for (size_t i = 0; i < size; i++) {
+                if (first + i < value_dim) memcpy(rows + i, latents + ((first + i) * PAGE + slot) * item, 16);
+                else rows[i] = (Sixteen){0};
+            }
+            transpose_square(item, rows);
+            UNROLLED for (size_t i = 0; i < size; i++) memcpy(values + ((slot + i) * width + first) * item, rows + i, 16);
+        }
+    }
 }
 
 const char *latents_as_values(const Attention *spec, const char *keys, char *values) {
-    const char *latents = keys + (spec->head_dim - spec->value_dim) * PAGE * item_of(spec);
-    if (spec->is_half) transpose(2, latents, spec->value_dim, values);
+    const char *latents = keys + key_dim(spec) * PAGE * spec->item;
+    if (spec->item == 1) transpose(1, latents, spec->value_dim, values);
+    else if (spec->item == 2) transpose(2, latents, spec->value_dim, values);
     else transpose(4, latents, spec->value_dim, values);
     return values;
 }

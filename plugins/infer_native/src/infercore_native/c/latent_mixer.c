@@ -21,6 +21,35 @@ static void multiply_heads(const Pass *pass, int heads, Matmul first, int x_step
     multiply(pass->pool, heads, list);
 }
 
+// Where each position's `projected` inputs and its `queries` are, and where attention reads them
+typedef struct {
+    const Weights *weights;
+    float *projected, *queries, *absorbed;
+    size_t width, query_stride;
+} Plan;
+
+static void normalise_queries(const void *context, int first, int end) {
+    const Plan *plan = context;
+    const Weights *w = plan->weights;
+    for (float *x = plan->projected + first * plan->width; x < plan->projected + end * plan->width; x += plan->width)
+        normalise(&w->query_norm, false, w->epsilon, w->query_rank, x, x);
+}
+
+// Copies the parts that RoPE turns, and the normalised latent.
+static void gather_heads(const void *context, int first, int end) {
+    const Plan *plan = context;
+    const Weights *w = plan->weights;
+    const int heads = w->spec.heads, key_size = w->spec.head_dim, rank = w->spec.value_dim, rope_dim = key_size - rank;
+    for (size_t token = first; token < (size_t)end; token++) {
+        const float *query = plan->queries + token * plan->query_stride;
+        const float *key = plan->projected + (token + 1) * plan->width - key_size;
+        float *to = plan->absorbed + token * qkv_size(&w->spec);
+        for (int head = 0; head <= heads; head++)
+            memcpy(to + head * key_size, head < heads ? query + head * (rope_dim + w->nope_dim) : key, rope_dim * sizeof *to);
+        normalise(&w->key_norm, false, w->epsilon, rank, key + rope_dim, to + heads * key_size + rope_dim);
+    }
+}
+
 EXPORT bool mix_by_latent_attention(const Pass *pass, const void *given) {
     const Weights *w = given;
     const Attention *spec = &w->spec;
@@ -30,22 +59,16 @@ EXPORT bool mix_by_latent_attention(const Pass *pass, const void *given) {
     const size_t count = pass->count;
     float *absorbed = pass->scratch, *attended = absorbed + count * qkv_size(spec);
     float *projected = attended + count * heads * rank, *queries = projected + (w->query_rank ? count * width : 0);
+    const Plan plan = {w, projected, queries, absorbed, width, query_stride};
 
     project(pass, &w->qkv, pass->normed, projected, width, PLAIN);
     if (w->query_rank) {
-        for (float *x = projected; x < queries; x += width)
-            normalise(&w->query_norm, false, w->epsilon, w->query_rank, x, x);
+        in_parallel(pass->pool, count, FEWEST_POSITIONS, normalise_queries, &plan);
         Matmul up = matmul_of(pass, &w->query_up, projected, queries, query_size);
         up.x_stride = width;
         multiply(pass->pool, 1, &up);
     }
-    for (size_t token = 0; token < count; token++) {
-        const float *query = queries + token * query_stride, *key = projected + (token + 1) * width - key_size;
-        float *to = absorbed + token * qkv_size(spec);
-        for (int head = 0; head <= heads; head++)
-            memcpy(to + head * key_size, head < heads ? query + head * query_dim : key, rope_dim * sizeof *to);
-        normalise(&w->key_norm, false, w->epsilon, rank, key + rope_dim, to + heads * key_size + rope_dim);
-    }
+    in_parallel(pass->pool, count, FEWEST_POSITIONS, gather_heads, &plan);
     Matmul in = matmul_of(pass, &w->key_up, queries + rope_dim, absorbed + rope_dim, rank);
     in.x_stride = query_stride, in.y_stride = qkv_size(spec);
     multiply_heads(pass, heads, in, query_dim, key_size);

@@ -1,10 +1,7 @@
 // Lays a matrix out in tiles, and quantises it. Each lane of a vector works on one output.
-#include "kernels.h"
+#include "quantised.h"
 
-// Lloyd's algorithm placed these for bell-shaped weights. A scale's sign puts a group's largest at the far end.
-const int8_t LEVELS[16] = {-127, -94, -73, -56, -42, -30, -19, -9, 1, 10, 21, 32, 45, 60, 80, 107};
-
-enum { TRIALS = 8 };  // scales to try, for each sign
+enum { TRIALS = 10 };  // scales to try, for each sign
 
 INLINE floats in_half_precision(floats x) {
     uint16_t halves[LANES];
@@ -25,29 +22,57 @@ INLINE floats nearest_level(floats x, ints *index) {
     return level;
 }
 
+// The greater of a group's two sums of squares, as a narrow sum divides it
+INLINE floats longer_half(const floats *x) {
+    floats squares[2] = {0};
+    for (int i = 0; i < GROUP; i += 4)
+        UNROLLED for (int j = 0; j < 4; j++) squares[j / 2] += x[i + j] * x[i + j];
+    return greater(squares[0], squares[1]);
+}
+
+INLINE ints are_too_long(const floats *levels) { return longer_half(levels) > LONGEST_WEIGHTS * LONGEST_WEIGHTS; }
+
+INLINE void round_to_levels(const floats *weights, floats factor, floats *levels) {
+    ints unused;
+    for (int i = 0; i < GROUP; i++) levels[i] = nearest_level(weights[i] * factor, &unused);
+}
+
 // Tries grids that reach more and less of the range, and fits each one's scale by weighted least squares.
 static floats search_scale(const floats *weights, const float *importance, floats largest) {
-    floats best = {0}, best_energy = {0};
+    floats levels[GROUP], best = {0}, best_energy = {0};
+    for (int i = 0; i < GROUP; i++) levels[i] = weights[i] * inverse(largest);
+    floats reach = longer_half(levels);
+    for (int lane = 0; lane < LANES; lane++) reach[lane] = MIN(-LEVELS[0], LONGEST_WEIGHTS / sqrtf(reach[lane] + 1e-9f));
     for (int trial = 0; trial < 2 * TRIALS; trial++) {
-        const float reach = (trial % 2 ? -127 : 127) * (0.92f + 0.045f * (trial / 2));
-        floats factor = inverse(largest) * reach, agreement = {0}, power = {0};
+        floats agreement = {0}, power = {0};
+        round_to_levels(weights, inverse(largest) * reach * (trial % 2 ? -1.0f : 1) * (0.8f + 0.04f * (trial / 2)), levels);
         for (int i = 0; i < GROUP; i++) {
-            ints unused;
-            floats level = nearest_level(weights[i] * factor, &unused), weighted = level * importance[i];
-            agreement += weighted * weights[i], power += weighted * level;
+            const floats weighted = levels[i] * importance[i];
+            agreement += weighted * weights[i], power += weighted * levels[i];
         }
-        floats scale = agreement * inverse(power), energy = scale * agreement;
+        const floats scale = agreement * inverse(power), energy = choose(are_too_long(levels), splat(0), scale * agreement);
         best = choose(energy > best_energy, scale, best);
         best_energy = greater(energy, best_energy);
     }
     return best;
 }
 
+// Returns the nearest float16 scale, or a larger one where its levels would be too long.
+static floats safe_scale(const floats *weights, floats scale) {
+    for (floats levels[GROUP];;) {
+        round_to_levels(weights, inverse(in_half_precision(scale)), levels);
+        const ints grows = are_too_long(levels) & (magnitude(scale) < 65504);
+        if (max_of(as_floats(-grows)) == 0) return in_half_precision(scale);
+        scale = choose(grows, scale * 1.02f, scale);
+    }
+}
+
 static void pack_group(const floats *weights, const float *importance, const Matrix *matrix, size_t group, int output) {
     const int bits = matrix->bits;
     floats largest = {0}, poison = {0};
     for (int i = 0; i < GROUP; i++) largest = greater(largest, magnitude(weights[i])), poison += weights[i] * 0;
-    floats scale = in_half_precision(bits == 8 ? largest / 127 : search_scale(weights, importance, largest));
+    const floats scale = bits == 8 ? in_half_precision(largest / 127)
+                                   : safe_scale(weights, search_scale(weights, importance, largest));
     store_halves(scales_of(matrix, group) + output, scale + poison);
     for (int step = 0; step < STEPS; step++) {
         ints word = {0}, code;

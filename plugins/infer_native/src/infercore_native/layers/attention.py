@@ -8,9 +8,8 @@ from infercore.models import AttentionSpec
 from infercore_native import structures
 from infercore_native.cache import CacheKind, CacheNeed
 from infercore_native.layers.mixer import Mixer, Settings
-from infercore_native.memory import SYSTEM_PAGE
 from infercore_native.rope import RopeTables
-from infercore_native.structures import PAGE, Matrix, Norm, fields, filled, rounded_up
+from infercore_native.structures import Matrix, Norm, fields, filled, rounded_up
 
 VALUE_MULTIPLE = 64  # a head's cached values are padded to a multiple of it
 _FURTHEST = 2**30  # beyond any position, and within a C int
@@ -29,10 +28,10 @@ class Attention(Mixer):
     kernel = "mix_by_attention"
 
     def __init__(self, spec: AttentionSpec, settings: Settings) -> None:
-        self._spec, self._is_half = spec, settings.kv_size == 2
+        self._spec, self._item = spec, settings.kv_size
         self.scratch, self.kv_source = spec.qkv_size, spec.kv_source
-        page = PAGE * spec.kv_heads * (spec.head_dim + rounded_up(spec.head_dim, VALUE_MULTIPLE)) * settings.kv_size
-        size = rounded_up(page, SYSTEM_PAGE) if spec.kv_source is None else 0
+        numbers = spec.head_dim + rounded_up(spec.head_dim, VALUE_MULTIPLE)
+        size = spec.kv_heads * settings.page_bytes(numbers) if spec.kv_source is None else 0
         window = settings.config.kept_window(spec)
         self.cache = CacheNeed(CacheKind.WINDOW if window else CacheKind.FULL, size, window or 0)
 
@@ -48,7 +47,7 @@ class Attention(Mixer):
             head_dim=spec.head_dim,
             value_dim=spec.head_dim,
             window=min(spec.window or 0, _FURTHEST),
-            is_half=self._is_half,
+            item=self._item,
             is_shared=spec.kv_source is not None,
             scale=spec.scale,
         )

@@ -8,9 +8,8 @@ from infercore.models import LatentAttentionSpec
 from infercore_native import structures
 from infercore_native.cache import CacheKind, CacheNeed
 from infercore_native.layers.mixer import Mixer, Settings
-from infercore_native.memory import SYSTEM_PAGE
 from infercore_native.rope import RopeTables
-from infercore_native.structures import PAGE, ROOM_MULTIPLE, Matrix, Norm, fields, filled, rounded_up
+from infercore_native.structures import ROOM_MULTIPLE, Matrix, Norm, fields, filled, rounded_up
 
 
 class _Weights(Structure):
@@ -27,12 +26,12 @@ class LatentAttention(Mixer):
     kernel = "mix_by_latent_attention"
 
     def __init__(self, spec: LatentAttentionSpec, settings: Settings) -> None:
-        self._spec, self._is_half = spec, settings.kv_size == 2
+        self._spec, self._item = spec, settings.kv_size
         projections = spec.qkv_size + spec.query_size * bool(spec.query_rank)
         self.scratch = projections + (spec.heads + 1) * spec.key_size + spec.heads * spec.kv_rank
         of_a_head = rounded_up(max(spec.nope_dim, spec.kv_rank), ROOM_MULTIPLE)
         self.matmul_inputs = max(spec.query_rank, spec.heads * of_a_head)
-        self.cache = CacheNeed(CacheKind.FULL, rounded_up(PAGE * spec.key_size * settings.kv_size, SYSTEM_PAGE))
+        self.cache = CacheNeed(CacheKind.FULL, settings.page_bytes(spec.key_size))
 
     def described(self, weights: Mapping[str, Any], cache_offset: int, rope: RopeTables) -> Structure:
         spec = self._spec
@@ -44,7 +43,7 @@ class LatentAttention(Mixer):
             kv_heads=1,
             head_dim=spec.key_size,
             value_dim=spec.kv_rank,
-            is_half=self._is_half,
+            item=self._item,
             is_latent=True,
             scale=spec.scale,
         )

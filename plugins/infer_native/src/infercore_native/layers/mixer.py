@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from infercore import EngineConfig
 from infercore_native.cache import CacheNeed
 from infercore_native.rope import RopeTables
+from infercore_native.structures import PAGE
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class Settings:
 
     config: EngineConfig
     kv_size: int
+
+    def page_bytes(self, numbers: int) -> int:
+        """Of one KV head that keeps so many `numbers` for each position, and in int8 two float16 scales."""
+        return PAGE * (numbers * self.kv_size + 4 * (self.kv_size == 1))
 
 
 class Mixer(ABC):

@@ -1,4 +1,4 @@
-// Decodes a run of weights in a block format to unsigned bytes, with a scale and an offset that give the exact values.
+// Decodes a run of weights in a block format to bytes, with a scale and an offset that give the exact values.
 #pragma once
 #include "layout.h"
 
@@ -15,15 +15,11 @@ static const uint8_t IQ4_LEVELS[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141
 static const uint8_t FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 enum {
-    ZERO = FORMAT == Q4_0 ? 8 : FORMAT == Q5_0 ? 16 : FORMAT == MXFP4 ? 12 : 128,  // the code for it
+    BYTE_ZERO = HAS_NARROW_SUMS ? 128 : WEIGHT_OFFSET,
+    ZERO = FORMAT == Q4_0 ? 8 : FORMAT == Q5_0 ? 16 : FORMAT == MXFP4 ? 12 : BYTE_ZERO,  // the code for it
     IS_LEVELLED = FORMAT == IQ4_NL || FORMAT == IQ4_XS || FORMAT == MXFP4,
     IS_SPLIT = HAS_NARROW_SUMS && (FORMAT == Q8_0 || FORMAT == IQ4_NL || FORMAT == IQ4_XS),
 };
-
-// Takes `count` bits of each byte, from bit `from` on, and puts them at bit `to`.
-INLINE bytes bits_of(words x, int from, int count, int to) {
-    return (bytes)((from > to ? x >> (from - to) : x << (to - from)) & 0x01010101u * (((1 << count) - 1) << to));
-}
 
 INLINE words code_word(const Place *at, int vector, int word) {
     return (words)load_bytes(line_of(at, word) + vector * sizeof(bytes));
@@ -38,7 +34,7 @@ INLINE bytes stored_codes(const Place *at, int vector, int index, int step) {
 #define WORD(word) code_word(at, vector, word)
     switch (FORMAT) {
     case Q8_0:
-        return (bytes)(WORD(step) ^ 0x80808080u);
+        return (bytes)WORD(step) ^ each_byte(BYTE_ZERO);
     case Q4_K:
         return bits_of(WORD(index / 2 * 8 + step), index % 2 * 4, 4, 0);
     case Q5_K:
@@ -79,7 +75,7 @@ INLINE void decode_scales(const Place *at, int vector, int index, Run *run) {
         const words first = other_word(at, vector, 0), low = other_word(at, vector, 1) >> 4 * index & 15;
         run->scale = low_halves(first) * as_floats((ints)(low | (first >> (12 + 2 * index) & 48)) - 32);
     } else if (FORMAT == MXFP4) {
-        const words power = widened_bytes(scales);  // the scale is 2 ** (power - 128), which may be subnormal
+        const words power = (words)load_int8(scales) & 255;  // the scale is 2 ** (power - 128), which may be subnormal
         run->scale = choose(power == 0, splat(0x1p-127f), (floats)(power << 23)) * 0.5f;
     } else {
         run->scale = load_halves(scales);
@@ -94,13 +90,13 @@ INLINE void decode_scales(const Place *at, int vector, int index, Run *run) {
 }
 
 INLINE void decode_run(const Place *at, int vector, int index, Run *run) {
-    const bytes levels = table_of(FORMAT == MXFP4 ? FP4_LEVELS : IQ4_LEVELS);
+    const bytes levels = table_of(FORMAT == MXFP4 ? FP4_LEVELS : IQ4_LEVELS) ^ each_byte(FORMAT == MXFP4 ? 0 : 128 - BYTE_ZERO);
     UNROLLED for (int step = 0; step < RUN_STEPS; step++) {
         const bytes stored = stored_codes(at, vector, index, step);
         UNROLLED for (int high = 0; high <= IS_SPLIT; high++) {
             const bytes source = IS_LEVELLED ? levels : stored;
             const bytes own = IS_SPLIT ? bits_of((words)source, 4 * high, 4, 0) : source;
-            run->codes[high * RUN_STEPS + step] = IS_LEVELLED ? OP(shuffle_epi8)(own, stored) : own;
+            run->codes[high * RUN_STEPS + step] = IS_LEVELLED ? looked_up(own, stored) : own;
         }
     }
     decode_scales(at, vector, index, run);

@@ -5,6 +5,7 @@
 // in kernels.h. After the planes comes the rest of each block, [strip][block]: lines of its other words, and then any
 // scale that fills no word.
 #pragma once
+#include "../byte_products.h"
 #include "../kernels.h"
 
 enum {
@@ -12,7 +13,7 @@ enum {
     LINE = 4 * STRIP,
     RUN = 32,  // inputs that share a scale
     RUN_STEPS = RUN / 4,
-    SPAN = 8,  // runs in the longest block
+    SPAN = STRETCH / RUN,  // runs in the longest block
 };
 
 enum { Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, Q4_1 };

@@ -4,16 +4,13 @@
 #include "decoding.h"
 
 enum {
-    ROWS = LANES == 16 ? 6 : 5,  // positions at once, as far as there are registers
+    ROWS = REGISTERS == 32 ? 6 : 5,  // positions at once, as far as there are registers
     AHEAD = 512,  // bytes between a weight's prefetch and its use, in each plane
     MOST_NEAR = 1 << 19,  // inputs that stay in a core's own caches from one tile to the next
     PIECES = 1 + (FORMAT == Q6_K || (HAS_NARROW_SUMS && (FORMAT == Q5_0 || FORMAT == Q5_K || FORMAT == MXFP4))),
     HAS_MINIMUM = FORMAT == Q4_1 || FORMAT == Q4_K || FORMAT == Q5_K,
     HAS_STARTS = FORMAT == Q6_K || !(HAS_NARROW_SUMS || HAS_MINIMUM),  // in place of a multiplication by the offset
 };
-
-// Without it, GCC keeps on the stack what later code could as cheaply load from where it was.
-#define LOAD_AGAIN __asm__ volatile("" ::: "memory")
 
 // They lie as [span][position][run].
 typedef struct {
@@ -22,40 +19,44 @@ typedef struct {
     int32_t starts[2];  // what the sum of each piece begins with, to take the code for zero off each code
 } Inputs;
 
+// Of half a run
+INLINE Rounding summed(const int8_t *codes) {
+    ints total = {0};
+    float sums[2];
+    UNROLLED for (int i = 0; i < RUN / 2; i += LANES) total += load_int8(codes + i);
+    sum_by_pairs(as_floats(total), sums);
+    return (Rounding){.sums = {sums[0], sums[1]}};
+}
+
 EXPORT void round_runs(const void *context, int first, int end) {
     const Matmul *p = context;
-    const size_t runs = p->matrix->columns / RUN;
-    for (size_t row = first; row < (size_t)end; row++) {
-        for (size_t run = 0; run < runs; run++) {
-            Inputs *to = (Inputs *)p->blocks + (run / SPAN * p->count + row) * SPAN + run % SPAN;
-            to->scale = round_to_bytes(input_of(p, row) + run * RUN, RUN, to->codes);
-            int whole = 0;
-            UNROLLED for (int half = 0; half < 2; half++) {
-                __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8(1), _mm_loadu_si128((const __m128i *)to->codes + half));
-                sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
-                const int32_t both = _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1)));
-                const int low = (int16_t)both, high = both >> 16;  // of the first two of each step, and of the last two
-                const int32_t narrow = (uint16_t)(-32 * low) | (uint32_t)(-32 * high) << 16;
-                to->starts[half] = HAS_NARROW_SUMS ? narrow : -32 * (low + high);
-                whole += low + high;
-            }
-            if (FORMAT != Q6_K) to->starts[0] = -ZERO * whole;
-            to->sum = to->scale * whole;
+    const size_t runs = p->matrix->columns / RUN, spans = CEIL_DIV(runs, SPAN);
+    for (size_t index = first; index < (size_t)end; index++) {
+        const size_t row = index / spans, span = index % spans;
+        Inputs *to = (Inputs *)p->blocks + (span * p->count + row) * SPAN;
+        for (size_t run = span * SPAN; run < MIN((span + 1) * SPAN, runs); run++, to++) {
+            const Rounding inputs = round_to_bytes(input_of(p, row) + run * RUN, RUN, 0, to->codes);
+            const int whole = inputs.sums[0] + inputs.sums[1];
+            to->scale = inputs.scale, to->sum = inputs.scale * whole, to->starts[0] = -ZERO * whole;
+            UNROLLED for (int half = 0; FORMAT == Q6_K && half < 2; half++)
+                to->starts[half] = start_of(summed(to->codes + half * RUN / 2), 32);
         }
     }
 }
 
 // Sums `steps` steps from `first` on, for each position and for one or two lists of `codes`.
-INLINE void add_steps(const int rows, const int lists, const bytes *codes[2], const int first, const int steps,
-                      const Inputs *x, bytes (*partial)[2]) {
-    UNROLLED for (int step = first; step < first + steps; step++) {
-        UNROLLED for (int r = 0; r < rows; r++) {
-            const bytes four = four_bytes(x[r * SPAN].codes + 4 * step);
-            const bytes start = HAS_STARTS ? four_bytes(x[r * SPAN].starts + first / steps) : (bytes){0};
-            UNROLLED for (int i = 0; i < lists; i++)
-                partial[r][i] = add_products(step == first ? start : partial[r][i], codes[i][step], four);
-        }
+INLINE void sum_steps(const int rows, const int lists, const bytes *codes[2], const int first, const int steps,
+                      const Inputs *x, bytes (*partial)[MOST_VECTORS]) {
+    bytes weights[STRIDE][MOST_VECTORS];
+    UNROLLED for (int r = 0; r < rows; r++)
+        partial[r][0] = partial[r][1] = HAS_STARTS ? four_bytes(x[r * SPAN].starts + first / steps) : (bytes){0};
+    rearrange(rows, lists, partial);
+    UNROLLED for (int step = first; step < first + steps; step += STRIDE) {
+        UNROLLED for (int s = 0; s < STRIDE; s++)
+            UNROLLED for (int i = 0; i < lists; i++) weights[s][i] = codes[i][step + s];
+        add_steps(rows, lists, true, weights, x->codes + 4 * step, SPAN * sizeof *x, partial);
     }
+    rearrange(rows, lists, partial);
 }
 
 INLINE void add_scaled(floats *sum, ints whole, const Run *w, const Inputs *x) {
@@ -67,11 +68,11 @@ INLINE void add_scaled(floats *sum, ints whole, const Run *w, const Inputs *x) {
 // around on the way.
 INLINE void add_run(const int rows, const int vectors, const Run *w, const Inputs *x, floats (*sums)[2]) {
     const ints one = as_factor((ints){0} + 1), sixteen = as_factor((ints){0} + 16);
-    bytes partial[ROWS][2];
+    bytes partial[ROWS][MOST_VECTORS];
     ints whole[ROWS][2];
     if (IS_SPLIT) {
         UNROLLED for (int v = 0; v < vectors; v++) {
-            add_steps(rows, 2, (const bytes *[]){w[v].codes, w[v].codes + RUN_STEPS}, 0, RUN_STEPS, x, partial);
+            sum_steps(rows, 2, (const bytes *[]){w[v].codes, w[v].codes + RUN_STEPS}, 0, RUN_STEPS, x, partial);
             UNROLLED for (int r = 0; r < rows; r++) {
                 const ints both = widened(partial[r][0], one) + widened(partial[r][1], sixteen);
                 add_scaled(sums[r] + v, both, w + v, x + r * SPAN);
@@ -82,7 +83,7 @@ INLINE void add_run(const int rows, const int vectors, const Run *w, const Input
     }
     UNROLLED for (int piece = 0; piece < PIECES; piece++) {
         const bytes *codes[2] = {w->codes, w[vectors - 1].codes};
-        add_steps(rows, vectors, codes, piece * RUN_STEPS / PIECES, RUN_STEPS / PIECES, x, partial);
+        sum_steps(rows, vectors, codes, piece * RUN_STEPS / PIECES, RUN_STEPS / PIECES, x, partial);
         UNROLLED for (int r = 0; r < rows; r++) {
             UNROLLED for (int v = 0; v < vectors; v++) {
                 const ints own = widened(partial[r][v], FORMAT == Q6_K ? w[v].factors[piece] : one);
@@ -128,7 +129,7 @@ INLINE void one_position(const Matmul *p, Place at, int row, floats (*out)[2]) {
 
 // Asks for cache lines `first` up to `end` of the codes from `at` on, taking the planes in turn.
 INLINE void prefetch_codes(const Place *at, unsigned first, unsigned end) {
-    _Pragma("GCC unroll 1") for (unsigned line = first; line < end; line++)
+    ROLLED for (unsigned line = first; line < end; line++)
         __builtin_prefetch(at->codes + line % OWN_PLANES * at->plane_bytes + line / OWN_PLANES * 64 + AHEAD);
 }
 
@@ -155,14 +156,14 @@ INLINE void several_positions(const Matmul *p, Place at, int row, int rows, floa
                 if (is_paced) prefetch_rest(&at, index);
                 else prefetch(&at, index);
                 prefetch_codes(&next, asked, asked + pace), asked += pace;
-                _Pragma("GCC unroll 1") for (int v = 0; v < 2; v++) decode_run(&at, v, index, &decoded[run + index][v]);
+                ROLLED for (int v = 0; v < 2; v++) decode_run(&at, v, index, &decoded[run + index][v]);
             }
         }
         const Inputs *x = (const Inputs *)p->blocks + ((size_t)first / SPAN * p->count + row) * SPAN;
         for (int done = 0; done < rows; done += ROWS) {
 #define CASE(n)                                                                       \
     if (n <= ROWS && MIN(ROWS, rows - done) == n)                                     \
-        _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++, asked += pace) { \
+        ROLLED for (int run = 0; run < runs; run++, asked += pace) { \
             prefetch_codes(&next, asked, MIN(asked + pace, lines));                   \
             if (are_far) prefetch_inputs(x + (done + 2 * ROWS) * SPAN + run * n, n);  \
             add_run(n, 2, decoded[run], x + done * SPAN + run, out + done);           \

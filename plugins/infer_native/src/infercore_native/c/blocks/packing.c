@@ -1,19 +1,14 @@
 // Lays out a matrix that is in a block format. No weight changes.
+#include "../transposition.h"
 #include "layout.h"
 
 // Writes four words of each of a strip's rows to four lines.
 INLINE void transpose(const uint8_t *from, size_t stride, uint8_t *const lines[4]) {
-    UNROLLED for (int row = 0; row < STRIP; row += 8, from += 8 * stride) {
-        __m256 in[4];
-        UNROLLED for (int i = 0; i < 4; i++)
-            in[i] = _mm256_set_m128(_mm_loadu_ps((const void *)(from + (i + 4) * stride)),
-                                    _mm_loadu_ps((const void *)(from + i * stride)));
-        const __m256 pairs[2][2] = {{_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])},
-                                    {_mm256_unpackhi_ps(in[0], in[1]), _mm256_unpackhi_ps(in[2], in[3])}};
-        UNROLLED for (int i = 0; i < 2; i++) {
-            _mm256_storeu_ps((float *)lines[2 * i] + row, _mm256_shuffle_ps(pairs[i][0], pairs[i][1], 0x44));
-            _mm256_storeu_ps((float *)lines[2 * i + 1] + row, _mm256_shuffle_ps(pairs[i][0], pairs[i][1], 0xee));
-        }
+    UNROLLED for (int row = 0; row < STRIP; row += 4) {
+        Sixteen square[4];
+        UNROLLED for (int i = 0; i < 4; i++) memcpy(square + i, from + (row + i) * stride, sizeof *square);
+        transpose_square(4, square);
+        UNROLLED for (int i = 0; i < 4; i++) memcpy(lines[i] + 4 * row, square + i, sizeof *square);
     }
 }
 
