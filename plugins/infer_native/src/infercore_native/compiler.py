@@ -20,6 +20,7 @@ _SOURCES = Path(__file__).with_name("c")
 _FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden", "-pthread")
 _AVX2 = "-mavx2 -mfma -mf16c -mtune=haswell"
 _AVX512 = f"{_AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl"
+_ARM = "-fno-schedule-insns -march="  # GCC would move loads early until it ran out of registers
 
 
 class CompilerError(Exception):
@@ -42,9 +43,9 @@ INSTRUCTION_SETS = (  # each machine's best first
     InstructionSet("avx-vnni", "AVX-VNNI", "x86_64", f"{_AVX2} -mavxvnni", 0.1),
     InstructionSet("avx512", "AVX-512", "x86_64", _AVX512, 0.15),
     InstructionSet("avx2", "AVX2", "x86_64", _AVX2, 0.15),
-    InstructionSet("i8mm", "NEON and i8mm", "aarch64", "-march=armv8.2-a+dotprod+i8mm", 0.15),
-    InstructionSet("dotprod", "NEON and dot products", "aarch64", "-march=armv8.2-a+dotprod", 0.15),
-    InstructionSet("neon", "NEON", "aarch64", "-march=armv8-a", 0.3),
+    InstructionSet("i8mm", "NEON and i8mm", "aarch64", f"{_ARM}armv8.2-a+dotprod+i8mm", 0.15),
+    InstructionSet("dotprod", "NEON and dot products", "aarch64", f"{_ARM}armv8.2-a+dotprod", 0.15),
+    InstructionSet("neon", "NEON", "aarch64", f"{_ARM}armv8-a", 0.3),
 )
 
 

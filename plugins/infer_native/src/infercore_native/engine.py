@@ -72,10 +72,11 @@ class NativeEngine(TunedEngine):
 
     def prepare(self, shard: Shard) -> Capabilities:
         config, spec = self.config, self.checkpoint.spec
-        capabilities = self._footprint.capabilities(self.costs(), shard, config)
         kernels, store = load_kernels(self._instructions, config.cache_dir), Store.for_model(config, FORMAT_VERSION)
+        if self._bits == 4:
+            self._parts |= self._released_int4(shard, store)
+        capabilities = self._footprint.capabilities(self.costs(), shard, config)
         parts = [self._parts[layer] for layer in (*shard.layers, *[None] * shard.is_last_layer())]
-        parts = _as_stored(parts, store)
         block_kernels = load_block_kernels(self._instructions, config.cache_dir, self._packed)
         read = self._reader(Converter(self.checkpoint, kernels, block_kernels, config.threads), store, parts)
         if shard.is_first_layer():
@@ -140,6 +141,21 @@ class NativeEngine(TunedEngine):
         is_all_packed = self._packed and self.checkpoint.weights.matrix_formats() <= self._packed.keys()
         return " and ".join([*self._packed][:1] + [own] * (not is_all_packed))
 
+    def _released_int4(self, shard: Shard, store: Store) -> dict[int | None, Part]:
+        """Return the parts that are stored only as the first release wrote them, which had an LM head of 8 bits."""
+
+        def stand_in(layer: int | None, older: Part) -> dict[int | None, Part]:
+            is_absent = not os.path.exists(store.folder / self._parts[layer].file_name)
+            return {layer: older} if is_absent and store.has(older.file_name, older.size) else {}
+
+        spec, found = self.checkpoint.spec, dict[int | None, Part]()
+        for layer in shard.layers:
+            found |= stand_in(layer, Part(spec, layer, 4, int4_version=1))
+        if found:
+            logger.info("An earlier release made these int4 weights. For better and faster ones, delete %s", store.folder)
+            found |= stand_in(None, Part(spec, None, 8)) if shard.is_last_layer() else {}
+        return found
+
     def _reader(self, converter: Converter, store: Store, parts: list[Part]) -> Reader:
         if self.checkpoint.block_formats:
             return partial(load_blocks, converter)
@@ -160,17 +176,6 @@ class NativeEngine(TunedEngine):
             return layer
         reserved, state = (size * token // layer.token_bytes for size in (layer.reserved_bytes, layer.state_bytes))
         return replace(layer, token_bytes=token, reserved_bytes=reserved, state_bytes=state)
-
-
-def _as_stored(parts: list[Part], store: Store) -> list[Part]:
-    """Take 4-bit layers in version 1 where only that is stored, since the checkpoint may no longer be at hand."""
-    chosen = []
-    for part in parts:
-        is_absent = not os.path.exists(store.folder / part.file_name)
-        chosen.append(older if is_absent and store.has((older := part.in_version_1()).file_name, part.size) else part)
-    if chosen != parts:
-        logger.info("An earlier release converted these weights. For better and faster ones, delete %s", store.folder)
-    return chosen
 
 
 def _prefill_chunk(spec: DecoderSpec) -> int:

@@ -6,7 +6,6 @@ A quantised checkpoint has no such files. It is laid out in memory alone, with e
 import ctypes
 import math
 from collections.abc import Iterator, Mapping
-from copy import copy
 from dataclasses import dataclass, replace
 
 from infercore.models import BlockMatrix, DecoderSpec, DecoderWeights, LatentAttentionSpec, LayerSpec, Stored
@@ -105,24 +104,18 @@ class Part:
     Given the weights that have `blocks`, matrices that are not held as floats come from those.
     """
 
-    def __init__(self, spec: DecoderSpec, layer: int | None, bits: int, blocks: DecoderWeights | None = None) -> None:
-        self.layer, self.size, self.idle_size, self._blocks = layer, 0, 0, blocks
+    def __init__(self, spec: DecoderSpec, layer: int | None, bits: int, blocks: DecoderWeights | None = None, int4_version: int = INT4_VERSION) -> None:
+        self.layer, self.size, self.idle_size = layer, 0, 0
+        self._blocks, self._version = blocks, int4_version
         self.entries: dict[tuple[str, int | None], Entry] = {}  # by name and expert
         if layer is None:
-            bits = max(bits, 8)  # an error in the LM head goes straight into the logits
+            bits = max(bits, 6)  # an error in the LM head goes straight into the logits
             self._add(("final_norm", None), spec.names.final_norm, spec.hidden_size)
             self._add(("head", None), spec.names.head, spec.vocab_size, spec.hidden_size, bits)
         else:
             self._add_layer(spec.layers[layer], bits)
-        self._stem = f"{'head' if layer is None else f'layer{layer}'}.{bits}"
-        self.file_name = f"{self._stem}{f'.v{INT4_VERSION}' * (bits == 4)}.bin"
-
-    def in_version_1(self) -> "Part":
-        """Return the part as the first release stored it, which takes the same room."""
-        older = copy(self)
-        older.file_name = f"{self._stem}.bin"
-        older.entries = {key: replace(entry, version=1) for key, entry in self.entries.items()}
-        return older
+        version = f".v{int4_version}" if bits == 4 and int4_version > 1 else ""
+        self.file_name = f"{'head' if layer is None else f'layer{layer}'}.{bits}{version}.bin"
 
     def _add_layer(self, layer: LayerSpec, bits: int) -> None:
         shapes, parts, experts = layer.shapes, layer.names.parts, layer.ffn.experts
@@ -152,7 +145,7 @@ class Part:
     ) -> int:
         start, (name, expert) = self.size, key
         padded = 2 * rounded_up(rows // 2, PANEL) if is_gated else _padded(rows, heads)
-        entry = Entry(padded, columns, bits, start, stored.bias, is_gated, heads=heads)
+        entry = Entry(padded, columns, bits, start, stored.bias, is_gated, heads=heads, version=self._version)
         if self._blocks and bits != FLOAT_BITS and (sources := self._blocks.blocks(name, self.layer, expert)):
             halves = [sources[0][: rows // 2], sources[0][rows // 2 :]] if is_gated and len(sources) == 1 else sources
             entry = _in_parts(replace(entry, is_gated=False), halves)

@@ -69,7 +69,7 @@ INLINE void add_steps(const int rows, const int vectors, const bool are_small, b
 #endif
     UNROLLED for (int r = paired; r < rows; r++) {
         UNROLLED for (int step = 0; step < STRIDE; step++) {
-            const bytes four = four_bytes(x + r * x_stride + 4 * step);
+            const bytes four = four_inputs(x + r * x_stride + 4 * step);
             UNROLLED for (int v = 0; v < vectors; v++)
                 sums[r][v] = are_small ? add_products(sums[r][v], codes[step][v], four)
                                        : (bytes)dot((ints)sums[r][v], codes[step][v], four);

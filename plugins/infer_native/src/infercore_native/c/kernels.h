@@ -35,7 +35,7 @@ typedef struct Matmul Matmul;
 // Computes one tile's outputs, for `rows` positions from `row` on.
 typedef void TileRows(const Matmul *matmul, int tile, int row, int rows, float (*out)[TILE]);
 
-// Floats are [tile][columns][TILE]. quantised.h describes 8 and 4 bits, and `version` is that of their layout.
+// Floats are [tile][columns][TILE]. quantised.h describes fewer bits, and `version` is that of their layout.
 //
 // A checkpoint's block formats are laid out as blocks/layout.h says, and bring their own two kernels. Since its
 // parts may differ in format, such a matrix is a list of them, each with its number of `outputs`. A gated one has

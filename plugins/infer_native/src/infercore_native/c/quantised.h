@@ -1,15 +1,17 @@
-// Matrices in the engine's own 8 and 4 bits, and their inputs.
+// Matrices in the engine's own 8, 6 and 4 bits, and their inputs.
 //
-// A matrix is read in steps of 4 inputs, each [panel][PANEL][4] codes. An 8-bit code is a weight plus 128. At 4 bits the
-// panels share bytes, the first in the low half, and a code indexes the matrix's levels.
+// A matrix is read in steps of 4 inputs, each with a line of [PANEL][4] codes for either panel.
+// - At 8 bits, a code is a weight plus 128.
+// - At 6 bits, it is a weight plus 32. Two steps make a unit of three lines, whose top two bits hold the fourth.
+// - At 4 bits, it indexes the matrix's levels. The panels share a line, the first in the low half of each byte.
 //
-// The steps, in the order [tile][group][step], are dealt out in turn to PLANES parts of the matrix, since a core reads
-// memory faster along several streams than along one. After the planes come the float16 scales, [tile][group][TILE].
+// The steps or units, in the order [tile][group][step], are dealt out in turn to PLANES parts of the matrix, since a core
+// reads memory faster along several streams than along one. After the planes come float16 scales, [tile][group][TILE].
 #pragma once
 #include "byte_products.h"
 #include "kernels.h"
 
-// A narrow sum takes a whole group of 4-bit weights. It cannot overflow, since the product of two vectors is at most
+// A narrow sum takes a whole group of small weights. It cannot overflow, since the product of two vectors is at most
 // that of their lengths, and the quantiser and the rounding of inputs keep to these.
 enum { LONGEST_WEIGHTS = 102, LONGEST_INPUTS = 32767 / LONGEST_WEIGHTS, LEVEL_ZERO = 32 };
 
@@ -24,37 +26,51 @@ typedef struct {
     int32_t start;
 } Block;
 
-INLINE int step_bytes(int bits) { return 4 * TILE * bits / 8; }
+INLINE int unit_steps(int bits) { return bits == 6 ? 2 : 1; }
+INLINE int unit_bytes(int bits) { return unit_steps(bits) * 4 * TILE * bits / 8; }
 
-// `group` counts from the start of the matrix.
-INLINE uint8_t *codes_of(const Matrix *matrix, size_t group, int step) {
-    return matrix->data + step % PLANES * matrix->plane_bytes +
-           (group * STEPS + step) / PLANES * step_bytes(matrix->bits);
+// The unit that has a step. `group` counts from the start of the matrix.
+INLINE uint8_t *codes_of(const int bits, const Matrix *matrix, size_t group, size_t step) {
+    const size_t unit = step / unit_steps(bits), rounds = STEPS / unit_steps(bits) / PLANES;
+    return matrix->data + unit % PLANES * matrix->plane_bytes + (group * rounds + unit / PLANES) * unit_bytes(bits);
+}
+
+INLINE void prefetch_unit(const int bits, const uint8_t *unit, const bool is_near) {
+    UNROLLED for (int line = 0; line < unit_bytes(bits); line += 64) {
+        if (is_near) __builtin_prefetch(unit + line);
+        else __builtin_prefetch(unit + line, 0, 2);
+    }
 }
 
 INLINE uint16_t *scales_of(const Matrix *matrix, size_t group) {
     return (uint16_t *)(matrix->data + PLANES * matrix->plane_bytes) + group * TILE;
 }
 
-INLINE bool has_small_levels(const Matrix *matrix) { return matrix->bits == 4 && matrix->version > 1; }
-INLINE bool is_narrow(const Matrix *matrix) { return HAS_NARROW_SUMS && has_small_levels(matrix); }
+INLINE bool is_small(const Matrix *matrix) { return matrix->bits < 8 && matrix->version > 1; }
 
-// The levels, in the form that `add_steps` takes
+// What `weights_of` gives for a weight of 0
+INLINE int zero_of(const Matrix *matrix) { return is_small(matrix) ? LEVEL_ZERO : WEIGHT_OFFSET; }
+
 INLINE bytes levels_of(const Matrix *matrix) {
     int8_t levels[16];
-    const int8_t *own = has_small_levels(matrix) ? LEVELS : WIDE_LEVELS;
-    for (int i = 0; i < 16; i++) levels[i] = own[i] + (is_narrow(matrix) ? LEVEL_ZERO : WEIGHT_OFFSET);
+    const int8_t *own = is_small(matrix) ? LEVELS : WIDE_LEVELS;
+    for (int i = 0; i < 16; i++) levels[i] = own[i] + zero_of(matrix);
     return table_of(levels);
 }
 
 // The weights of one step, for LANES outputs of a tile from `output` on
-INLINE bytes weights_of(const int bits, const uint8_t *step, int output, bytes levels) {
-    if (bits == 8) return load_bytes(step + 4 * output) ^ each_byte(128 - WEIGHT_OFFSET);
-    return looked_up(levels, bits_of((words)load_bytes(step + 4 * (output % PANEL)), output / PANEL * 4, 4, 0));
+INLINE bytes weights_of(const int bits, const uint8_t *unit, int step, int output, bytes levels) {
+#define LINE(index) (words) load_bytes(unit + 4 * ((index) * PANEL + output % PANEL))
+    const int panel = output / PANEL, own = step % 2 * 2 + panel;
+    if (bits == 8) return (bytes)LINE(panel) ^ each_byte(128 - WEIGHT_OFFSET);
+    if (bits == 4) return looked_up(levels, bits_of(LINE(0), 4 * panel, 4, 0));
+    if (own < 3) return bits_of(LINE(own), 0, 6, 0);
+    return bits_of(LINE(0), 6, 2, 0) | bits_of(LINE(1), 6, 2, 2) | bits_of(LINE(2), 6, 2, 4);
+#undef LINE
 }
 
-INLINE floats add_group(floats sum, const bool is_narrow, bytes whole, floats scale, float input_scale) {
-    const ints total = is_narrow ? widened(whole, as_factor((ints){0} + 1)) : (ints)whole;
+INLINE floats add_group(floats sum, const bool is_small, bytes whole, floats scale, float input_scale) {
+    const ints total = is_small ? widened(whole, as_factor((ints){0} + 1)) : (ints)whole;
     return fused(as_floats(total), scale * input_scale, sum);
 }
 

@@ -1,25 +1,21 @@
-// Matmuls in the engine's own 8 and 4 bits. It rounds their inputs to 8 bits, and chooses among three kernels whose
+// Matmuls in the engine's own 8, 6 and 4 bits. It rounds their inputs to 8 bits, and chooses among three kernels whose
 // results are the same to the last bit. The one here decodes weights in registers, for a bundle of positions.
 #include "quantised.h"
 
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
 enum {
     ROWS = REGISTERS == 32 ? 8 : 4,  // positions at once, as far as there are registers
     FEWEST_WIDE = 16,                // positions, from which widening the weights pays
+    AHEAD = 1024,                    // bytes between a weight's prefetch and its use, in each plane
 };
 
 static TileRows bundled_rows;
 
+// With AVX-512, decoding a weight again for each bundle costs no more than loading it.
 static TileRows *kernel_of(const Matmul *p) {
 #if HAS_NARROW_SUMS
-    if (!is_narrow(p->matrix)) return p->count < FEWEST_WIDE ? bundled_rows : wide_rows;
+    if (!is_small(p->matrix)) return p->count < FEWEST_WIDE ? bundled_rows : wide_rows;
 #endif
-    return p->count <= ROWS || (LANES == 16 && !HAS_NARROW_SUMS) ? bundled_rows : unpacked_rows;
+    return p->count <= BUNDLE || LANES == 16 ? bundled_rows : unpacked_rows;
 }
 
 // Where a position's first Block is. Those of one bundle lie as [group][position], and the last bundle may be short.
@@ -46,22 +42,22 @@ void round_groups(const void *context, int first, int end) {
             Block narrow, *block = is_wide                   ? &narrow
                                    : kernel == unpacked_rows ? (Block *)p->blocks + place
                                                              : first_block(p, row) + group * bundle_size(p, row);
-            const Rounding inputs = has_small_levels(p->matrix) ? round_to_bytes(x, GROUP, LONGEST_INPUTS, block->codes)
+            const Rounding inputs = is_small(p->matrix) ? round_to_bytes(x, GROUP, LONGEST_INPUTS, block->codes)
                                                                 : round_to_bytes(x, GROUP, 0, block->codes);
             block->scale = inputs.scale;
-            block->start = start_of(inputs, is_narrow(p->matrix) ? LEVEL_ZERO : WEIGHT_OFFSET);
+            block->start = start_of(inputs, zero_of(p->matrix));
             if (HAS_NARROW_SUMS && is_wide) widen_block(block, (WideBlock *)p->blocks + place);
         }
     }
 }
 
 // Computes `vectors` / 2 vectors of each panel, from `lane` on.
-INLINE void strip(const int rows, const int vectors, const int bits, const bool is_narrow, const Matrix *matrix, int tile,
+INLINE void strip(const int rows, const int vectors, const int bits, const bool is_small, const Matrix *matrix, int tile,
                   int lane, const Block *x, int bundle, float (*out)[TILE]) {
 #define OUTPUT(v) ((v) % 2 * PANEL + (v) / 2 * LANES)
     const int groups = CEIL_DIV(matrix->columns, GROUP);
     const size_t plane_bytes = matrix->plane_bytes;
-    const uint8_t *round = codes_of(matrix, (size_t)tile * groups, 0) + 4 * lane;
+    const uint8_t *round = codes_of(bits, matrix, (size_t)tile * groups, 0) + 4 * lane;
     const uint16_t *scales = scales_of(matrix, (size_t)tile * groups) + lane;
     const bytes levels = levels_of(matrix);
     floats sums[BUNDLE][MOST_VECTORS];  // of a fixed size, or it would not be kept in registers
@@ -74,19 +70,21 @@ INLINE void strip(const int rows, const int vectors, const int bits, const bool 
         rearrange(rows, vectors, whole);
         const uint8_t *codes = round;
         UNROLLED for (int step = 0; step < STEPS; step++) {
-            UNROLLED for (int line = 0; line < step_bytes(bits); line += 64) __builtin_prefetch(codes + AHEAD + line, 0, HINT);
-            UNROLLED for (int v = 0; v < vectors; v++) weights[step % STRIDE][v] = weights_of(bits, codes, OUTPUT(v), levels);
+            if (step % unit_steps(bits) == 0) prefetch_unit(bits, codes + AHEAD, true);
+            UNROLLED for (int v = 0; v < vectors; v++)
+                weights[step % STRIDE][v] = weights_of(bits, codes, step, OUTPUT(v), levels);
             if ((step + 1) % STRIDE == 0)
-                add_steps(rows, vectors, is_narrow, weights, x->codes + 4 * (step + 1 - STRIDE), sizeof *x, whole);
-            codes = (step + 1) % PLANES ? codes + plane_bytes : (round += step_bytes(bits));
+                add_steps(rows, vectors, is_small, weights, x->codes + 4 * (step + 1 - STRIDE), sizeof *x, whole);
+            if ((step + 1) % unit_steps(bits)) continue;
+            codes = (step + 1) / unit_steps(bits) % PLANES ? codes + plane_bytes : (round += unit_bytes(bits));
             __asm__("" : "+r"(codes));  // one moving pointer, where the compiler would keep one for each step
         }
         rearrange(rows, vectors, whole);
-        __builtin_prefetch(scales + AHEAD / 2, 0, HINT);
+        __builtin_prefetch(scales + AHEAD / 2);
         UNROLLED for (int v = 0; v < vectors; v++) {
             const floats scale = load_halves(scales + OUTPUT(v));
             UNROLLED for (int r = 0; r < rows; r++)
-                sums[r][v] = add_group(sums[r][v], is_narrow, whole[r][v], scale, x[r].scale);
+                sums[r][v] = add_group(sums[r][v], is_small, whole[r][v], scale, x[r].scale);
         }
     }
     UNROLLED for (int r = 0; r < rows; r++)
@@ -99,9 +97,12 @@ INLINE void bundle_rows(const int rows, const Matmul *p, int tile, int row, floa
     const int vectors = rows <= 2 ? TILE / LANES : 2, bundle = bundle_size(p, row);
     const Block *x = first_block(p, row);
     ROLLED for (int lane = 0; lane < PANEL; lane += vectors / 2 * LANES) {
-        if (p->matrix->bits == 8) strip(rows, vectors, 8, false, p->matrix, tile, lane, x, bundle, out);
-        else if (is_narrow(p->matrix)) strip(rows, vectors, 4, true, p->matrix, tile, lane, x, bundle, out);
-        else strip(rows, vectors, 4, false, p->matrix, tile, lane, x, bundle, out);
+#define STRIP(bits, is_small) strip(rows, vectors, bits, is_small, p->matrix, tile, lane, x, bundle, out)
+        if (p->matrix->bits == 8) STRIP(8, false);
+        else if (p->matrix->bits == 6) STRIP(6, true);
+        else if (!HAS_NARROW_SUMS || is_small(p->matrix)) STRIP(4, true);
+        else STRIP(4, false);
+#undef STRIP
     }
 }
 

@@ -1,10 +1,7 @@
 // Quantised matmuls of more positions than there are registers for. Each group of weights is decoded once for them all.
 #include "quantised.h"
 
-#ifndef UROWS
-#define UROWS (REGISTERS == 32 ? 8 : 6)
-#endif
-enum { ROWS = UROWS, VECTORS = TILE / LANES };
+enum { ROWS = REGISTERS == 32 ? 8 : 6, VECTORS = TILE / LANES, AHEAD = 512 };
 
 typedef struct {
     bytes weights[STEPS][VECTORS];
@@ -12,11 +9,11 @@ typedef struct {
 } Unpacked;
 
 INLINE void unpack(const int bits, const Matrix *matrix, size_t group, bytes levels, Unpacked *to) {
-    const uint8_t *first = codes_of(matrix, group, 0);
-    UNROLLED for (size_t step = 0; step < STEPS; step++) {
-        const uint8_t *codes = first + step % PLANES * matrix->plane_bytes + step / PLANES * step_bytes(bits);
-        UNROLLED for (int line = 0; line < step_bytes(bits); line += 64) __builtin_prefetch(codes + 512 + line, 0, 2);
-        UNROLLED for (int v = 0; v < VECTORS; v++) to->weights[step][v] = weights_of(bits, codes, v * LANES, levels);
+    const Matrix own = *matrix;  // which the stores cannot change
+    UNROLLED for (int step = 0; step < STEPS; step++) {
+        const uint8_t *codes = codes_of(bits, &own, group, step);
+        if (step % unit_steps(bits) == 0) prefetch_unit(bits, codes + AHEAD, false);
+        UNROLLED for (int v = 0; v < VECTORS; v++) to->weights[step][v] = weights_of(bits, codes, step, v * LANES, levels);
     }
     __builtin_prefetch(scales_of(matrix, group + 4), 0, 2);
     UNROLLED for (int v = 0; v < VECTORS; v++) to->scales[v] = load_halves(scales_of(matrix, group) + v * LANES);
@@ -31,7 +28,6 @@ INLINE void add_strip(const int rows, const Unpacked *w, int first, const Block 
         UNROLLED for (int s = 0; s < STRIDE; s++)
             UNROLLED for (int v = 0; v < 2; v++) weights[s][v] = w->weights[step + s][first + v];
         add_steps(rows, 2, true, weights, x->codes + 4 * step, sizeof *x, whole);
-        LOAD_AGAIN;
     }
     rearrange(rows, 2, whole);
     UNROLLED for (int r = 0; r < rows; r++) {
@@ -42,6 +38,14 @@ INLINE void add_strip(const int rows, const Unpacked *w, int first, const Block 
     }
 }
 
+// Each count has a function of its own. Inlined, loads would be moved ahead of them all until no register was left.
+#define COUNTS(each) each(1) each(2) each(3) each(4) each(5) each(6) each(7) each(8)
+#define DEFINE(n)                                                                                                     \
+    static __attribute__((noinline)) void add_##n(const Unpacked *w, int first, const Block *x, float (*out)[TILE]) { \
+        if (n <= ROWS) add_strip(n, w, first, x, out);                                                                \
+    }
+COUNTS(DEFINE)
+
 void unpacked_rows(const Matmul *p, int tile, int row, int rows, float (*out)[TILE]) {
     const size_t groups = CEIL_DIV(p->matrix->columns, GROUP);
     const bytes levels = levels_of(p->matrix);
@@ -50,17 +54,15 @@ void unpacked_rows(const Matmul *p, int tile, int row, int rows, float (*out)[TI
     for (size_t group = 0; group < groups; group++) {
         const Block *x = (const Block *)p->blocks + group * p->count + row;
         if (p->matrix->bits == 8) unpack(8, p->matrix, tile * groups + group, levels, &unpacked);
+        else if (p->matrix->bits == 6) unpack(6, p->matrix, tile * groups + group, levels, &unpacked);
         else unpack(4, p->matrix, tile * groups + group, levels, &unpacked);
         for (int done = 0, taken; done < rows; done += taken) {
             taken = rows - done == ROWS + 2 ? ROWS / 2 + 1 : MIN(ROWS, rows - done);  // two alone would be slow
             UNROLLED for (size_t at = 0; at < ROWS * sizeof *x; at += 64)
                 __builtin_prefetch((const char *)(x + done + 2 * ROWS) + at);
-            ROLLED for (int first = 0; first < VECTORS; first += 2) {
-#define CASE(n) \
-    if (n <= ROWS && taken == n) add_strip(n, &unpacked, first, x + done, out + done);
-                CASE(8) CASE(7) CASE(6) CASE(5) CASE(4) CASE(3) CASE(2) CASE(1)
-#undef CASE
-            }
+#define CALL(n) \
+    if (n <= ROWS && taken == n) add_##n(&unpacked, first, x + done, out + done);
+            ROLLED for (int first = 0; first < VECTORS; first += 2) { COUNTS(CALL) }
         }
     }
 }

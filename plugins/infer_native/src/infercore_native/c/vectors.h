@@ -9,7 +9,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__  // given a count, it would unroll a function before it is inlined and its sizes are known
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -30,13 +35,10 @@ INLINE ints as_factor(ints x) { return x; }
 INLINE ints widened(bytes sum, ints factor) { return (ints)sum * factor; }
 #endif
 
-INLINE floats load(const float *from) {
-    floats x;
-    memcpy(&x, from, sizeof x);
-    return x;
-}
+typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
-INLINE void store(float *to, floats x) { memcpy(to, &x, sizeof x); }
+INLINE floats load(const float *from) { return *(const unaligned *)from; }
+INLINE void store(float *to, floats x) { *(unaligned *)to = x; }
 INLINE floats clamp(floats x, float low, float high) { return lesser(splat(high), greater(splat(low), x)); }
 INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7fffffff); }
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
@@ -63,6 +65,11 @@ INLINE bytes four_bytes(const void *from) {
     memcpy(&all, from, sizeof all);
     return (bytes)splat(all);
 }
+
+// The last argument of `dot`
+#ifndef HAS_DOT_BY_LANE
+INLINE bytes four_inputs(const void *from) { return four_bytes(from); }
+#endif
 
 // Takes `count` bits of each byte, from bit `from` on, and puts them at bit `to`.
 INLINE bytes bits_of(words x, int from, int count, int to) {

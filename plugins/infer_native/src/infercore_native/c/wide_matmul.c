@@ -17,14 +17,13 @@ typedef struct {
 } WideStrip;
 
 INLINE void widen(const int bits, const Matrix *matrix, size_t group, bytes levels, WideStrip *strips) {
-    const uint8_t *first = codes_of(matrix, group, 0);
+    const Matrix own = *matrix;  // which the stores cannot change
     ints start[STRIPS * VECTORS] = {0};
     ROLLED for (size_t step = 0; step < STEPS; step++) {
-        const uint8_t *codes = first + step % PLANES * matrix->plane_bytes + step / PLANES * step_bytes(bits);
-        UNROLLED for (int line = 0; line < step_bytes(bits); line += 64)
-            __builtin_prefetch(codes + STEPS / PLANES * step_bytes(bits) + line, 0, 2);  // the next group's
+        const uint8_t *codes = codes_of(bits, &own, group, step);
+        prefetch_unit(bits, codes + STEPS / PLANES * unit_bytes(bits), false);  // the next group's
         UNROLLED for (int v = 0; v < STRIPS * VECTORS; v++) {
-            const bytes four = weights_of(bits, codes, v * LANES, levels);
+            const bytes four = weights_of(bits, codes, step, v * LANES, levels);
             const bytes even = OP(srai_epi16)(OP(slli_epi16)(four, 8), 8), odd = OP(srai_epi16)(four, 8);
             strips[v / VECTORS].even[step][v % VECTORS] = even, strips[v / VECTORS].odd[step][v % VECTORS] = odd;
             start[v] -= (ints)OP(madd_epi16)(even, odd);

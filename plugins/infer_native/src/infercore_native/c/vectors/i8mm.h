@@ -13,4 +13,5 @@ INLINE void add_squares(bytes *a, bytes *b, bytes first, bytes second, const int
     const int8x16_t inputs = vcombine_s8(vld1_s8(x), vld1_s8(y));
     *a = (bytes)vmmlaq_s32((int32x4_t)*a, inputs, (bytes)vzip1q_s32((int32x4_t)first, (int32x4_t)second));
     *b = (bytes)vmmlaq_s32((int32x4_t)*b, inputs, (bytes)vzip2q_s32((int32x4_t)first, (int32x4_t)second));
+    __asm__ volatile("" : "+w"(*a), "+w"(*b));  // or clang puts off the sums, and runs out of registers
 }
