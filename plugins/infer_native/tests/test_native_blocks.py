@@ -1,4 +1,3 @@
-import ctypes
 import os
 import random
 
@@ -9,50 +8,12 @@ import pytest
 from infercore import LLM, ConfigError, EngineError, SamplingParams
 from infercore.engine import cache_dir
 from infercore.llm import EngineFactory
-from infercore.models import BlockMatrix
 from infercore.testing.rig import rigged
-from infercore_gguf.blocks import QUANTISED
 from infercore_native.compiler import BLOCK_FORMATS
-from infercore_native.layout import Entry
-from infercore_native.libraries import choose_instructions, load_block_kernels, load_kernels
-from infercore_native.structures import Matrix, fields
+from plugins.infer_native.tests.calls import FORMATS, block_products
 from tests.support.gguf_files import COMMON, MIXED, Q4_K_M, random_blocks, write_gguf
 
 TEXT = np.array(random.Random(0).choices(range(256), k=230))
-FORMATS = {each.name: each for each in QUANTISED}
-
-
-class Matmul(ctypes.Structure):
-    _fields_ = (
-        ("matrix", ctypes.POINTER(Matrix)),
-        *fields(ctypes.c_void_p, "x y"),
-        *fields(ctypes.c_int, "count width"),
-        ("blocks", ctypes.c_void_p),
-        ("activation", ctypes.c_int),
-        *fields(ctypes.c_bool, "is_gated scales_y"),
-        *fields(ctypes.c_int, "x_stride y_stride first_tile"),
-        ("cap", ctypes.c_float),
-        ("sources", ctypes.c_void_p),
-    )
-
-
-@pytest.fixture(params=["best", "avx2"])
-def instructions(request):
-    return request.param
-
-
-def multiplied(instructions, kind, data, x):
-    built, x = (choose_instructions(instructions, folder := cache_dir() / "native"), folder), x.astype(np.float32)
-    kernels, libraries = load_kernels(*built), load_block_kernels(*built, [kind])
-    source = BlockMatrix(FORMATS[kind], x.shape[1], np.arange(len(data)), None)
-    entry = Entry(len(data), x.shape[1], 8, 0, False, False, source)
-    room, y = np.zeros(entry.size, np.uint8), np.empty((len(x), len(data)), np.float32)
-    matrix, blocks = entry.described(room.ctypes.data, libraries), np.empty(4 * x.size, np.uint8)
-    libraries[kind].pack_blocks(ctypes.byref(matrix), 0, len(data), data.ctypes)
-    work = Matmul(ctypes.pointer(matrix), x.ctypes.data, y.ctypes.data, *y.shape, blocks.ctypes.data)
-    kernels.multiply(ctypes.c_void_p(pool := kernels.open_pool(1)), 1, ctypes.byref(work))
-    kernels.close_pool(pool)
-    return y
 
 
 def logits_of(path, cuts=(), **options):
@@ -78,10 +39,10 @@ def test_inputs_that_need_no_rounding_give_the_exact_products_even_where_the_sum
     x[2:, ::32] = 127
     x = np.vstack([x, 127 * np.eye(columns)])
     bound = 1e-6 * np.abs(x).sum(1, keepdims=True) * np.abs(weights).max()  # a few roundings of float32
-    together = multiplied(instructions, kind, data, x)
+    together = block_products(instructions, kind, data, x)
     assert (np.abs(together - x @ weights.T) <= bound).all()
     for row in range(3):
-        np.testing.assert_array_equal(multiplied(instructions, kind, data, x[[row]])[0], together[row])
+        np.testing.assert_array_equal(block_products(instructions, kind, data, x[[row]])[0], together[row])
 
 
 @pytest.mark.parametrize(

@@ -139,8 +139,11 @@ def test_sliding_windows_hold_under_a_third_of_the_cache_at_16000_tokens(tmp_pat
 
 def resident_bytes(arena):
     total = 0
-    for address, (_, _, size) in arena._places.items():
-        flags = np.zeros(size // SIZE, np.uint8)
-        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), flags.ctypes) == 0
+    for slab in {slab for slab, _, _ in arena._places.values()}:
+        flags = np.zeros(-(-len(slab) // SIZE), np.uint8)
+        assert (
+            ctypes.CDLL(None).mincore(np.frombuffer(slab, np.uint8).ctypes, ctypes.c_size_t(len(slab)), flags.ctypes)
+            == 0
+        )
         total += SIZE * int((flags & 1).sum())
     return total

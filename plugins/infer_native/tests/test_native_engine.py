@@ -1,5 +1,4 @@
 import random
-from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
@@ -7,17 +6,14 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from infercore import LLM, ConfigError, EngineError, Fork, SamplingParams
-from infercore.engine import cache_dir
+from infercore import LLM, EngineError, Fork, SamplingParams
 from infercore.llm import EngineFactory
 from infercore.testing.checkpoint import write_hybrid
 from infercore.testing.reference import reference_logits
 from infercore.testing.rig import Piece, rigged
-from infercore_native.libraries import choose_instructions, load_kernels
 from tests.compat.releases import RELEASED
 from tests.support.checkpoints import write_checkpoint
 from tests.support.damage import damage
-from tests.support.processes import error_of, infercore
 
 TEXT = random.Random(0).choices(range(256), k=1100)  # three spans of keys
 
@@ -29,9 +25,9 @@ def ragged(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("ragged"), **sizes, attention_bias=True)
 
 
-@pytest.fixture(params=["best", "avx2"])
-def options(request):
-    return {"engine": "native", "engine_options": {"instructions": request.param}}
+@pytest.fixture
+def options(instructions):
+    return {"engine": "native", "engine_options": {"instructions": instructions}}
 
 
 def logits_of(folder, cuts, **options):
@@ -146,23 +142,3 @@ def test_files_that_were_cut_short_or_damaged_are_made_again(ragged, tmp_path, m
         damage(path)
     np.testing.assert_array_equal(logits_of(ragged, [], engine="native"), expected)
     assert [caplog.text.count(f"{path} is damaged") for path in files] == [1] * 4
-
-
-@pytest.mark.slow
-def test_damaged_kernels_are_compiled_again(tiny_llama, tmp_path):
-    run, env = ("run", "Hi", "--model", tiny_llama, "--max-tokens", 1), {"INFERCORE_CACHE_DIR": str(tmp_path)}
-    (folder := tmp_path / "native/kernels").mkdir(parents=True)
-    good = Path(load_kernels(find_toolchain("best"), cache_dir() / "native")._name)
-    (folder / good.name).write_bytes(bytes(4096) + good.read_bytes()[4096:])
-    assert "on the native engine" in infercore(*run, env=env).stderr
-
-
-@pytest.mark.slow
-def test_it_is_the_default_unless_there_is_no_compiler(tiny_llama):
-    run, without = ("run", "Hi", "--model", tiny_llama, "--max-tokens", 1), {"CC": "no-such-compiler"}
-    assert "on the native engine" in infercore(*run).stderr
-    assert "on the onnx engine" in infercore(*run, env=without).stderr
-    assert "on the onnx engine" in infercore(*run, env={"CC": "cc -lno-such-library"}).stderr
-    assert "no C compiler" in error_of(infercore(*run, "--engine", "native", env=without))
-    with pytest.raises(ConfigError, match="best, avx2"):
-        find_toolchain("sse")

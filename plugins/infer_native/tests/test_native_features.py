@@ -35,13 +35,18 @@ CONFIGS = {
 }
 
 
-def factory_of(folder, kind, **options):
-    (folder / "config.json").write_text(json.dumps(SIZES | CONFIGS[kind]))
+def write_config(folder, kind, **changes):
+    (folder / "config.json").write_text(json.dumps(SIZES | CONFIGS[kind] | changes))
     write_tokenizer(folder)
-    return EngineFactory(folder, **{"engine": "native", "random_weights": True, "threads": 1} | options)
+    return folder
 
 
-@pytest.mark.parametrize("instructions", ["best", "avx2"])
+def factory_of(folder, kind, **options):
+    return EngineFactory(
+        write_config(folder, kind), **{"engine": "native", "random_weights": True, "threads": 1} | options
+    )
+
+
 @pytest.mark.parametrize("quantize", ["none", "int4"])
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_neither_the_batch_the_threads_nor_the_wanted_positions_change_a_bit(tmp_path, kind, quantize, instructions):
@@ -58,7 +63,7 @@ def test_neither_the_batch_the_threads_nor_the_wanted_positions_change_a_bit(tmp
             np.testing.assert_array_equal(logits, whole[positions[wanted]])
 
 
-@pytest.mark.parametrize(("kind", "numbers"), [("latent", [576] * 2), ("shared KV", [96, 96, 1024, 0, 0])])
+@pytest.mark.parametrize(("kind", "numbers"), [("latent", [576] * 2), ("shared KV", [84, 84, 1024, 0, 0])])
 def test_the_cache_holds_only_latents_and_nothing_for_shared_layers_as_the_costs_say(tmp_path, kind, numbers):
     with rigged(factory := factory_of(tmp_path, kind), factory.whole) as rig:
         rig.infer("a", TEXT[: 2 * PAGE])

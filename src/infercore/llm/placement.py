@@ -122,7 +122,11 @@ def _engine_of_file(registry: Registry, file: Path, options: Options) -> EngineS
 def _selector(registry: Registry, options: Options, owner: EngineSpec | None) -> EngineSelector:
     named = options.engine if owner is None else owner.name
     requirements = EngineRequirements(
-        device=options.device, dtype=options.dtype, quantize=options.quantize, kv_cache=options.kv_cache, options=options.engine_options
+        device=options.device,
+        dtype=options.dtype,
+        quantize=options.quantize,
+        kv_cache=options.kv_cache,
+        options=options.engine_options,
     )
     return EngineSelector(registry, [named] if isinstance(named, str) else named or [], requirements)
 

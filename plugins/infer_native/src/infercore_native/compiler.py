@@ -6,6 +6,7 @@ import platform
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,6 +74,10 @@ class Library:
         return [*self.instructions.flags.split(), vectors, *[f"-DFORMAT={self.block_format}"] * bool(self.block_format)]
 
 
+def libraries_of(sets: Sequence[InstructionSet]) -> list[Library]:
+    return [Library(), *(Library(each, name) for name in (None, *BLOCK_FORMATS) for each in sets)]
+
+
 @dataclass(frozen=True)
 class Compiler:
     """gcc or clang. Its methods raise a CompilerError if it is missing or fails."""
@@ -108,6 +113,12 @@ class Compiler:
         except CompilerError:
             return False
         return True
+
+    def libraries(self) -> list[Library]:
+        """Return all that it can build."""
+        if not (sets := [each for each in INSTRUCTION_SETS if self.knows(each)]):
+            raise CompilerError(f"{self.command[0]} has none of the instruction sets. Set CC to a newer compiler.")
+        return libraries_of(sets)
 
     def build(self, library: Library) -> bytes:
         with TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:

@@ -152,7 +152,7 @@ class NativeEngine(TunedEngine):
         for layer in shard.layers:
             found |= stand_in(layer, Part(spec, layer, 4, int4_version=1))
         if found:
-            logger.info("An earlier release made these int4 weights. For better and faster ones, delete %s", store.folder)
+            logger.info("These int4 weights are of an earlier release. For better ones, delete %s", store.folder)
             found |= stand_in(None, Part(spec, None, 8)) if shard.is_last_layer() else {}
         return found
 

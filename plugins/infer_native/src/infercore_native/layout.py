@@ -104,7 +104,14 @@ class Part:
     Given the weights that have `blocks`, matrices that are not held as floats come from those.
     """
 
-    def __init__(self, spec: DecoderSpec, layer: int | None, bits: int, blocks: DecoderWeights | None = None, int4_version: int = INT4_VERSION) -> None:
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        layer: int | None,
+        bits: int,
+        blocks: DecoderWeights | None = None,
+        int4_version: int = INT4_VERSION,
+    ) -> None:
         self.layer, self.size, self.idle_size = layer, 0, 0
         self._blocks, self._version = blocks, int4_version
         self.entries: dict[tuple[str, int | None], Entry] = {}  # by name and expert

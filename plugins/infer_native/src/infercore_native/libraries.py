@@ -4,7 +4,6 @@ import ctypes
 import logging
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
@@ -33,14 +32,9 @@ def choose_instructions(name: str, folder: Path) -> InstructionSet:
 
 
 def usable_instructions(folder: Path) -> Iterator[InstructionSet]:
-    """Yield those that this CPU has, and that the wheel or the compiler has too, the best first."""
+    """Return those that this CPU has, and that the wheel or the compiler has too, the best first."""
     can_run = _load(folder, Library()).can_run
-    for each in INSTRUCTION_SETS:
-        with _compiling():
-            if can_run(each.name.encode()) and (
-                _built(Library(each)).exists() if _BUILT.exists() else _compiler().knows(each)
-            ):
-                yield each
+    return (each for each in INSTRUCTION_SETS if can_run(each.name.encode()) and _is_at_hand(each))
 
 
 def load_kernels(instructions: InstructionSet, folder: Path) -> ctypes.CDLL:
@@ -58,13 +52,20 @@ def _built(library: Library) -> Path:
     return _BUILT / f"{library.name}.so"
 
 
+@cache
+def _is_at_hand(instructions: InstructionSet) -> bool:
+    return _built(Library(instructions)).exists() if _BUILT.exists() else _compiler().knows(instructions)
+
+
 def _load(folder: Path, library: Library) -> ctypes.CDLL:
     if _BUILT.exists():
         path, advice = _built(library), "Install infercore-native again."
     else:
-        with _compiling():
+        try:
             stem = f"{library.name}-{_compiler().key}"
             path = Store(folder / "kernels").ensure_made(stem, ".so", partial(_build, library))
+        except CompilerError as error:
+            raise EngineError(str(error)) from None
         advice = "Set INFERCORE_CACHE_DIR to a folder that may hold programs."
     try:
         return ctypes.CDLL(str(path))
@@ -77,11 +78,3 @@ def _build(library: Library) -> bytes:
     if library.instructions:
         logger.info("Compiling the %s kernels for this CPU, once.", library.block_format or "main")
     return _compiler().build(library)
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    try:
-        yield
-    except CompilerError as error:
-        raise EngineError(str(error)) from None

@@ -22,7 +22,9 @@ _SHAPES_ANSWERS = ("model", "tokenizer", "chat_template", "dtype", "quantize")
 def settings_digest(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
     """Of what the command line adds to each request. The machine and its limits may change between runs."""
     shaping = [settings.get(name) for name in _SHAPES_ANSWERS]
-    shaping += filter(None, [settings.get("kv_cache")])  # only if it is given, since the first files had no such setting
+    shaping += filter(
+        None, [settings.get("kv_cache")]
+    )  # only if it is given, since the first files had no such setting
     text = json.dumps([shaping, defaults], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 

@@ -83,6 +83,10 @@ class JobAcceptor:
 
     def _selector(self, dtype: str | None, quantize: str | None, kv_cache: str | None) -> EngineSelector:
         requirements = EngineRequirements(
-            device=self.device_config.device, dtype=dtype, quantize=quantize, kv_cache=kv_cache, options=self.device_config.engine_options
+            device=self.device_config.device,
+            dtype=dtype,
+            quantize=quantize,
+            kv_cache=kv_cache,
+            options=self.device_config.engine_options,
         )
         return EngineSelector(self._registry, self._engines, requirements)
