@@ -2,6 +2,7 @@
 
 import platform
 import re
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,7 @@ EXTRAS = ",".join(PLUGINS)
 EDITABLE = [argument for folder in DISTRIBUTIONS for argument in ("--editable", str(folder))]
 PINNED = ("--constraint", str(ROOT / "constraints.txt"))
 PROTO = ROOT / "src/infercore/cluster/wire/node.proto"
+NATIVE = str(ROOT / "plugins/infer_native")
 EXAMPLE = "examples/numpy_engine"
 # Most of the cluster's tests only wait, so there are more workers than cores.
 PYTEST = ("pytest", "--numprocesses=4", "--dist=loadfile", "--no-loadscope-reorder")
@@ -31,6 +33,7 @@ SANITIZED = (
 )
 FUZZED = ["tool_calls", "headers", "steps", "gguf_models"]
 AGENTS = ("@openai/codex", "@anthropic-ai/claude-code", "ai", "@ai-sdk/openai", "zod")
+ARM_TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-gcc")
 NO_SERVER = "NVIDIA builds the Triton server only for Linux."
 
 
@@ -57,11 +60,13 @@ def lint(session: nox.Session) -> None:
 def together(session: nox.Session) -> None:
     """Strict mypy and every test, with all the plugins installed as the README says. It downloads two small models."""
     session.env["PYTHONDONTWRITEBYTECODE"] = ""  # only what is imported is compiled, and only once
-    with ThreadPoolExecutor() as pool:  # each of the two uses one core
+    with ThreadPoolExecutor() as pool:  # each mostly uses one core
         server = pool.submit(install_triton_server, session) if sys.platform == "linux" else None
+        arm = pool.submit(install_arm_python, session)
         session.install("--no-compile", *PINNED, *group("test", "reference", "types"), f".[{EXTRAS}]")
         session.run("pip", "check")
         session.run("mypy")
+    arm.result()
     if server is not None:
         server.result()
         session.run(*PYTEST, *session.posargs)
@@ -155,11 +160,26 @@ def install(session: nox.Session, route: str) -> None:
 
 
 @nox.session(default=False, tags=["matrix"])
+@nox.parametrize("compiler", ["gcc", "clang"], ids=["gcc", "clang"])
+def wheel(session: nox.Session, compiler: str) -> None:
+    """The native engine's wheel, repaired by auditwheel, answers where there is no compiler, and passes its tests."""
+    if sys.platform != "linux":
+        session.skip("auditwheel is for Linux. The release workflow checks the wheel for macOS.")
+    session.install(*group("test"), "auditwheel", "patchelf", ".[onnx,gguf]")
+    with TemporaryDirectory() as built, TemporaryDirectory() as repaired:
+        session.run("pip", "wheel", "--no-deps", "--wheel-dir", built, NATIVE, env={"CC": compiler})
+        session.run("auditwheel", "repair", "--wheel-dir", repaired, *map(str, Path(built).iterdir()))
+        session.install("--force-reinstall", "--no-deps", *map(str, Path(repaired).iterdir()))
+    session.run("python", "tools/check_native_wheel.py")
+    session.run("pytest", NATIVE, *session.posargs)
+
+
+@nox.session(default=False, tags=["matrix"])
 def sanitize(session: nox.Session) -> None:
     """The native engine's tests, with its kernels under ASan and UBSan. Any report fails it, from any process."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         session.skip("It needs gcc's sanitizers, on x86-64 Linux.")
-    session.install(*group("test"), ".[native,onnx,gguf]")
+    session.install(*group("test"), ".[onnx,gguf]", "--editable", NATIVE)  # which compiles at first use
     runtimes = [  # Python is not built with ASan, which must be loaded first, and must find C++'s exceptions
         str(session.run("gcc", f"-print-file-name={name}", external=True, silent=True)).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -217,7 +237,11 @@ def record(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def dist(session: nox.Session) -> None:
-    """Build the files to publish, in dist/. Given a tag such as v0.1.0, check that each has that version."""
+    """Build the files to publish, in dist/. Given a tag such as v0.1.0, check that each has that version.
+
+    The native engine's wheel here is the plain one. The release workflow adds those with kernels.
+    """
+    session.env["CC"] = "false"
     build(session, ROOT / "dist")
     for tag in session.posargs:
         for wheel in (ROOT / "dist").glob("*.whl"):
@@ -229,6 +253,14 @@ def install_triton_server(session: nox.Session) -> None:
     folder = session.cache_dir / "triton"
     session.run("python", "tools/triton_server.py", str(folder))
     session.env["TRITON_SERVER"] = str((folder / "tritonserver").resolve())
+
+
+def install_arm_python(session: nox.Session) -> None:
+    if not all(map(shutil.which, ARM_TOOLS)) or platform.freedesktop_os_release()["ID"] != "debian":
+        session.warn(f"The tests of Arm's kernels are skipped. They need Debian, with {' and '.join(ARM_TOOLS)}.")
+        return
+    session.run("python", "tools/arm_python.py", str(folder := session.cache_dir / "arm"))
+    session.env["ARM_PYTHON"] = str((folder / "python").resolve())
 
 
 def generate_stubs(session: nox.Session, target: Path) -> None:

@@ -11,7 +11,8 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks import llama_bench, llama_cpp
-from benchmarks.llama_bench import Peer, Timing
+from benchmarks.llama_bench import Timing
+from benchmarks.llama_cpp import Peer
 from infercore import LLM, SamplingParams
 
 # Each one's type of file, and the length of its prompt. An MoE needs a longer one to give each expert several tokens.
@@ -51,7 +52,7 @@ def main() -> None:
         context = max(timing.prompt_tokens, timing.new_tokens) + 1
         with LLM(gguf, engine="native", threads=options.threads, max_context=context, speculate=False) as llm:
             require_varied(llm, timing)
-            llama_bench.compare(llm, peers, timing, name, TARGET)
+            llama_bench.compare(llm, peers, timing, name, dict.fromkeys(llama_bench.WORKS, TARGET))
 
 
 if __name__ == "__main__":

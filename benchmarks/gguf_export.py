@@ -39,7 +39,7 @@ class _Tensor:
 
 
 def export(shape: Path, target: Path, kind: str = "F16", quantize: Quantizer = gguf.quantize) -> None:
-    """Write the folder `shape` as F16, MXFP4 or Q4_K_M, one tensor at a time. `quantize` must know that kind's types.
+    """Write the folder `shape` as F16, MXFP4, Q4_0 or Q4_K_M, a tensor at a time. `quantize` must know its types.
 
     Each matrix is drawn from one pool of blocks, since quantising billions of weights takes minutes.
     """
@@ -96,7 +96,8 @@ def _as_published(spec: DecoderSpec, config: Config) -> DecoderSpec:
     """Give it GGUF's names. Where a weight has two forms, the names that a file has choose between them."""
     present = ["output.weight"] * (spec.names.head != spec.names.embedding)
     for index, layer in enumerate(spec.layers):
-        own = ["post_attention_norm"] + ["ffn_gate_up_exps"] * bool(layer.names.experts_norm)
+        own = ["post_attention_norm"] * (config.get("model_type") != "qwen3_moe")
+        own += ["ffn_gate_up_exps"] * bool(layer.names.experts_norm)
         own += ["attn_qkv_gate", "ssm_beta_alpha"] * isinstance(layer.mixer, GatedDeltaNetSpec)
         present += [f"blk.{index}.{name}.weight" for name in own]
     return adapt(spec, config, dict.fromkeys(present, ()))
@@ -140,6 +141,8 @@ def _type_of(name: str, tensor: _Tensor, kind: str) -> Type:
         return Type.F16
     if kind == "MXFP4":
         return Type.MXFP4 if "_exps" in name else Type.Q8_0
+    if kind == "Q4_0":
+        return Type.Q6_K if tensor.role in _TABLES else Type.Q4_0
     if tensor.role == "input_projection":
         return Type.BF16
     has_more_bits = tensor.role in _TABLES or (tensor.layer % 2 == 0 and ("attn_v" in name or "ffn_down" in name))

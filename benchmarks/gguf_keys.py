@@ -1,5 +1,6 @@
-"""The metadata that llama.cpp's converter would write for a shape of Qwen3.5, Gemma 4 or gpt-oss."""
+"""The metadata that llama.cpp's converter would write for a shape of Qwen3 MoE, Qwen3.5, Gemma 4 or gpt-oss."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from infercore.models import AttentionSpec, Config, DecoderSpec, GatedDeltaNetSpec
@@ -67,7 +68,8 @@ def _gpt_oss(spec: DecoderSpec) -> _Keys:
     return yarn | {"attention.sliding_window": spec.attention_of(0).window}
 
 
-_ARCHITECTURES = {
+_ARCHITECTURES: dict[str, tuple[str, Callable[[DecoderSpec], _Keys]]] = {
+    "qwen3_moe": ("qwen3moe", lambda spec: {}),
     "qwen3_5_text": ("qwen35", _qwen35),
     "gemma4_text": ("gemma4", _gemma4),
     "gpt_oss": ("gpt-oss", _gpt_oss),

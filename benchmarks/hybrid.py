@@ -10,7 +10,8 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks import llama_bench, llama_cpp
-from benchmarks.llama_bench import Peer, Timing
+from benchmarks.llama_bench import Timing
+from benchmarks.llama_cpp import Peer
 from infercore import LLM
 
 SHAPE = Path(__file__).with_name("shapes") / "qwen3.5-2b"
@@ -44,7 +45,7 @@ def main() -> None:
         with LLM(
             model, engine="native", quantize=precision, threads=options.threads, random_weights=True, speculate=False
         ) as llm:
-            llama_bench.compare(llm, peers, timing, precision, TARGET)
+            llama_bench.compare(llm, peers, timing, precision, dict.fromkeys(llama_bench.WORKS, TARGET))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.figures import spread
+from benchmarks.llama_cpp import Peer
 from infercore import LLM, SamplingParams
 
 WORKS = ("Prefill", "Decode")
@@ -30,27 +31,13 @@ class Timing:
     runs: int
 
 
-@dataclass(frozen=True)
-class Peer:
-    """llama.cpp with one file and setting. It reads the file into huge pages, as we do."""
-
-    programs: Path
-    gguf: Path
-    kind: str
-    repacks: bool
-    flash_attention: str = "auto"
-
-    def __str__(self) -> str:
-        attention = f", flash attention {self.flash_attention}" * (self.flash_attention != "auto")
-        return f"{self.kind}, {'repacked' if self.repacks else 'not repacked'}{attention}"
-
-    def speeds(self, timing: Timing, *works: str) -> dict[str, float]:
-        sizes = "-p", timing.prompt_tokens * ("Prefill" in works), "-n", timing.new_tokens * ("Decode" in works)
-        settings = "--load-mode", "none", "--repack", int(self.repacks), "--flash-attn", self.flash_attention
-        program = *llama_cpp.HUGE_PAGES, self.programs / "llama-bench"
-        command = *program, "-m", self.gguf, *sizes, *settings, "-t", timing.threads, "-r", 1, "-o", "json"
-        report = subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout
-        return {"Decode" if test["n_gen"] else "Prefill": test["avg_ts"] for test in json.loads(report)}
+def peer_speeds(peer: Peer, timing: Timing, *works: str) -> dict[str, float]:
+    sizes = "-p", timing.prompt_tokens * ("Prefill" in works), "-n", timing.new_tokens * ("Decode" in works)
+    settings = "--load-mode", "none", "--repack", int(peer.repacks), "--flash-attn", peer.flash_attention
+    program = *llama_cpp.HUGE_PAGES, peer.programs / "llama-bench"
+    command = *program, "-m", peer.gguf, *sizes, *settings, "-t", timing.threads, "-r", 1, "-o", "json"
+    report = subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout
+    return {"Decode" if test["n_gen"] else "Prefill": test["avg_ts"] for test in json.loads(report)}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -74,14 +61,14 @@ def our_speed(llm: LLM, timing: Timing, work: str) -> float:
     return max(prompt_tokens, new_tokens) / (time.perf_counter() - started)
 
 
-def compare(llm: LLM, peers: list[Peer], timing: Timing, label: str, target: float) -> None:
-    """Print a row for each of `WORKS`. `target` is the least ratio of our speed to theirs."""
-    trials = {peer: peer.speeds(timing, *WORKS) for peer in peers}
-    for work in WORKS:
+def compare(llm: LLM, peers: list[Peer], timing: Timing, label: str, targets: dict[str, float]) -> None:
+    """Print a row for each of `WORKS`. Its target is the least ratio of our speed to theirs."""
+    trials = {peer: peer_speeds(peer, timing, *WORKS) for peer in peers}
+    for work, target in targets.items():
         tried = {peer: speeds[work] for peer, speeds in trials.items()}
         best = max(tried, key=tried.__getitem__)
         our_speed(llm, timing, work)  # warms up, as llama-bench does
-        pairs = [(our_speed(llm, timing, work), best.speeds(timing, work)[work]) for _ in range(timing.runs)]
+        pairs = [(our_speed(llm, timing, work), peer_speeds(best, timing, work)[work]) for _ in range(timing.runs)]
         ours, theirs = (spread(list(speeds), 1) for speeds in zip(*pairs, strict=True))
         ratios = [mine / other for mine, other in pairs]
         verdict = f"{target}, {'met' if statistics.median(ratios) >= target else 'MISSED'}"

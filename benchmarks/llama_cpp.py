@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +24,21 @@ HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
 _PROGRAMS = ("llama-quantize", "llama-server", "llama-perplexity", "llama-bench", "ggml-rpc-server")
 
 
+@dataclass(frozen=True)
+class Peer:
+    """llama.cpp with one file and setting. It reads the file into huge pages, as we do."""
+
+    programs: Path
+    gguf: Path
+    kind: str
+    repacks: bool
+    flash_attention: str = "auto"
+
+    def __str__(self) -> str:
+        attention = f", flash attention {self.flash_attention}" * (self.flash_attention != "auto")
+        return f"{self.kind}, {'repacked' if self.repacks else 'not repacked'}{attention}"
+
+
 def source(work: Path) -> Path:
     """Return the folder of its source, downloading it the first time."""
     name = SOURCE.replace("-", "_").replace("==", "-")
@@ -34,11 +50,12 @@ def source(work: Path) -> Path:
     return folder
 
 
-def build(work: Path) -> Path:
+def build(work: Path, *, only_avx2: bool = False) -> Path:
     """Return the folder of programs, building them with CMake the first time."""
-    programs = work / "llama.cpp-build" / "bin"
+    programs = work / ("llama.cpp-avx2" if only_avx2 else "llama.cpp-build") / "bin"
     if not all((programs / name).exists() for name in _PROGRAMS):
-        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DGGML_RPC=ON"]
+        flags = ["-DCMAKE_BUILD_TYPE=Release", f"-DGGML_NATIVE={'OFF' if only_avx2 else 'ON'}", "-DGGML_RPC=ON"]
+        flags += [f"-DGGML_{name}=ON" for name in ("AVX2", "FMA", "F16C", "BMI2") if only_avx2]
         flags += ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
         subprocess.run(["cmake", "-S", source(work), "-B", programs.parent, *flags], check=True)
         targets = ["--target", *_PROGRAMS]

@@ -21,6 +21,8 @@ jobs:
         session: [lint, together, example, plugin, install, core-3.10, core-3.11, core-3.12, core-3.13]
         include:
           - { os: ubuntu-latest, session: sanitize }
+          - { os: ubuntu-latest, session: wheel }
+          - { os: ubuntu-24.04-arm, session: wheel }
     steps:
       - uses: actions/checkout@v4
         with:

@@ -4,28 +4,26 @@ Run it from the repository's root, with nothing else running: python -m benchmar
 """
 
 import argparse
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.compare import perplexity
+from benchmarks.compare.contest import CONTEXT, Contest, Workload, print_row, take_turns
 from benchmarks.compare.workloads import Workloads
-from benchmarks.figures import spread
-from benchmarks.servers import INFERCORE, Client, memory_for, node, server
+from benchmarks.llama_cpp import Peer
+from benchmarks.servers import INFERCORE, Client, node, server
 from infercore import LLM
 from infercore.models import Checkpoint
 
-MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
-PEER_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
-PARTS = ("single", "several", "speculation", "draft", "nodes", "perplexity")
+PEER_TYPES = {"int8": ("Q8_0",), "int4": ("Q4_K_M", "Q4_0", "IQ4_XS")}
+PARTS = ("decode", "prefill", "long", "streams", "chats", "speculation", "draft", "nodes", "perplexity")
 
 _DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CONTEXT = 4096
-_SETTLE_S = 0.2  # a server's threads spin for a moment after an answer
 _exact_perplexity = cache(perplexity.ours)
 
 
@@ -34,34 +32,36 @@ class Match:
     """One model at one precision. Each of `PARTS` is a method that prints its rows."""
 
     options: argparse.Namespace
-    programs: Path
-    gguf: Path
+    contest: Contest
     model: str
     precision: str
     work: Workloads
 
-    def single(self) -> None:
-        lean = "--no-speculate", "--memory", memory_for(self.model, self.options.engine, self.precision, _CONTEXT)
-        with self._ours(*lean, sequences=1) as ours, self._theirs(sequences=1) as theirs:
-            self._compare(self.work.decode, [ours, theirs], runs=2 * self.options.runs + 1)
-            self._compare(self.work.prefill, [ours, theirs])
-            self._compare(self.work.long, [ours, theirs], runs=self.options.long_runs)
-            self._row("Peak memory, MiB", [ours.peak_mib()], [theirs.peak_mib()])
+    def decode(self) -> None:
+        self._against_peers(self.work.decode, 2 * self.options.runs + 1)
 
-    def several(self) -> None:
-        with self._ours("--no-speculate", sequences=8) as ours, self._theirs(sequences=8) as theirs:
-            self._compare(self.work.streams, [ours, theirs])
-            self._compare(self.work.chats, [ours, theirs])
+    def prefill(self) -> None:
+        self._against_peers(self.work.prefill, self.options.runs)
+
+    def long(self) -> None:
+        self._against_peers(self.work.long, self.options.long_runs)
+
+    def streams(self) -> None:
+        self._against_peers(self.work.streams, self.options.runs, sequences=8)
+
+    def chats(self) -> None:
+        self._against_peers(self.work.chats, self.options.runs, sequences=8)
 
     def speculation(self) -> None:
         lookup = "--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 15
-        with self._ours() as ours, self._ours("--no-speculate") as plain, self._theirs(*lookup) as theirs:
-            self._compare(self.work.edit, [ours, plain, theirs], ["against our plain", "both speculating"])
-            self._compare(self.work.invent, [ours, plain], ["against our plain"], runs=2 * self.options.runs + 1)
+        with self._ours() as ours, self._ours("--no-speculate") as plain:
+            replace(self.contest, further=(*self.contest.further, *lookup)).run(self.work.edit, ours, self.options.runs)
+            self._against_plain(self.work.edit, [ours, plain], self.options.runs)
+            self._against_plain(self.work.invent, [ours, plain], 2 * self.options.runs + 1)
 
     def draft(self) -> None:
         with self._ours("--draft-model", _DRAFT_MODEL) as ours, self._ours("--no-speculate") as plain:
-            self._compare(self.work.decode, [ours, plain], ["with a draft model, against our plain"])
+            self._against_plain(self.work.decode, [ours, plain], self.options.runs, ", with a draft model")
 
     def nodes(self) -> None:
         layers = Checkpoint(self.model).spec.n_layers
@@ -73,60 +73,40 @@ class Match:
             self._ours(*head, first.address) as ours,
             self._ours(*head, second.address, "--no-speculate") as plain,
         ):
-            self._compare(self.work.edit, [ours, plain], ["on two nodes, against our plain"])
+            self._against_plain(self.work.edit, [ours, plain], self.options.runs, ", on two nodes")
 
     def perplexity(self) -> None:
         model, engine, threads = self.model, self.options.engine, self.options.threads
-        ours = perplexity.ours(model, engine, self.precision, threads)
-        self._row("Perplexity", [ours], [perplexity.theirs(self.programs, self.gguf, threads)], 3)
-        self._row("Perplexity, against our float32", [ours], [_exact_perplexity(model, engine, "none", threads)], 3)
+        name, ours = f"{self.contest.label}: Perplexity", [perplexity.ours(model, engine, self.precision, threads)]
+        for peer in (each for each in self.contest.peers if not each.repacks):
+            print_row(name, ours, [perplexity.theirs(peer.programs, peer.gguf, threads)], peer.kind, 3)
+        print_row(name, ours, [_exact_perplexity(model, engine, "none", threads)], "Our float32", 3)
 
     def _ours(self, *further: object, sequences: int = 1) -> AbstractContextManager[Client]:
         model = "--model", self.model, "--engine", self.options.engine, "--quantize", self.precision
-        sizes = "--threads", self.options.threads, "--max-context", _CONTEXT, "--max-sequences", sequences
-        return server(*INFERCORE, "serve", *model, *sizes, *further)
+        sizes = "--threads", self.options.threads, "--max-context", CONTEXT, "--max-sequences", sequences
+        kernels = ("--engine-option", "instructions=avx2") * self.options.avx2
+        return server(*INFERCORE, "serve", *model, *sizes, *kernels, *further)
 
-    def _theirs(self, *further: object, sequences: int = 1) -> AbstractContextManager[Client]:
-        # With a mapped file it would hold repacked weights twice, and its store of old prompts would count as memory.
-        lean = "--load-mode", "none", "--cache-ram", 0
-        sizes = "--threads", self.options.threads, "--ctx-size", _CONTEXT, "--parallel", sequences
-        command = *llama_cpp.HUGE_PAGES, self.programs / "llama-server", "--model", self.gguf
-        return server(*command, *sizes, *lean, *further, *self.options.peer_options.split())
+    def _against_peers(self, workload: Workload, runs: int, sequences: int = 1) -> None:
+        with self._ours("--no-speculate", sequences=sequences) as ours:
+            replace(self.contest, sequences=sequences).run(workload, ours, runs)
 
-    def _compare(
-        self,
-        workload: Callable[[Client, int], dict[str, float]],
-        clients: Sequence[Client],
-        remarks: Sequence[str] = ("",),
-        runs: int | None = None,
-    ) -> None:
-        """Print the first client's figures beside each other's."""
-        results: dict[Client, list[dict[str, float]]] = {client: [] for client in clients}
-        for run in range(runs or self.options.runs):
-            for client in clients[:: -1 if run % 2 else 1]:
-                if run == 0:
-                    client.post("/v1/completions", json={"prompt": "Warm up.", "max_tokens": 4}).raise_for_status()
-                time.sleep(_SETTLE_S)
-                results[client].append(workload(client, run))
-        ours, *others = results.values()
-        for other, remark in zip(others, remarks, strict=True):
-            for name in ours[0]:
-                self._row(
-                    ", ".join(filter(None, (name, remark))), [run[name] for run in ours], [run[name] for run in other]
-                )
-
-    def _row(self, name: str, ours: list[float], theirs: list[float], digits: int = 1) -> None:
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        cells = spread(ours, digits), spread(theirs, digits), spread(ratios, max(digits, 2))
-        print(f"| {self.model.rpartition('/')[2]} {self.precision} | {name} | {' | '.join(cells)} |", flush=True)
+    def _against_plain(self, workload: Workload, clients: Sequence[Client], runs: int, remark: str = "") -> None:
+        ours, plain = take_turns(workload, clients, runs)
+        for name in ours[0]:
+            label = f"{self.contest.label}: {name}{remark}"
+            print_row(label, [run[name] for run in ours], [run[name] for run in plain], "Our --no-speculate")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=MODELS, help="of the SmolLM2 family")
+    parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-1.7B-Instruct"], help="of that family")
     parser.add_argument("--quantize", nargs="+", choices=PEER_TYPES, default=list(PEER_TYPES))
+    parser.add_argument("--types", nargs="+", help="llama.cpp's, in place of all the usual ones of that precision")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--engine", default="native")
+    parser.add_argument("--avx2", action="store_true", help="hold both programs to AVX2")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=3, help="short workloads get twice as many, and one more")
     parser.add_argument("--long-runs", type=int, default=3, help="for the prompts of 4,000 tokens")
@@ -135,15 +115,18 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="for the build and the GGUF files")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    programs = options.llama_cpp or llama_cpp.build(options.work)
-    print("| Model | Work | infercore | llama.cpp, unless it says otherwise | Ratio |\n|---|---|---|---|---|")
+    programs = options.llama_cpp or llama_cpp.build(options.work, only_avx2=options.avx2)
+    print("| Work | infercore | The other | Ratio | Its settings, best first |\n|---|---|---|---|---|")
     for model in options.models:
         work = Workloads.of(Checkpoint(model))
         for precision in options.quantize:
-            LLM(model, engine=options.engine, quantize=precision).close()  # so that no server's peak is a conversion's
-            (gguf,) = llama_cpp.quantized(programs, model, [PEER_TYPES[precision]], options.work).values()
+            LLM(model, engine=options.engine, quantize=precision).close()  # so that no server has to convert it
+            files = llama_cpp.quantized(programs, model, options.types or PEER_TYPES[precision], options.work)
+            peers = [Peer(programs, files[kind], kind, repacks) for kind, repacks in product(files, (True, False))]
+            label = f"{model.rpartition('/')[2]} {precision}"
+            contest = Contest(label, peers, options.threads, further=options.peer_options.split())
             for part in options.parts:
-                getattr(Match(options, programs, gguf, model, precision, work), part)()
+                getattr(Match(options, contest, model, precision, work), part)()
 
 
 if __name__ == "__main__":

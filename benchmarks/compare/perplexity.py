@@ -12,8 +12,8 @@ from infercore import LLM
 _SIZE, _CHUNKS = 512, 8
 
 
-def ours(model: str, engine: str, quantize: str | None, threads: int) -> float:
-    with LLM(model, engine=engine, quantize=quantize, threads=threads) as llm:
+def ours(model: str, engine: str, quantize: str | None, threads: int, kv_cache: str | None = None) -> float:
+    with LLM(model, engine=engine, quantize=quantize, kv_cache=kv_cache, threads=threads) as llm:
         tokens = llm.tokenize(TEXT)
         scores = llm.score([tokens[start : start + _SIZE] for start in range(0, _CHUNKS * _SIZE, _SIZE)])
     return math.exp(-fmean(logprob or 0 for score in scores for logprob in score.logprobs[_SIZE // 2 + 1 :]))

@@ -72,7 +72,7 @@ def drop_service_variables() -> None:
 def machine_settings(
     engine: Annotated[str | None, option("engine", "By default, the best that is installed.", "NAME")] = None,
     device: Annotated[str | None, option("device", "One of those that 'infercore engines' lists.", "NAME")] = None,
-    threads: Annotated[int | None, option("threads", "By default, one for each physical core.", "N")] = None,
+    threads: Annotated[int | None, option("threads", "By default, one for each performance core.", "N")] = None,
     memory: Annotated[str | None, option("memory", "The most for weights and KV cache, like 4GiB.", "SIZE")] = None,
     engine_option: Annotated[
         list[str] | None, repeatable("engine-option", "A setting of the engine.", "KEY=VALUE")

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,18 +10,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from infercore.engine import cgroups
+from infercore.engine import cgroups, cores
 
 _PROBE_BYTES = 256 * 2**20  # more than most caches, and less than most models
 _PROBE_ROUNDS = 7
 
 
 def default_threads() -> int:
-    """One for each physical core that this process may use. Two on one core only compete for its memory reads."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if sys.platform == "linux":
-        limits.append(len(os.sched_getaffinity(0)))
-    return min([*limits, *cgroups.cpu_limits()])
+    """One for each useful core that this process may use. Two on one core only compete for its memory reads."""
+    return min([cores.useful_cores(), *cgroups.cpu_limits()])
 
 
 def free_memory() -> int:
