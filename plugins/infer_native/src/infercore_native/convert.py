@@ -24,6 +24,7 @@ _NORMS_BEFORE = {  # the first that the layer has
     "value_up": ("key_norm",),
     "mlp_in": ("experts_norm", "mlp_norm"),
     "shared_in": ("mlp_norm",),
+    "head": ("final_norm",),
 }
 
 
@@ -52,24 +53,22 @@ class Converter:
 
     def _write(self, part: Part, tensors: Iterable[Affine], file: BinaryIO) -> None:
         gains: dict[str, Array] = {}
-        shift = None
+        layer, shift = None if part.layer is None else self.checkpoint.spec.layers[part.layer], None
         for ((name, _), entry), affine in zip(part.entries.items(), tensors, strict=True):
-            if name == "final_norm" and part.entries["head", None].bits != FLOAT_BITS:
-                affine, shift = level_outliers(affine)
             if not entry.columns:
                 gains[name] = affine.weight.astype(np.float32)
+            if name == "final_norm" and part.entries["head", None].bits != FLOAT_BITS:
+                affine, shift = level_outliers(affine)
             room = np.zeros(entry.end - entry.offset, np.uint8)
             gain = next((gains[norm] for norm in _NORMS_BEFORE.get(name, ()) if norm in gains), None)
-            importance = None
-            if entry.bits == 4 and part.layer is not None:
-                importance = input_importance(name, self.checkpoint.spec.layers[part.layer], affine.weight, gain)
+            importance = input_importance(name, layer, affine.weight, gain) if entry.bits < 8 else None
             self.lay_out(affine, replace(entry, offset=0), room, importance, shift)
             file.write(room.data)
 
     def lay_out(
         self, affine: Affine, entry: Entry, room: Array, importance: Array | None = None, shift: Array | None = None
     ) -> None:
-        """Write floats to the entry's place in `room`. `importance` weighs each input's error at 4 bits."""
+        """Write floats to the entry's place in `room`. `importance` weighs each input's error, under 8 bits."""
         put_bias(affine.bias, entry, room)
         if not entry.columns:
             vector = affine.weight.T.ravel()  # a convolution has all its channels for one tap, and then the next

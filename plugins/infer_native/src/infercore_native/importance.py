@@ -1,4 +1,4 @@
-"""Estimates how large a matrix's inputs are from the weights alone, so that 4-bit rounding can spare those that matter.
+"""Estimates how large a matrix's inputs are from the weights alone, so that rounding can spare those that matter.
 
 A few channels of a language model carry most of its activations. Finding them with a text would take every earlier
 layer, which a node does not have. But training leaves marks on the weights that read them. The exponents were fitted to
@@ -14,18 +14,17 @@ _LEAST, _MOST = 0.1, 30  # times the median input
 _FLOOR = 0.25  # of the median's importance, which every input has besides its own
 
 
-def input_importance(name: str, layer: LayerSpec, weight: Array, gain: Array | None) -> Array:
+def input_importance(name: str, layer: LayerSpec | None, weight: Array, gain: Array | None) -> Array:
     """Return the mean square of each input, up to a factor. `gain` is that of the norm before the matrix."""
-    mixer, gain = layer.mixer, np.ones(weight.shape[1], np.float32) if gain is None else _relative(gain)
-    if name == "qkv" and isinstance(mixer, AttentionSpec) and mixer.kv_source is None:
-        size = gain**0.5 * _lengths(weight[-mixer.kv_heads * mixer.head_dim :]) ** -1.5  # values damp large inputs
-    elif name in ("mlp_in", "shared_in") and layer.ffn.gated:
-        size = gain**0.4 * _lengths(weight[len(weight) // 2 :]) ** -3  # and so does the up projection
-    elif name in ("mlp_out", "shared_out"):
-        size = _relative(_largest(weight)) ** 1.5  # a neuron with huge activations has a few huge weights
-    else:
-        size = gain
-    importance: Array = size.clip(_LEAST, _MOST**1.5 if name.endswith("_out") else _MOST) ** 2 + _FLOOR
+    size = gain = np.ones(weight.shape[1], np.float32) if gain is None else _relative(gain)
+    if name == "qkv" and layer and isinstance(mixer := layer.mixer, AttentionSpec) and mixer.kv_source is None:
+        size = gain**0.5 * _lengths(weight[-mixer.kv_size :]) ** -1.5  # the values' weights are small for large inputs
+    elif name in ("mlp_in", "shared_in") and layer and layer.ffn.gated:
+        size = gain**0.4 * _lengths(weight[len(weight) // 2 :]) ** -3  # and so are the up projection's
+    size = size.clip(_LEAST, _MOST)
+    if name in ("mlp_out", "shared_out"):  # a neuron with huge activations has a few huge weights
+        size = _relative(_largest(weight)).clip(_LEAST, _MOST) ** 1.5
+    importance: Array = size**2 + _FLOOR
     return importance
 
 
