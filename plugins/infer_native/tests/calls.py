@@ -13,12 +13,9 @@ from infercore.engine import cache_dir
 from infercore.llm import EngineFactory
 from infercore.models import BlockMatrix
 from infercore.testing.rig import rigged
-from infercore_gguf.blocks import QUANTISED
 from infercore_native.layout import Entry
 from infercore_native.libraries import choose_instructions, load_block_kernels, load_kernels, usable_instructions
 from infercore_native.structures import Matrix, fields
-
-FORMATS = {each.name: each for each in QUANTISED}
 
 
 class Matmul(ctypes.Structure):
@@ -55,22 +52,23 @@ def multiplied(instructions, entry, room, x, libraries=None):
     return y
 
 
-def block_products(instructions, kind, data, x):
+def block_products(instructions, block_format, data, x):
     """`data` is a matrix in a GGUF file's bytes."""
-    libraries = load_block_kernels(*built(instructions), [kind])
-    source = BlockMatrix(FORMATS[kind], x.shape[1], np.arange(len(data)), None)
+    libraries = load_block_kernels(*built(instructions), [kind := block_format.name])
+    source = BlockMatrix(block_format, x.shape[1], np.arange(len(data)), None)
     entry = Entry(len(data), x.shape[1], 8, 0, False, False, source)
     room = np.zeros(entry.size, np.uint8)
     libraries[kind].pack_blocks(ctypes.byref(entry.described(room.ctypes.data, libraries)), 0, len(data), data.ctypes)
     return multiplied(instructions, entry, room, x, libraries)
 
 
-def packed(instructions, bits, weights):
+def packed(instructions, bits, weights, importance=1):
     """Return the entry and the bytes of a matrix in the engine's own format."""
     entry, weights = Entry(*weights.shape, bits, 0, False, False), np.ascontiguousarray(weights, np.float32)
-    room, importance = np.zeros(entry.size, np.uint8), np.ones(entry.columns + 64, np.float32)
+    room, padded = np.zeros(entry.size, np.uint8), np.zeros(entry.columns + 64, np.float32)
+    padded[: entry.columns] = importance
     matrix = entry.described(room.ctypes.data, {})
-    load_kernels(*built(instructions)).pack(matrix, 0, entry.rows, weights.ctypes.data, importance.ctypes.data)
+    load_kernels(*built(instructions)).pack(matrix, 0, entry.rows, weights.ctypes.data, padded.ctypes.data)
     return entry, room
 
 

@@ -9,11 +9,13 @@ from infercore import LLM, ConfigError, EngineError, SamplingParams
 from infercore.engine import cache_dir
 from infercore.llm import EngineFactory
 from infercore.testing.rig import rigged
+from infercore_gguf.blocks import QUANTISED
 from infercore_native.compiler import BLOCK_FORMATS
-from plugins.infer_native.tests.calls import FORMATS, block_products
+from plugins.infer_native.tests.calls import block_products
 from tests.support.gguf_files import COMMON, MIXED, Q4_K_M, random_blocks, write_gguf
 
 TEXT = np.array(random.Random(0).choices(range(256), k=230))
+FORMATS = {each.name: each for each in QUANTISED}
 
 
 def logits_of(path, cuts=(), **options):
@@ -39,10 +41,10 @@ def test_inputs_that_need_no_rounding_give_the_exact_products_even_where_the_sum
     x[2:, ::32] = 127
     x = np.vstack([x, 127 * np.eye(columns)])
     bound = 1e-6 * np.abs(x).sum(1, keepdims=True) * np.abs(weights).max()  # a few roundings of float32
-    together = block_products(instructions, kind, data, x)
+    together = block_products(instructions, own, data, x)
     assert (np.abs(together - x @ weights.T) <= bound).all()
     for row in range(3):
-        np.testing.assert_array_equal(block_products(instructions, kind, data, x[[row]])[0], together[row])
+        np.testing.assert_array_equal(block_products(instructions, own, data, x[[row]])[0], together[row])
 
 
 @pytest.mark.parametrize(

@@ -142,3 +142,14 @@ def test_files_that_were_cut_short_or_damaged_are_made_again(ragged, tmp_path, m
         damage(path)
     np.testing.assert_array_equal(logits_of(ragged, [], engine="native"), expected)
     assert [caplog.text.count(f"{path} is damaged") for path in files] == [1] * 4
+
+
+def test_int4_does_not_depend_on_what_other_precisions_have_stored(tmp_path, monkeypatch):
+    model = write_checkpoint(tmp_path, num_hidden_layers=1)
+    monkeypatch.setenv("INFERCORE_CACHE_DIR", str(tmp_path / "alone"))
+    expected = logits_of(model, [], engine="native", quantize="int4")
+    monkeypatch.setenv("INFERCORE_CACHE_DIR", str(tmp_path / "both"))
+    logits_of(model, [], engine="native", quantize="int8")
+    np.testing.assert_array_equal(logits_of(model, [], engine="native", quantize="int4"), expected)
+    stored = {path.name for path in tmp_path.glob("alone/native/v1/*/*.bin")}
+    assert stored == {"embedding.float32.bin", "head.6.bin", "layer0.4.v2.bin"}

@@ -45,6 +45,7 @@ def run(tiny_llama):
 def test_with_no_kernels_and_no_compiler_that_works_the_default_is_onnx(plain, run):
     assert "on the onnx engine" in run(env=plain | NO_COMPILER).stderr
     assert "on the onnx engine" in run(env=plain | {"CC": "cc -lno-such-library"}).stderr
+    assert "x86-64 and 64-bit Arm" in error_of(run("--engine", "native", env=plain | {"CC": "true"}))
     assert "no C compiler" in error_of(run("--engine", "native", env=plain | NO_COMPILER))
 
 

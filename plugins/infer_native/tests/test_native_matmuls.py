@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from infercore.models import Checkpoint
+from infercore_native.importance import input_importance
 from plugins.infer_native.tests.calls import multiplied, packed, usable
 
 COLUMNS = 330  # more than a stretch, and no whole groups
@@ -52,3 +54,22 @@ def test_every_count_of_positions_gives_the_same_bits_and_every_instruction_set_
 def assert_close(products, expected):
     """Only the order in which an input's length is summed may differ."""
     assert (np.abs(products - expected) <= 1e-5 * np.abs(expected).max(0)).all()
+
+
+def test_the_weights_that_read_a_neuron_with_one_huge_weight_are_rounded_best():
+    weights = np.random.default_rng(0).normal(size=(256, 128))
+    weights[3, 7] = 40
+    importances = input_importance("mlp_out", None, weights, None), 1
+    spared, plain = (
+        multiplied("best", *packed("best", 4, weights, each), np.eye(128)) - weights.T for each in importances
+    )
+    assert spared[7].std() < plain[7].std() / 2
+    assert np.median(np.abs(spared)) < 1.2 * np.median(np.abs(plain))
+
+
+@pytest.mark.parametrize("value", [0, np.nan, np.inf])
+def test_importance_is_finite_whatever_the_weights(tiny_llama, value):
+    layer, weights = Checkpoint(str(tiny_llama)).spec.layers[0], np.full((64, 32), value, np.float32)
+    for name in ("qkv", "mlp_in", "mlp_out", "head"):
+        importance = input_importance(name, layer, weights, weights[0])
+        assert (np.isfinite(importance) & (importance > 0)).all()

@@ -92,16 +92,16 @@ class Compiler:
     @cached_property
     def machine(self) -> str:
         """The one that it compiles for, which need not be this one."""
-        known = [each.machine for each in INSTRUCTION_SETS if f"#define __{each.machine}__ " in self._macros]
-        if not known or sys.platform == "win32":
-            raise CompilerError("Its kernels are for x86-64 and 64-bit Arm, on Linux or macOS.")
-        return known[0]
+        for each in INSTRUCTION_SETS if sys.platform != "win32" else ():
+            if f"#define __{each.machine}__ " in self._macros:
+                return each.machine
+        raise CompilerError("Its kernels are for x86-64 and 64-bit Arm, on Linux or macOS.")
 
     @cached_property
     def key(self) -> str:
         """It changes with the sources and the compiler."""
         sources = (path.read_text("utf-8") for path in sorted(_SOURCES.rglob("*.[ch]")))
-        parts = [*self.command, repr(INSTRUCTION_SETS), *sorted(self._macros.splitlines()), *sources]
+        parts = [self.machine, *self.command, repr(INSTRUCTION_SETS), *sorted(self._macros.splitlines()), *sources]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
     def knows(self, instructions: InstructionSet) -> bool:

@@ -37,8 +37,8 @@ INLINE int oldest(const Attention *spec, int position) {
 }
 
 // Fewer rows take more vectors at once, or each sum would wait for its last addition.
-INLINE void matmul_of(const int rows, const int item, int depth, const float *a, const char *b, int a_stride, int columns,
-                      float *c, int c_stride, ptrdiff_t ahead) {
+INLINE void strips(const int rows, const int item, int depth, const float *a, const char *b, int a_stride,
+                   int columns, float *c, int c_stride, ptrdiff_t ahead) {
     const int fit = REGISTERS * 3 / 4 / rows, vectors = MIN(PAGE / LANES, fit >= 8 ? 8 : fit >= 4 ? 4 : 2);
     for (int column = 0; column < columns; column += vectors * LANES)
         add_matmul(rows, vectors, item, depth, a, a_stride, b + item * column, columns, c + column, c_stride, ahead);
@@ -47,7 +47,7 @@ INLINE void matmul_of(const int rows, const int item, int depth, const float *a,
 static void matmul(int rows, int item, int depth, const float *a, const char *b, int a_stride, int columns, float *c,
                    int c_stride, ptrdiff_t ahead) {
 #define OF(n, size) \
-    if (rows == n && item == size) matmul_of(n, size, depth, a, b, a_stride, columns, c, c_stride, ahead);
+    if (rows == n && item == size) strips(n, size, depth, a, b, a_stride, columns, c, c_stride, ahead);
 #define CASE(n) OF(n, 1) OF(n, 2) OF(n, 4)
     CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #undef CASE
@@ -56,7 +56,8 @@ static void matmul(int rows, int item, int depth, const float *a, const char *b,
 
 INLINE void apply_scales(int rows, float (*scores)[PAGE], const uint16_t *scales) {
     for (int r = 0; r < rows; r++)
-        UNROLLED for (int i = 0; i < PAGE; i += LANES) store(scores[r] + i, load(scores[r] + i) * load_halves(scales + i));
+        UNROLLED for (int i = 0; i < PAGE; i += LANES)
+            store(scores[r] + i, load(scores[r] + i) * load_halves(scales + i));
 }
 
 // Multiplies queries by a page of keys. In int8, a latent and the rest of its key each have a scale.

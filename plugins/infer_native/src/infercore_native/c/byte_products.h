@@ -65,7 +65,8 @@ INLINE void add_steps(const int rows, const int vectors, const bool are_small, b
 #if HAS_SQUARES
     UNROLLED for (int r = 0; r < paired; r += 2)
         UNROLLED for (int v = 0; v < vectors; v++)
-            add_squares(&sums[r][v], &sums[r + 1][v], codes[0][v], codes[1][v], x + r * x_stride, x + (r + 1) * x_stride);
+            add_squares(&sums[r][v], &sums[r + 1][v], codes[0][v], codes[1][v], x + r * x_stride,
+                        x + (r + 1) * x_stride);
 #endif
     UNROLLED for (int r = paired; r < rows; r++) {
         UNROLLED for (int step = 0; step < STRIDE; step++) {

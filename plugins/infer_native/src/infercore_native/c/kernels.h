@@ -99,8 +99,8 @@ typedef struct {
 } Rope;
 
 // A page has, for each of the layer's KV heads, the keys as [head_dim][PAGE] and the values as [PAGE][padded head_dim].
-// If it `is_latent` it has only the keys, whose last `value_dim` numbers are the values. In int8, a head ends with float16
-// scales, [PAGE] for the keys and [PAGE] for the values.
+// If it `is_latent` it has only the keys, whose last `value_dim` numbers are the values. In int8, a head ends with
+// float16 scales, [PAGE] for the keys and [PAGE] for the values.
 typedef struct {
     const Rope *rope;
     const float *sinks;

@@ -33,8 +33,8 @@ static void put(int item, const float *x, int count, char *to, size_t stride, ui
     else for (int i = 0; i < count; i++) ((float *)to)[i * stride] = x[i];
 }
 
-// A Hadamard transform of queries and keys changes none of their products. It spreads a key's few huge channels over the
-// others, which would else round to nearly nothing. Each pass is alike, so the compiler makes vectors of them all.
+// A Hadamard transform of queries and keys changes none of their products. It spreads a key's few huge channels over
+// the others, which would else round to nearly nothing. All its passes are alike, and so become vector code.
 static void spread(float *x, int count) {
     const int size = count & -count;
     float other[size];
@@ -71,7 +71,8 @@ static void cache_head(const Attending *work, const Row *row, int position, int 
     }
     if (spec->is_shared) return;
     char *keys = keys_of(work, row, position / PAGE, head), *values = keys + PAGE * key_dim(spec) * item;
-    uint16_t *scales = (uint16_t *)(keys + numbers_size(spec)) + (item == 1) * slot, *later = scales + (item == 1) * PAGE;
+    uint16_t *scales = (uint16_t *)(keys + numbers_size(spec)) + (item == 1) * slot;
+    uint16_t *later = scales + (item == 1) * PAGE;
     put(item, key, key_dim(spec), keys + slot * item, PAGE, scales);
     if (spec->is_latent) put(item, key + key_dim(spec), spec->value_dim, values + slot * item, PAGE, later);
     else put(item, key + spec->kv_heads * dim, dim, values + slot * padded(dim) * item, 1, later);
@@ -84,7 +85,8 @@ void rotate_and_cache(const void *context, int first, int end) {
         const int token = index % work->count;
         if (token == 0) row = work->rows, before = 0;
         while (token >= before + row->length) before += row++->length;
-        cache_head(work, row, row->start + token - before, index / work->count, work->qkv + token * qkv_size(work->spec));
+        float *heads = work->qkv + token * qkv_size(work->spec);
+        cache_head(work, row, row->start + token - before, index / work->count, heads);
     }
 }
 
@@ -99,7 +101,8 @@ INLINE void transpose(const int item, const char *latents, size_t value_dim, cha
                 else rows[i] = (Sixteen){0};
             }
             transpose_square(item, rows);
-            UNROLLED for (size_t i = 0; i < size; i++) memcpy(values + ((slot + i) * width + first) * item, rows + i, 16);
+            UNROLLED for (size_t i = 0; i < size; i++)
+                memcpy(values + ((slot + i) * width + first) * item, rows + i, 16);
         }
     }
 }

@@ -44,8 +44,9 @@ static void gather_heads(const void *context, int first, int end) {
         const float *query = plan->queries + token * plan->query_stride;
         const float *key = plan->projected + (token + 1) * plan->width - key_size;
         float *to = plan->absorbed + token * qkv_size(&w->spec);
-        for (int head = 0; head <= heads; head++)
-            memcpy(to + head * key_size, head < heads ? query + head * (rope_dim + w->nope_dim) : key, rope_dim * sizeof *to);
+        for (int head = 0; head < heads; head++)
+            memcpy(to + head * key_size, query + head * (rope_dim + w->nope_dim), rope_dim * sizeof *to);
+        memcpy(to + heads * key_size, key, rope_dim * sizeof *to);
         normalise(&w->key_norm, false, w->epsilon, rank, key + rope_dim, to + heads * key_size + rope_dim);
     }
 }

@@ -46,8 +46,9 @@ INLINE void round_to_levels(int bits, const floats *weights, floats factor, floa
 static floats search_scale(int bits, const floats *weights, const float *importance, floats largest) {
     floats levels[GROUP], best = {0}, best_energy = {0};
     for (int i = 0; i < GROUP; i++) levels[i] = weights[i] * inverse(largest);
-    floats reach = longer_half(levels);
-    for (int lane = 0; lane < LANES; lane++) reach[lane] = MIN(LEVEL_ZERO, LONGEST_WEIGHTS / sqrtf(reach[lane] + 1e-9f));
+    floats reach = longer_half(levels);  // the level of the largest weight, unless that would make them too long
+    for (int lane = 0; lane < LANES; lane++)
+        reach[lane] = MIN(LEVEL_ZERO, LONGEST_WEIGHTS / sqrtf(reach[lane] + 1e-9f));
     for (int trial = 0; trial < 2 * TRIALS; trial++) {
         floats agreement = {0}, power = {0};
         const float share = (trial % 2 ? -1 : 1) * (0.8f + 0.04f * (trial / 2));
@@ -56,7 +57,8 @@ static floats search_scale(int bits, const floats *weights, const float *importa
             const floats weighted = levels[i] * importance[i];
             agreement += weighted * weights[i], power += weighted * levels[i];
         }
-        const floats scale = agreement * inverse(power), energy = choose(are_too_long(levels), splat(0), scale * agreement);
+        const floats scale = agreement * inverse(power);
+        const floats energy = choose(are_too_long(levels), splat(0), scale * agreement);
         best = choose(energy > best_energy, scale, best);
         best_energy = greater(energy, best_energy);
     }

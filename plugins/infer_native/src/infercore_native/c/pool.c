@@ -1,6 +1,6 @@
-// Threads that each take runs from a share of a job, and then from the others' shares. So they seldom write to one cache
-// line, each reads on through memory, and slow cores do less. A job ends when its work does, and not when every thread
-// has looked in, so a thread that has lost its core to another program holds nobody up unless it is within a share.
+// Threads that each take runs from a share of a job, and then from the others' shares. So they seldom write to one
+// cache line, each reads on through memory, and slow cores do less. A job ends when its work does, and not when every
+// thread has looked in, so a thread that has lost its core to another program holds nobody up unless it is at work.
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -42,8 +42,8 @@ static void empty_share(Pool *pool, Share *share, bool is_own) {
     uint64_t range = atomic_load(&share->range);
     for (int left; (left = left_in(range));) {
         const int grain = pool->grain, taken = MIN(left, MAX(grain, left / 4));
-        if (!atomic_compare_exchange_weak(&share->range, &range, is_own ? range + ((uint64_t)taken << 32) : range - taken))
-            continue;
+        const uint64_t rest = is_own ? range + ((uint64_t)taken << 32) : range - taken;
+        if (!atomic_compare_exchange_weak(&share->range, &range, rest)) continue;
         const int first = is_own ? range >> 32 : (uint32_t)range - taken;
         pool->work(pool->context, first, first + taken);
         done += taken, range = atomic_load(&share->range);

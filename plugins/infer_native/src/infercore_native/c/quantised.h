@@ -5,8 +5,8 @@
 // - At 6 bits, it is a weight plus 32. Two steps make a unit of three lines, whose top two bits hold the fourth.
 // - At 4 bits, it indexes the matrix's levels. The panels share a line, the first in the low half of each byte.
 //
-// The steps or units, in the order [tile][group][step], are dealt out in turn to PLANES parts of the matrix, since a core
-// reads memory faster along several streams than along one. After the planes come float16 scales, [tile][group][TILE].
+// The steps or units, in the order [tile][group][step], are dealt out in turn to PLANES parts of the matrix, since a
+// core reads memory faster along several streams than along one. Then come float16 scales, [tile][group][TILE].
 #pragma once
 #include "byte_products.h"
 #include "kernels.h"

@@ -43,7 +43,7 @@ void round_groups(const void *context, int first, int end) {
                                    : kernel == unpacked_rows ? (Block *)p->blocks + place
                                                              : first_block(p, row) + group * bundle_size(p, row);
             const Rounding inputs = is_small(p->matrix) ? round_to_bytes(x, GROUP, LONGEST_INPUTS, block->codes)
-                                                                : round_to_bytes(x, GROUP, 0, block->codes);
+                                                        : round_to_bytes(x, GROUP, 0, block->codes);
             block->scale = inputs.scale;
             block->start = start_of(inputs, zero_of(p->matrix));
             if (HAS_NARROW_SUMS && is_wide) widen_block(block, (WideBlock *)p->blocks + place);
@@ -52,8 +52,8 @@ void round_groups(const void *context, int first, int end) {
 }
 
 // Computes `vectors` / 2 vectors of each panel, from `lane` on.
-INLINE void strip(const int rows, const int vectors, const int bits, const bool is_small, const Matrix *matrix, int tile,
-                  int lane, const Block *x, int bundle, float (*out)[TILE]) {
+INLINE void strip(const int rows, const int vectors, const int bits, const bool is_small, const Matrix *matrix,
+                  int tile, int lane, const Block *x, int bundle, float (*out)[TILE]) {
 #define OUTPUT(v) ((v) % 2 * PANEL + (v) / 2 * LANES)
     const int groups = CEIL_DIV(matrix->columns, GROUP);
     const size_t plane_bytes = matrix->plane_bytes;

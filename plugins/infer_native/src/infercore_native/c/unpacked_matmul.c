@@ -13,7 +13,8 @@ INLINE void unpack(const int bits, const Matrix *matrix, size_t group, bytes lev
     UNROLLED for (int step = 0; step < STEPS; step++) {
         const uint8_t *codes = codes_of(bits, &own, group, step);
         if (step % unit_steps(bits) == 0) prefetch_unit(bits, codes + AHEAD, false);
-        UNROLLED for (int v = 0; v < VECTORS; v++) to->weights[step][v] = weights_of(bits, codes, step, v * LANES, levels);
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            to->weights[step][v] = weights_of(bits, codes, step, v * LANES, levels);
     }
     __builtin_prefetch(scales_of(matrix, group + 4), 0, 2);
     UNROLLED for (int v = 0; v < VECTORS; v++) to->scales[v] = load_halves(scales_of(matrix, group) + v * LANES);

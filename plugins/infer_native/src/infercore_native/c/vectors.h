@@ -1,6 +1,6 @@
 // The vector operations that the kernels use. vectors/ has a file for each instruction set, and this builds on it.
 //
-// Each gives LANES, REGISTERS, operations on floats, and `dot`, which adds four products of bytes to each lane of a sum.
+// Each gives LANES, REGISTERS, operations on floats, and `dot`, which adds four products of bytes to each lane.
 // Its inputs are signed, and its weights are signed plus WEIGHT_OFFSET. A sum must start by taking that off again.
 #pragma once
 #include <stdbool.h>

@@ -9,7 +9,7 @@
 
 enum { ROWS = 4, VECTORS = 2, STRIPS = TILE / (VECTORS * LANES) };
 
-// One group of two vectors of outputs. A lane has one output's first and third weights of a step, or its second and fourth.
+// One group of two vectors. A lane has one output's first and third weights of a step, or its second and fourth.
 typedef struct {
     bytes even[STEPS][VECTORS], odd[STEPS][VECTORS];
     ints start[VECTORS];
@@ -64,7 +64,8 @@ void widen_block(const Block *block, WideBlock *to) {
     const __m128i order = _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
     __v8si products = {0};
     for (int i = 0; i < GROUP; i += 16) {
-        __m256i codes = _mm256_cvtepi8_epi16(_mm_shuffle_epi8(_mm_loadu_si128((const void *)(block->codes + i)), order));
+        const __m128i narrow = _mm_loadu_si128((const void *)(block->codes + i));
+        const __m256i codes = _mm256_cvtepi8_epi16(_mm_shuffle_epi8(narrow, order));
         memcpy(to->codes + i, &codes, sizeof codes);
         products += (__v8si)_mm256_madd_epi16(codes, _mm256_srli_epi64(codes, 32));
     }

@@ -90,7 +90,8 @@ INLINE void decode_scales(const Place *at, int vector, int index, Run *run) {
 }
 
 INLINE void decode_run(const Place *at, int vector, int index, Run *run) {
-    const bytes levels = table_of(FORMAT == MXFP4 ? FP4_LEVELS : IQ4_LEVELS) ^ each_byte(FORMAT == MXFP4 ? 0 : 128 - BYTE_ZERO);
+    const uint8_t sign = FORMAT == MXFP4 ? 0 : 128 - BYTE_ZERO;
+    const bytes levels = table_of(FORMAT == MXFP4 ? FP4_LEVELS : IQ4_LEVELS) ^ each_byte(sign);
     UNROLLED for (int step = 0; step < RUN_STEPS; step++) {
         const bytes stored = stored_codes(at, vector, index, step);
         UNROLLED for (int high = 0; high <= IS_SPLIT; high++) {

@@ -1,4 +1,4 @@
-// NEON with a matmul of two positions by two outputs, as on Graviton 3 and Apple's M2. One position uses the dot product.
+// NEON with a matmul of two positions by two outputs, as on Graviton 3 and Apple's M2. One alone uses `dot`.
 #define HAS_SQUARES true
 #include "dotprod.h"
 

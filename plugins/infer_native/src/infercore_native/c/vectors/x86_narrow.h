@@ -1,4 +1,4 @@
-// Products of bytes on x86 without VNNI. Each empty `asm` stops GCC from putting off additions until it has no registers.
+// Products of bytes on x86 without VNNI. Each empty `asm` stops GCC from putting off additions, and spilling.
 
 // Pairs of products are summed in 16 bits, which a weight plus 128 would overflow. So the input takes its sign.
 INLINE ints dot(ints sum, bytes weights, bytes inputs) {
