@@ -52,9 +52,12 @@ def multiplied(instructions, entry, room, x, libraries=None):
     return y
 
 
-def block_products(instructions, block_format, data, x):
+def block_products(instructions, kind, data, x):
     """`data` is a matrix in a GGUF file's bytes."""
-    libraries = load_block_kernels(*built(instructions), [kind := block_format.name])
+    from infercore_gguf.blocks import QUANTISED  # conftest.py must import this file without that plugin
+
+    block_format = next(each for each in QUANTISED if each.name == kind)
+    libraries = load_block_kernels(*built(instructions), [kind])
     source = BlockMatrix(block_format, x.shape[1], np.arange(len(data)), None)
     entry = Entry(len(data), x.shape[1], 8, 0, False, False, source)
     room = np.zeros(entry.size, np.uint8)

@@ -14,7 +14,6 @@ import pytest
 from infercore.testing.checkpoint import write_hybrid
 from infercore_native.compiler import BLOCK_FORMATS
 from plugins.infer_native.tests import calls
-from plugins.infer_native.tests.test_native_blocks import FORMATS
 from plugins.infer_native.tests.test_native_features import CONFIGS, write_config
 from plugins.infer_native.tests.test_native_matmuls import COUNTS, assert_close, awkward_inputs, awkward_weights
 from tests.compat.releases import RELEASED
@@ -56,7 +55,7 @@ def matmuls():
     for kind in BLOCK_FORMATS:
         data, x = random_blocks(kind, (32, 512), chance), chance.normal(size=(13, 512))
         for count in (*range(1, 7), 13):
-            yield ("matmul", kind, count), ("block_products", FORMATS[kind], data, x[:count])
+            yield ("matmul", kind, count), ("block_products", kind, data, x[:count])
     for bits, version in ((8, 2), (6, 2), (4, 2), (4, 1)):
         entry, room = calls.packed("best", bits, awkward_weights())
         yield ("packing", bits), ("packed", bits, awkward_weights())

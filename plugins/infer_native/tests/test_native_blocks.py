@@ -41,10 +41,10 @@ def test_inputs_that_need_no_rounding_give_the_exact_products_even_where_the_sum
     x[2:, ::32] = 127
     x = np.vstack([x, 127 * np.eye(columns)])
     bound = 1e-6 * np.abs(x).sum(1, keepdims=True) * np.abs(weights).max()  # a few roundings of float32
-    together = block_products(instructions, own, data, x)
+    together = block_products(instructions, kind, data, x)
     assert (np.abs(together - x @ weights.T) <= bound).all()
     for row in range(3):
-        np.testing.assert_array_equal(block_products(instructions, own, data, x[[row]])[0], together[row])
+        np.testing.assert_array_equal(block_products(instructions, kind, data, x[[row]])[0], together[row])
 
 
 @pytest.mark.parametrize(
