@@ -8,13 +8,13 @@ SmolLM2's context is too short for the timing, which has Llama-3.2-1B's shape an
 import argparse
 import asyncio
 import random
-import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks.compare import perplexity
 from benchmarks.compare.contest import print_row
-from infercore import LLM, SamplingParams
+from benchmarks.llama_bench import seconds_to_answer
+from infercore import LLM
 from infercore.llm import EngineFactory
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
@@ -26,9 +26,7 @@ _NEW_TOKENS = 32
 
 def decode_speed(llm: LLM, prompt: list[int]) -> float:
     """After the first time, the prompt is cached but for its last token."""
-    started = time.perf_counter()
-    llm.generate(prompt, SamplingParams(max_tokens=_NEW_TOKENS, temperature=0, ignore_eos=True))
-    return _NEW_TOKENS / (time.perf_counter() - started)
+    return _NEW_TOKENS / seconds_to_answer(llm, prompt, _NEW_TOKENS)
 
 
 def token_bytes(**settings: Any) -> float:

@@ -21,7 +21,8 @@ import numpy as np
 
 import infercore_native
 from benchmarks.figures import spread
-from infercore import LLM, SamplingParams
+from benchmarks.llama_bench import seconds_to_answer
+from infercore import LLM
 from infercore.contract import Array
 from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
@@ -68,9 +69,7 @@ def read_rate(probes: ctypes.CDLL, parts: Array, streams: int) -> float:
 
 
 def seconds_of(llm: LLM, prompt_tokens: int, new_tokens: int) -> float:
-    started, params = time.perf_counter(), SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
-    llm.generate(random.choices(range(1000, 30_000), k=prompt_tokens), params)
-    return time.perf_counter() - started
+    return seconds_to_answer(llm, random.choices(range(1000, 30_000), k=prompt_tokens), new_tokens)
 
 
 def print_share(name: str, pairs: list[tuple[float, float]]) -> None:

@@ -52,13 +52,17 @@ def print_heading(first: str) -> None:
     print("|---" * 7 + "|", flush=True)
 
 
+def seconds_to_answer(llm: LLM, prompt: list[int], new_tokens: int) -> float:
+    started = time.perf_counter()
+    llm.generate(prompt, SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True))
+    return time.perf_counter() - started
+
+
 def our_speed(llm: LLM, timing: Timing, work: str) -> float:
     """Every prompt is new. Decoding starts from one token, as theirs does."""
     prompt_tokens, new_tokens = (timing.prompt_tokens, 1) if work == "Prefill" else (1, timing.new_tokens)
     prompt = random.choices(range(100_000), k=prompt_tokens)
-    started = time.perf_counter()
-    llm.generate(prompt, SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True))
-    return max(prompt_tokens, new_tokens) / (time.perf_counter() - started)
+    return max(prompt_tokens, new_tokens) / seconds_to_answer(llm, prompt, new_tokens)
 
 
 def compare(llm: LLM, peers: list[Peer], timing: Timing, label: str, targets: dict[str, float]) -> None:

@@ -26,7 +26,7 @@ def memory_left(process: Path = _PROCESS) -> Iterator[int]:
 
 def _reclaimable(group: Path) -> int:
     """The page cache counts as used, but the kernel gives it up. What is mapped is some process's weights or code."""
-    words = _read(group / "memory.stat").split()
+    words = read_setting(group / "memory.stat").split()
     stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
     cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
     return max(cached - stat.get("total_mapped_file", stat.get("file_mapped", 0)), 0)
@@ -34,9 +34,9 @@ def _reclaimable(group: Path) -> int:
 
 def _groups(process: Path, controller: str) -> Iterator[Path]:
     """Yield the folder of the process's own group, and of each above it that is mounted."""
-    lines = (line.split(":", 2) for line in _read(process / "cgroup").splitlines())
+    lines = (line.split(":", 2) for line in read_setting(process / "cgroup").splitlines())
     paths = {name: PurePosixPath(path) for _, names, path in lines for name in names.split(",")}  # v2's name is empty
-    for line in _read(process / "mountinfo").splitlines():
+    for line in read_setting(process / "mountinfo").splitlines():
         fields = line.split(" ")
         root, mount, kind, options = fields[3], fields[4], fields[-3], fields[-1].split(",")
         if kind == "cgroup2" or (kind == "cgroup" and controller in options):
@@ -48,11 +48,12 @@ def _groups(process: Path, controller: str) -> Iterator[Path]:
 
 def _numbers(group: Path, *names: str) -> list[int]:
     """Leave out "max" and -1, which mean no limit."""
-    return [int(word) for name in names for word in _read(group / name).split() if word.isdecimal()]
+    return [int(word) for name in names for word in read_setting(group / name).split() if word.isdecimal()]
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
+    """Return the text of one of the kernel's files, or nothing if this system lacks it."""
     try:
         return os.fsdecode(path.read_bytes())
-    except OSError:  # another system, or the other version's file
+    except OSError:
         return ""

@@ -4,10 +4,11 @@ import ctypes
 import os
 import sys
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from infercore.engine.cgroups import read_setting
 
 _DEVICES = Path("/sys/devices")
 _FEWEST_FAST = 4  # with fewer, as in a thin laptop, the efficiency cores are most of the machine
@@ -40,16 +41,10 @@ def performance_cores(allowed: Collection[int], devices: Path = _DEVICES) -> int
     It lists Intel's efficiency cores, and gives each of Arm's a capacity.
     """
     folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in allowed}
-    capacities = {cpu: int(_read(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}
+    capacities = {cpu: int(read_setting(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}
     slow = {cpu for cpu in allowed if 2 * capacities[cpu] < max(capacities.values())}
-    for span in filter(None, _read(devices / "cpu_atom/cpus").split(",")):
+    for span in filter(None, read_setting(devices / "cpu_atom/cpus").strip().split(",")):
         first, _, last = span.partition("-")
         slow |= set(range(int(first), int(last or first) + 1))
-    cores = {_read(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in allowed if cpu not in slow}
+    cores = {read_setting(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in allowed if cpu not in slow}
     return len(cores) if slow else 0
-
-
-def _read(path: Path) -> str:
-    with suppress(OSError):  # each kind of CPU has only some of these files
-        return path.read_text("ascii").strip()
-    return ""

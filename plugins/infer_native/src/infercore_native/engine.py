@@ -72,11 +72,12 @@ class NativeEngine(TunedEngine):
 
     def prepare(self, shard: Shard) -> Capabilities:
         config, spec = self.config, self.checkpoint.spec
-        kernels, store = load_kernels(self._instructions, config.cache_dir), Store.for_model(config, FORMAT_VERSION)
+        store = Store.for_model(config, FORMAT_VERSION)
         if self._bits == 4:
             self._parts |= self._released_int4(shard, store)
         capabilities = self._footprint.capabilities(self.costs(), shard, config)
         parts = [self._parts[layer] for layer in (*shard.layers, *[None] * shard.is_last_layer())]
+        kernels = load_kernels(self._instructions, config.cache_dir)
         block_kernels = load_block_kernels(self._instructions, config.cache_dir, self._packed)
         read = self._reader(Converter(self.checkpoint, kernels, block_kernels, config.threads), store, parts)
         if shard.is_first_layer():
@@ -144,16 +145,18 @@ class NativeEngine(TunedEngine):
     def _released_int4(self, shard: Shard, store: Store) -> dict[int | None, Part]:
         """Return the parts that are stored only as the first release wrote them, which had an LM head of 8 bits."""
 
-        def stand_in(layer: int | None, older: Part) -> dict[int | None, Part]:
-            is_absent = not os.path.exists(store.folder / self._parts[layer].file_name)
-            return {layer: older} if is_absent and store.has(older.file_name, older.size) else {}
+        def stand_in(layer: int | None, bits: int) -> dict[int | None, Part]:
+            if os.path.exists(store.folder / self._parts[layer].file_name):
+                return {}
+            older = Part(self.checkpoint.spec, layer, bits, int4_version=1)
+            return {layer: older} if store.has(older.file_name, older.size) else {}
 
-        spec, found = self.checkpoint.spec, dict[int | None, Part]()
+        found = dict[int | None, Part]()
         for layer in shard.layers:
-            found |= stand_in(layer, Part(spec, layer, 4, int4_version=1))
+            found |= stand_in(layer, 4)
         if found:
             logger.info("These int4 weights are of an earlier release. For better ones, delete %s", store.folder)
-            found |= stand_in(None, Part(spec, None, 8)) if shard.is_last_layer() else {}
+            found |= stand_in(None, 8) if shard.is_last_layer() else {}
         return found
 
     def _reader(self, converter: Converter, store: Store, parts: list[Part]) -> Reader:
