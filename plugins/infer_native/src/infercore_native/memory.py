@@ -12,7 +12,7 @@ from infercore.contract import Array
 from infercore_native.structures import rounded_up
 
 SYSTEM_PAGE = mmap.PAGESIZE
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 _MOST_WARM = 8  # of each size
@@ -43,7 +43,7 @@ class Arena:
 
     def take(self, size: int) -> int:
         """Return the address of `size` bytes, which may still hold what their last user wrote."""
-        size = rounded_up(size, _CACHE_LINE)
+        size = rounded_up(size, CACHE_LINE)
         if not self._warm[size]:
             for addresses in self._warm.values():
                 while addresses:

@@ -8,7 +8,7 @@ from typing import Any
 from infercore.models import GatedDeltaNetSpec
 from infercore_native.cache import CacheKind, CacheNeed
 from infercore_native.layers.mixer import Mixer, Settings
-from infercore_native.memory import SYSTEM_PAGE
+from infercore_native.memory import CACHE_LINE
 from infercore_native.rope import RopeTables
 from infercore_native.structures import Matrix, Norm, fields, filled, rounded_up
 
@@ -33,7 +33,7 @@ class GatedDeltaNet(Mixer):
         values = spec.value_heads * rounded_up(spec.value_dim, _PADDING)
         self.scratch = 2 * keys + values + spec.qkv_size + spec.output_size + 2 * spec.value_heads
         floats = values * spec.key_dim + (spec.conv_size - 1) * spec.qkv_size
-        self.cache = CacheNeed(CacheKind.STATE, rounded_up(4 * floats, SYSTEM_PAGE))
+        self.cache = CacheNeed(CacheKind.STATE, rounded_up(4 * floats, CACHE_LINE))
 
     def described(self, weights: Mapping[str, Any], cache_offset: int, rope: RopeTables) -> Structure:
         return filled(_Weights, weights, cache_offset=cache_offset, **asdict(self._spec))
