@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ import pytest
 from playwright.sync_api import expect
 from tritonclient import grpc
 
+from infercore.llm import EngineFactory
+from infercore.testing.rig import rigged
 from tests.compat import releases
 from tests.compat.releases import PRECISIONS, PROMPT, prompt_logprobs
 from tests.support.browser import ask, chromium, visiting
@@ -41,6 +44,20 @@ def test_converted_weights_are_used_as_they_are(archive, expected, engine, monke
         actual = prompt_logprobs(archive / "models" / name, engine=engine, **PRECISIONS[precision])
         assert stamps(cache) == before, f"{name} in {precision} was converted again."
         assert actual == pytest.approx(logprobs, abs=TOLERANCES[precision]), (name, precision)
+
+
+def test_a_cache_on_disk_does_not_outlive_the_older_int4_weights_that_filled_it(archive, monkeypatch):
+    monkeypatch.setenv("INFERCORE_CACHE_DIR", str(cache := archive / "converted"))
+
+    def cache_format():
+        factory = EngineFactory(archive / "models/llama", engine="native", threads=1, quantize="int4")
+        with rigged(factory, factory.whole) as rig:
+            return rig.stage.capabilities.cache_format
+
+    older = cache_format()
+    assert cache_format() == older
+    shutil.rmtree(cache / "native/v1")
+    assert cache_format() != older
 
 
 def test_a_node_serves_the_weights_that_it_fetched(archive, expected):

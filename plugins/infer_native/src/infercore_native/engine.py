@@ -92,7 +92,7 @@ class NativeEngine(TunedEngine):
             device=f"cpu with {self._instructions.label}",
             precision=self._precision,
             draft_cost=self._instructions.draft_cost * chosen,
-            cache_format=f"{FORMAT_VERSION} {self._decoder.cache.format}",
+            cache_format=f"{FORMAT_VERSION} {[part.file_name for part in parts]} {self._decoder.cache.format}",
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
