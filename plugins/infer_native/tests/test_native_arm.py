@@ -85,7 +85,9 @@ def test_it_picks_the_best_set_and_agrees_with_x86_on_every_format_and_layer_kin
         if key[0] == "packing":
             np.testing.assert_array_equal(result[1], expected[key][1], str(key))
         elif key[0] == "matmul":
-            assert_close(result, expected[key])
+            longest = max(each for each in results if each[:-1] == key[:-1])
+            np.testing.assert_array_equal(result, results[longest][: len(result)], str(key))
+            assert_close(results[longest], expected[longest])
         else:
             errors = np.abs(result - expected[key]) / expected[key].std()
             # A last bit may round an input the other way, or a router's near tie.

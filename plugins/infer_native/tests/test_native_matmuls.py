@@ -52,7 +52,7 @@ def test_every_count_of_positions_gives_the_same_bits_and_every_instruction_set_
 
 
 def assert_close(products, expected):
-    """Only the order in which an input's length is summed may differ."""
+    """Only last bits may differ. An output's size is taken over many positions, since at one its terms may cancel."""
     assert (np.abs(products - expected) <= 1e-5 * np.abs(expected).max(0)).all()
 
 
