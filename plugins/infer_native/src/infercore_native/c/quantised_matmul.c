@@ -5,7 +5,8 @@
 enum {
     ROWS = REGISTERS == 32 ? 8 : 4,  // positions at once, as far as there are registers
     FEWEST_WIDE = 16,                // positions, from which widening the weights pays
-    AHEAD = 1024,                    // bytes between a weight's prefetch and its use, in each plane
+    // Bytes between a weight's prefetch and its use, in each plane. A Zen 3 decodes a tenth slower at 1,024.
+    AHEAD = LANES == 8 ? 384 : 1024,
 };
 
 static TileRows bundled_rows;
