@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from infercore.engine import EngineConfig, TunedEngine
-    from infercore.frontend import Choice, Delta, Generation, Result, Score, ToolCall, ToolCallDelta, Usage
+    from infercore.frontend import Choice, Delta, Generation, Ranked, Result, Score, ToolCall, ToolCallDelta, Usage
     from infercore.llm import LLM, AsyncLLM
     from infercore.plugins import EngineSpec, hookimpl
     from infercore.sampling import LogitProcessor
@@ -54,6 +54,7 @@ __all__ = [
     "ModelError",
     "ModelInfo",
     "OverloadedError",
+    "Ranked",
     "RequestError",
     "Result",
     "Row",

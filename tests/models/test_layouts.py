@@ -147,12 +147,12 @@ def test_a_pointer_that_is_not_read_does_no_harm(tmp_path, tiny_llama):
 def test_an_adapter_is_told_from_a_model(tmp_path, caplog, file):
     (write_checkpoint(tmp_path) / file).touch()
     Checkpoint(str(tmp_path))
-    assert "LoRA adapter, which is not applied" in caplog.text
+    assert "LoRA adapter, which is applied only with --lora" in caplog.text
     (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
     for removed in ("model.safetensors", "config.json"):
         (tmp_path / removed).unlink()
         for model in (tmp_path, tmp_path / file):
-            with pytest.raises(ModelError, match=r"It is a LoRA adapter.*Merge it"):
+            with pytest.raises(ModelError, match=r"It is a LoRA adapter.*its folder as --lora"):
                 weights(Checkpoint(str(model)))
 
 

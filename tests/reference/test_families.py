@@ -21,6 +21,7 @@ from infercore.testing.rig import rigged
 from infercore_torch.layers.mlp import Mlp
 from tests.support.checkpoints import edit_json
 from tests.support.cluster import Cluster, complete
+from tests.support.encoders import ENCODERS
 from tests.support.engines import registry_of
 from tests.support.families import CASES, ENGINES, FAMILIES, save_random, table
 from tests.support.paged import paged_registry
@@ -223,4 +224,7 @@ def test_the_family_that_the_docs_add_runs_on_every_engine(tmp_path):
 
 def test_the_docs_list_the_families_that_are_tested():
     assert table() in (ROOT / "docs/models.md").read_text("utf-8")
-    assert {case["model_type"] for case in CASES.values()} == {each.model_type for each in registry_of().families}
+    assert ", ".join(f"`{each}`" for each in ENCODERS) in (ROOT / "docs/embeddings.md").read_text("utf-8")
+    assert {case["model_type"] for case in CASES.values()} | {*ENCODERS} == {
+        each.model_type for each in registry_of().families
+    }

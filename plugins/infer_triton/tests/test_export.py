@@ -2,9 +2,10 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from infercore import ConfigError
+from infercore import LLM, ConfigError, ModelError
 from infercore_triton.parameters import read_machine
 from tests.support.checkpoints import write_checkpoint
+from tests.support.encoders import write_encoder
 from tests.support.families import CASES, save_random
 from tests.support.processes import error_of, infercore
 from tests.support.triton import export
@@ -63,6 +64,13 @@ def test_the_engine_needs_a_url(tiny_llama):
 
 
 @pytest.mark.slow
+def test_a_model_that_pools_is_refused(tmp_path):
+    encoder = write_encoder(tmp_path / "encoder")
+    assert "a model that generates" in error_of(infercore("triton", "export", tmp_path / "models", "--model", encoder))
+    with pytest.raises(ModelError, match="needs pooling"):
+        LLM(encoder, engine="triton")
+
+
 def test_layers_that_share_a_cache_are_not_divided(tmp_path):
     save_random(model := tmp_path / "model", CASES["gemma4 small"])
     result = infercore("triton", "export", tmp_path / "models", "--model", model, "--engine", "onnx", "--layers", "0-3")

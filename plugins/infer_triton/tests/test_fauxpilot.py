@@ -45,7 +45,7 @@ def call(triton):
 
 @contextmanager
 def caller(triton):
-    """Gives a function that returns each row's new tokens, with the whole result."""
+    """Gives a function that returns the new tokens of each row's beams, with the whole result."""
 
     def infer(prompts=(PROMPT,), stop=(), bad=(), **changes):
         count, width = len(prompts), max(map(len, prompts))
@@ -63,13 +63,8 @@ def caller(triton):
             for name, array in (arrays | changes).items()
         ]
         result = client.infer("py-model", inputs)
-        rows = zip(
-            prompts,
-            result.as_numpy("output_ids").squeeze(1),
-            result.as_numpy("sequence_length").squeeze(1),
-            strict=True,
-        )
-        texts = [(prompt, ids[:length].tolist()) for prompt, ids, length in rows]
+        rows = zip(prompts, result.as_numpy("output_ids"), result.as_numpy("sequence_length"), strict=True)
+        texts = [(prompt, ids[rank, :end].tolist()) for prompt, ids, ends in rows for rank, end in enumerate(ends)]
         assert all(text[: len(prompt)] == prompt for prompt, text in texts)
         return [text[len(prompt) :] for prompt, text in texts], result
 
@@ -140,10 +135,22 @@ def test_a_seed_gives_the_answer_that_infercore_gives(call, tiny_llama):
     assert answers[0] == answers[2] == list(result.tokens) != answers[1]
 
 
+@pytest.mark.parametrize(("length_penalty", "diversity_rate"), [(1.0, 0.0), (0.0, 0.0), (1.0, 1.5)])
+def test_beams_are_those_that_infercore_finds(call, tiny_llama, length_penalty, diversity_rate):
+    prompts, end = [PROMPT, [5, 6]], greedy(tiny_llama)[4]
+    own = {"length_penalty": length_penalty, "diversity_rate": diversity_rate, "ignore_eos": True}
+    with LLM(tiny_llama, engine="onnx", dtype="float32") as llm:
+        found = llm.generate(prompts, SamplingParams(beam_width=3, n=3, max_tokens=12, stop_token_ids=[end], **own))
+    tensors = {"len_penalty": length_penalty, "beam_search_diversity_rate": -diversity_rate}
+    answers, _ = call(prompts, beam_width=3, end_id=end, **tensors)
+    assert answers == [list(choice.tokens) for result in found for choice in result.choices]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"beam_width": 2}, "beam_width is 2, but this model has no beam search"),
+        ({"beam_width": 17}, "beam_width must be one number from 0 to 16"),
+        ({"prompts": [PROMPT] * 2, "beam_width": [1, 2]}, "beam_width must be the same"),
         ({"request_output_len": 2045}, "asks for 2045, but the context is 2048"),
         ({"prompts": [[258]]}, "input_ids must be from 0 to 257"),
         ({"input_lengths": np.array([[5]], np.int32)}, "input_lengths must be one number from 1 to 4"),

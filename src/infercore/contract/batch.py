@@ -1,7 +1,9 @@
 """What goes into one step of one stage, and what comes out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from infercore.contract.arrays import Array
 from infercore.contract.logprobs import TokenLogprob
@@ -28,6 +30,9 @@ class Row:
             for one position after another until it is not the draft. Only an engine with a `draft_cost` gets any.
         restore: The name of a snapshot at `start` to go back to, before anything else.
         save: The name under which to keep a snapshot at `start`, until a batch releases that name.
+        pooled: Asks a model with the feature `pooling` for the sum of its final hidden states at these positions of
+            the sequence. They are among the row's own.
+        second_segment: The position from which tokens have the type 1, as a reranker's document does. None is never.
     """
 
     sequence_id: str
@@ -40,6 +45,8 @@ class Row:
     drafts: int = 0
     restore: str | None = None
     save: str | None = None
+    pooled: range = range(0)
+    second_segment: int | None = None
 
     @property
     def logit_count(self) -> int:
@@ -84,6 +91,14 @@ class Batch:
             yield row, slice(offset, offset + row.length)
             offset += row.length
 
+    def token_types(self) -> Array:
+        """Return int64 `[T]`: 1 in each row's second segment, and otherwise 0."""
+        types = np.zeros(len(self.tokens), np.int64)
+        for row, span in self.spans():
+            if row.second_segment is not None:
+                types[span][max(row.second_segment - row.start, 0) :] = 1
+        return types
+
 
 @dataclass(frozen=True)
 class RowOutput:
@@ -94,12 +109,14 @@ class RowOutput:
         logprobs: One for each of `tokens`, if the row asked.
         scores: One for each of the row's `targets`.
         error: Why the row has none of these. Its sequence's cache is then dropped, and the other rows go on.
+        pooled: float32 `[H]`, if the row asked.
     """
 
     tokens: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprob, ...] = ()
     scores: tuple[TokenLogprob, ...] = ()
     error: str | None = None
+    pooled: Array | None = field(default=None, compare=False)
 
     @classmethod
     def from_logits(cls, row: Row, logits: Array, token: int | None) -> "RowOutput":

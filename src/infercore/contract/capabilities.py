@@ -50,6 +50,7 @@ class Capabilities:
         cache_format: Unless it is None, the engine has `export_cache` and `import_cache`. It differs whenever their
             bytes would, for the same weights, layers and `precision`.
         runs_ahead: After a step without drafts, it has already begun the next one, which a step with drafts wastes.
+        whole_prompts: Each row must be a whole sequence, as for an encoder. `prefill_chunk` then holds the longest.
     """
 
     kv_tokens: int | None = None
@@ -71,6 +72,7 @@ class Capabilities:
     cache: CacheLayout = CacheLayout()  # noqa: RUF009
     cache_format: str | None = None
     runs_ahead: bool = False
+    whole_prompts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

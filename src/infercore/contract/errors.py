@@ -2,7 +2,16 @@
 
 
 class InfercoreError(Exception):
-    """The base of every error that infercore raises on purpose."""
+    """The base of every error that infercore raises on purpose.
+
+    Attributes:
+        index: Where a call had several prompts, the one that this is about. The message then names it.
+    """
+
+    index: int | None = None
+
+    def __str__(self) -> str:
+        return super().__str__() if self.index is None else f"prompts[{self.index}]: {super().__str__()}"
 
 
 class ConfigError(InfercoreError, ValueError):
@@ -34,7 +43,7 @@ class ContextLengthError(RequestError):
         self.tokens, self.context_length = tokens, context_length
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (str(self), self.param, self.tokens, self.context_length)
+        return type(self), (self.args[0], self.param, self.tokens, self.context_length), vars(self)
 
 
 class OverloadedError(InfercoreError):

@@ -11,6 +11,7 @@ from infercore.contract.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_BEAMS = 16  # each needs that many alternatives, and those that are end tokens besides
 MAX_DRY_RANGE = 8192
 
 RANGES: dict[str, tuple[type, float, float]] = {
@@ -21,6 +22,9 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "min_p": (float, 0, 1),
     "seed": (int, -(2**63), 2**64 - 1),
     "n": (int, 1, MAX_CHOICES),
+    "beam_width": (int, 1, MAX_BEAMS),
+    "length_penalty": (float, -10, 10),
+    "diversity_rate": (float, 0, 100),
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
     "min_tokens": (int, 0, math.inf),
@@ -71,6 +75,9 @@ class SamplingParams:
         min_p: Keeps tokens at least this fraction as likely as the likeliest.
         seed: Makes sampling repeatable. None draws a new one.
         n: How many answers to generate for each prompt.
+        beam_width: Above 1, beam search takes the place of sampling, and the answers are its best `n`.
+        length_penalty: A finished beam's log-probability is divided by its length to this power.
+        diversity_rate: In ranking beams, it is taken off once for each likelier token after the same beam.
         logprobs: Reports each new token's log-probability and this many likeliest alternatives.
         prompt_logprobs: The same for each prompt token after the first.
         stop: Strings that end an answer. They are not part of its text.
@@ -92,7 +99,7 @@ class SamplingParams:
         dry_range: How many of the last tokens are searched. 0 and -1 are the most.
         dry_sequence_breakers: Strings and token ids that no repetition includes. Special tokens always are such.
         logit_processors: The options of each plugin's processor to apply, by its name.
-        response_format: OpenAI's, of type `json_object` or `json_schema`.
+        response_format: OpenAI's, of type `json_object` or `json_schema`. In Python, a pydantic class will do.
         regex: A regular expression that the whole answer matches.
         choices: Strings of which the answer is one.
         tools: Functions that the model may call, in OpenAI's form.
@@ -113,6 +120,9 @@ class SamplingParams:
     min_p: float | None = None
     seed: int | None = None
     n: int = 1
+    beam_width: int = 1
+    length_penalty: float = 1.0
+    diversity_rate: float = 0.0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
@@ -137,7 +147,7 @@ class SamplingParams:
     dry_sequence_breakers: Sequence[str | int] = ("\n", ":", '"', "*")
     logit_processors: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
-    response_format: Mapping[str, Any] | None = field(default=None, hash=False)
+    response_format: Mapping[str, Any] | type | None = field(default=None, hash=False)
     regex: str | None = None
     choices: Sequence[str] = ()
     tools: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
@@ -160,6 +170,11 @@ class SamplingParams:
         object.__setattr__(self, "tool_choice", structures.tool_choice(self.tool_choice, self.tools))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens is more than max_tokens.", "min_tokens")
+        if self.n > self.beam_width > 1:
+            raise RequestError(f"n is {self.n}, but beam search keeps only beam_width answers, {self.beam_width}.", "n")
+        for name in ("length_penalty", "diversity_rate") if self.beam_width == 1 else ():
+            if getattr(self, name) != _DEFAULTS[name]:
+                raise RequestError(f"{name} is for beam search. Give a beam_width above 1, or leave it out.", name)
         if len(given := [name for name in SHAPES if getattr(self, name)]) > 1:
             raise RequestError(f"Give only one of {' and '.join(given)}.", given[1])
 

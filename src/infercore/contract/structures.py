@@ -16,6 +16,8 @@ _SET_BY_THE_REQUEST = ("messages", "tools", "documents")
 
 
 def response_format(name: str, value: object) -> dict[str, Any] | None:
+    if isinstance(value, type) and (write_schema := getattr(value, "model_json_schema", None)):  # a pydantic class
+        value = {"type": "json_schema", "json_schema": {"schema": closed(name, write_schema())}}
     match _copy(name, value, _SCHEMA_BYTES):
         case {"type": "text"}:
             return None
@@ -27,6 +29,17 @@ def response_format(name: str, value: object) -> dict[str, Any] | None:
         f'{name} must be {{"type": "json_object"}} or {{"type": "json_schema", "json_schema": {{"schema": {{...}}}}}}.',
         name,
     )
+
+
+def closed(name: str, schema: object) -> Any:
+    """Return a schema whose objects have only the properties that they name, unless they say otherwise."""
+
+    def close(part: dict[str, Any]) -> dict[str, Any]:
+        names_properties = part.get("type") == "object" and part.get("properties")
+        return {"additionalProperties": False} | part if names_properties else part
+
+    text = json.dumps(_copy(name, schema, _SCHEMA_BYTES))
+    return json.loads(text, object_hook=None if '"allOf"' in text else close)  # its parts would exclude each other
 
 
 def tools(name: str, value: object) -> tuple[dict[str, Any], ...]:

@@ -47,6 +47,10 @@ class EngineConfig:
     options: Mapping[str, str] = field(default_factory=dict)
     snapshots: bool = False
 
+    @property
+    def is_encoder(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.spec.is_encoder
+
     def kept_window(self, attention: AttentionSpec) -> int | None:
         """Return how many of a sequence's last positions such a layer must keep after a row. None is all of them."""
         window = attention.window

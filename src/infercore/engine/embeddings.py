@@ -8,6 +8,7 @@ import numpy as np
 from infercore.contract import Array, Batch, Shard
 from infercore.engine.store import Store
 from infercore.models import FLOATS, BlockMatrix, Checkpoint
+from infercore.models.names import TABLES
 from infercore.models.tables import Table, block_table
 
 _ROWS_AT_ONCE = 4096  # so that a large table is never in memory twice
@@ -21,7 +22,7 @@ class Embeddings:
 
     def __init__(self, checkpoint: Checkpoint, store: Store) -> None:
         self._spec = checkpoint.spec
-        names = filter(self._spec.names.parts, ("embedding", "positions"))
+        names = filter(self._spec.names.parts, TABLES)
         self._tables = {name: _table(checkpoint, name, store) for name in names}
 
     def of(self, batch: Batch) -> Array:
@@ -31,6 +32,8 @@ class Embeddings:
         if "positions" in self._tables:
             positions = [row.start + i for row in batch.rows for i in range(row.length)]
             hidden += self._tables["positions"].rows(np.array(positions))
+        if "token_types" in self._tables:
+            hidden += self._tables["token_types"].rows(batch.token_types())
         return hidden
 
     def close(self) -> None:

@@ -41,18 +41,23 @@ class Footprint:
     trims_windows: bool = False
     preallocates: bool = False
 
+    def chunk(self, config: EngineConfig) -> int:
+        """Return the most prompt tokens of a step. An encoder's must hold the longest sequence."""
+        return max(self.prefill_chunk, config.max_context) if config.is_encoder else self.prefill_chunk
+
     def costs(self, spec: DecoderSpec, config: EngineConfig) -> Costs:
         """Return what the model takes. An engine that knows some part better replaces it."""
         table, blocks = int(spec.vocab_size * spec.hidden_size * self.table_size), self._blocks(config)
         head, embedding = (blocks.table(name) if blocks else table for name in ("head", "embedding"))
+        head *= not spec.pools
         weights = map(blocks.layer, range(spec.n_layers)) if blocks else map(self._weights, spec.layers)
-        tokens = min(self.prefill_chunk + config.max_sequences, config.max_context * config.max_sequences)
+        tokens = min(self.chunk(config) + config.max_sequences, config.max_context * config.max_sequences)
         width = 2 * (max(layer.activation_width for layer in spec.layers) + spec.hidden_size)
         return Costs(
             layer_bytes=0,
             head_bytes=head,
             first_bytes=embedding,
-            last_bytes=4 * tokens * spec.vocab_size,
+            last_bytes=4 * tokens * spec.output_size,
             tied_bytes=head * (spec.names.head == spec.names.embedding),
             stage_bytes=4 * tokens * width,  # one step's activations
         ).with_layers(self._layer(*each, config) for each in zip(spec.layers, weights, strict=True))
@@ -83,10 +88,11 @@ class Footprint:
         pools: tuple[MemoryPool, ...] = (pool,) * bool(windows or states)
         if pools and self.preallocates:
             kv_tokens, pools = self._divided(pool, min(kv_tokens, config.max_context), kv_tokens, most)
-        can_go_back = config.snapshots or not states
+        can_go_back = (config.snapshots or not states) and not config.is_encoder
         return Capabilities(
             kv_tokens=kv_tokens,
-            prefill_chunk=self.prefill_chunk,
+            prefill_chunk=self.chunk(config),
+            whole_prompts=config.is_encoder,
             fork=can_go_back,
             rewind=can_go_back,
             reads_checkpoint=True,
@@ -118,7 +124,7 @@ class Footprint:
             return replace(weights, state_bytes=mixer.state_size * self.state_size)
         if isinstance(mixer, LatentAttentionSpec):
             token, window = mixer.key_size * self.kv_size, None
-        elif mixer.kv_source is None:
+        elif mixer.kv_source is None and not mixer.is_bidirectional:
             token = mixer.kv_heads * (2 * mixer.head_dim + -mixer.head_dim % self.value_multiple) * self.kv_size
             window = config.kept_window(mixer)
         else:

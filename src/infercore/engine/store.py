@@ -14,6 +14,11 @@ from infercore.engine.checksums import Checker, publish
 from infercore.engine.config import EngineConfig
 
 
+def folder_name(model_id: str) -> str:
+    """Return how the names of a model's folders in the cache begin. A dash and a key follow it."""
+    return re.sub(r"[^\w.-]+", "-", Path(model_id).name, flags=re.ASCII).strip(".-")[:64] or "model"
+
+
 class Store:
     """A file is either whole or absent, even if a writer is killed or several processes start at once.
 
@@ -27,12 +32,11 @@ class Store:
     @classmethod
     def for_model(cls, config: EngineConfig, version: int) -> "Store":
         """The one for this checkpoint as it is now, and this `version` of the engine's format."""
-        name = re.sub(r"[^\w.-]+", "-", Path(config.model_id).name, flags=re.ASCII).strip(".-")[:64] or "model"
         identity = config.checkpoint and f"{config.checkpoint.revision} {config.checkpoint.spec.names}"
         if config.checkpoint and config.checkpoint.spec.unlike_layers:
             identity = f"{identity} {[layer.names for layer in config.checkpoint.spec.layers]}"
         key = hashlib.sha256(str(identity).encode()).hexdigest()[:16]
-        return cls(config.cache_dir / f"v{version}" / f"{name}-{key}")
+        return cls(config.cache_dir / f"v{version}" / f"{folder_name(config.model_id)}-{key}")
 
     def has(self, name: str, size: int) -> bool:
         """Whether the file is there, `size` bytes long and undamaged. The first call for a file reads all of it."""

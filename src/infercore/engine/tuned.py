@@ -69,7 +69,8 @@ class TunedEngine(InferenceEngine):
         """Run the rows, writing each one's cache from its `start` on. A new sequence starts at 0.
 
         The last shard returns float logits `[len(wanted), V]`, where `wanted` holds ascending indexes
-        into the batch's `T` positions. The others return hidden states `[T, H]`.
+        into the batch's `T` positions. The others return hidden states `[T, H]`. A model that pools has
+        its final hidden states, `[len(wanted), H]`, in place of logits.
         """
 
     @abstractmethod
@@ -243,6 +244,8 @@ class TunedEngine(InferenceEngine):
             return StepResult()
         if not batch.shard.is_last_layer():
             return StepResult(hidden=self.__checked(self.forward, batch, np.empty(0, np.int64)))
+        if self.config.checkpoint is not None and self.config.checkpoint.spec.pools:
+            return StepResult(outputs=_sums(batch, self.__checked(self.forward, batch, _pooled(batch))))
         is_own = self.answers_drafts or not any(row.drafts for row in batch.rows)
         answer = self.answer if is_own else partial(TunedEngine.answer, self)
         return StepResult(outputs=self.__checked(answer, batch, _wanted(batch)))
@@ -252,6 +255,8 @@ class TunedEngine(InferenceEngine):
         for row in batch.rows:
             if lengths.get(row.sequence_id) != row.start:
                 self.__require(row.sequence_id, row.start)
+            if row.start and self.config.is_encoder:
+                raise EngineError(f"An encoder takes each sequence as one row, but a row starts at {row.start}.")
             if row.length < 1 or row.start + row.length > self.config.max_context:
                 raise EngineError(
                     f"A row of {row.length} at {row.start} is outside a context of {self.config.max_context}."
@@ -332,6 +337,16 @@ def _wanted(batch: Batch) -> Array:
 def _wanted_positions(row: Row, span: slice) -> list[int]:
     positions = list(range(span.start, span.start + len(row.targets)))
     return [*positions, *range(span.stop - (row.logit_count - len(positions)), span.stop)]
+
+
+def _pooled(batch: Batch) -> Array:
+    ranges = ((row.pooled, span.start - row.start) for row, span in batch.spans())
+    return np.concatenate([np.arange(own.start, own.stop) + offset for own, offset in ranges])
+
+
+def _sums(batch: Batch, states: Array) -> tuple[RowOutput, ...]:
+    pieces = np.split(states, np.cumsum([len(row.pooled) for row in batch.rows[:-1]], dtype=np.int64))
+    return tuple(RowOutput(pooled=own.sum(0, np.float32) if len(own) else None) for own in pieces)
 
 
 def _verified(row: Row, drafts: list[int], logits: Array) -> RowOutput:

@@ -2,6 +2,7 @@
 
 from infercore.frontend.chat.reading import ToolCall, ToolCallDelta
 from infercore.frontend.generation import Generation
+from infercore.frontend.pooling import Pooled, Ranked
 from infercore.frontend.results import Choice, Delta, Result, Score, Usage
 
-__all__ = ["Choice", "Delta", "Generation", "Result", "Score", "ToolCall", "ToolCallDelta", "Usage"]
+__all__ = ["Choice", "Delta", "Generation", "Pooled", "Ranked", "Result", "Score", "ToolCall", "ToolCallDelta", "Usage"]

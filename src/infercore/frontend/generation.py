@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from infercore.contract import Tokenizer, TokenLogprob, UnavailableError
+from infercore.frontend.beams import BeamDriver
 from infercore.frontend.inbox import Inbox
 from infercore.frontend.input_processor import Request
 from infercore.frontend.meter import Meter
@@ -69,7 +70,14 @@ class Generation:
         self._unfinished = len(self._answers)
         self._times = [time.perf_counter()] * len(self._answers)  # of each one's last token, or else of the request
         self._uncounted = {span.start for span in self._spans}
-        fleet.submit(self._sequences)
+        searches = [(each, span) for each, span in zip(requests, self._spans, strict=True) if each.searches_beams]
+        for index in (index for _, span in searches for index in span):
+            self._sequences[index].finished = True  # as far as the scheduler is concerned
+        fleet.submit([sequence for sequence in self._sequences if not sequence.finished])
+        drivers = (
+            BeamDriver(each, self._sequences[span.start : span.stop], fleet, tokenizer) for each, span in searches
+        )
+        self._searches = [asyncio.create_task(driver.run()) for driver in drivers]
 
     def __enter__(self) -> "Generation":
         return self
@@ -154,6 +162,8 @@ class Generation:
         self._unfinished = 0
         self._inbox.items.clear()  # a cached sequence keeps the inbox alive
         self._inbox.put(0, _NOTHING)  # which wakes the reader
+        for search in self._searches:
+            search.cancel()
         for sequence in self._sequences:
             self._fleet.stop(sequence, keep_cache=False)
 

@@ -44,6 +44,10 @@ class Request:
         """The parameters of each function that may be called. All its answers share them."""
         return {each["name"]: each.get("parameters", {}) for each in callable_functions(self.params)}
 
+    @property
+    def searches_beams(self) -> bool:
+        return self.params.beam_width > 1 and self.max_length > len(self.prompt.tokens)
+
     @cached_property
     def has_grammar(self) -> bool:
         return needs_grammar(self.params)
@@ -109,6 +113,10 @@ class InputProcessor:
             prompt.is_thinking or (chat is not None and chat.may_think(params) and (chat.thinks or can_steer))
         )
         needs_logits += ["thinking_budget"] * has_budget
+        if params.beam_width > 1:
+            for name in (name for name in needs_logits if name != "min_tokens"):
+                raise RequestError(f"Beam search ranks by the model's own probabilities, and takes no {name}.", name)
+            needs_logits.append("beam_width")
         if able.generates is not None:
             check_honoured(able.generates, params, settings, needs_logits)
         elif not able.logits:
@@ -120,7 +128,8 @@ class InputProcessor:
         self._check_processors(params, able)
         usual_ends = () if params.ignore_eos else self._tokenizer.eos_token_ids | prompt.end_ids
         end_ids = frozenset(usual_ends).difference(chat.inner_ids if chat else ()).union(params.stop_token_ids)
-        if params.max_tokens == 0 or not (grammar or has_budget or steering_controls(params)):
+        is_unsampled = params.max_tokens == 0 or params.beam_width > 1
+        if is_unsampled or not (grammar or has_budget or steering_controls(params)):
             return _Controls(params, end_ids, None)
         budget = await self._budget(params, chat, prompt.is_thinking) if chat and has_budget else None
         matcher = await self._matcher(grammar, params, prompt) if grammar else None

@@ -25,7 +25,7 @@ class Totals:
         """Count one more prompt, and raise a RequestError as soon as the whole is over a limit."""
         params, length = request.params, len(request.prompt.tokens)
         self.answers += params.n
-        self.tokens += params.n * length
+        self.tokens += max(params.n, params.beam_width) * length
         self.biases += params.n * len(params.logit_bias)
         for alternatives, count in ((params.prompt_logprobs, length), (params.logprobs, request.max_length - length)):
             self.logprobs += 0 if alternatives is None else params.n * count * (1 + alternatives)

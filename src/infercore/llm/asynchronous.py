@@ -3,21 +3,34 @@
 import asyncio
 import math
 import os
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
-from infercore.contract import ConfigError, Message, RequestError, SamplingParams, Tokenizer, UnavailableError, checks
+from infercore.contract import (
+    Array,
+    ConfigError,
+    InfercoreError,
+    Message,
+    RequestError,
+    SamplingParams,
+    Tokenizer,
+    UnavailableError,
+    checks,
+)
 from infercore.contract.params import amended
 from infercore.frontend.generation import Generation
 from infercore.frontend.input_processor import Request
 from infercore.frontend.meter import Meter
 from infercore.frontend.pieces import spelt_out
+from infercore.frontend.pooling import Input, Pooled, Ranked, ranked
 from infercore.frontend.prompts import Prompt
 from infercore.frontend.results import Delta, Result, Score, score_of
 from infercore.frontend.totals import Totals
+from infercore.llm.batch import Batch, listed, progress_bar
 from infercore.llm.draft_model import load_draft
 from infercore.llm.loaded import LoadedModel
 from infercore.llm.local import load
@@ -29,11 +42,12 @@ from infercore.runtime.speculation.policy import Speculation
 if TYPE_CHECKING:
     from infercore.cluster.head.replicas import Replicas
 
+Prompts: TypeAlias = Prompt | Iterable[Prompt]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 """The controls of all the prompts, or those of each."""
 
 _NOT_LOADED = "The model is loading, or has been closed."
-_ONLY_SCORES: dict[str, Any] = {"max_tokens": 0, "min_tokens": 0, "n": 1, "prompt_logprobs": 0}
+_ONLY_SCORES: dict[str, Any] = {"max_tokens": 0, "min_tokens": 0, "n": 1, "beam_width": 1, "prompt_logprobs": 0}
 _MAX_DETOKENIZED = 2**18
 
 
@@ -51,6 +65,7 @@ class AsyncLLM:
         self._changing = asyncio.Lock()
         self._model: LoadedModel | None = None
         self._cluster: Replicas | None = None
+        self._placement: Placement | None = None
         self._absence = ""
         self._meter = Meter()
         self._process_id = os.getpid()
@@ -120,30 +135,106 @@ class AsyncLLM:
             "moves": model.fleet.moves if model else 0,
         }
 
-    async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
-        """Return a result for each prompt, in order. However many there are, they do not overfill the queue."""
-        batch = _listed(prompts)
-        pairs = zip(batch, _for_each(params, batch), strict=True)
-        requests = [request async for request in self._loaded.process(pairs)]
-        results: dict[int, Result] = {}
-        pending = enumerate(requests)
+    @overload
+    async def generate(
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        *,
+        progress: bool | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[Result]: ...
 
-        async def work() -> None:
-            for index, request in pending:
-                (results[index],) = await self._queue([request]).results()
+    @overload
+    async def generate(
+        self, prompts: Prompts, params: Params = None, *, progress: bool | None = None, return_exceptions: bool
+    ) -> list[Result | InfercoreError]: ...
 
-        at_once = max(self.max_sequences // max((request.params.n for request in requests), default=1), 1)
-        workers = [asyncio.create_task(work()) for _ in range(min(at_once, len(requests)))]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
-        return [results[index] for index in range(len(requests))]
+    async def generate(
+        self, prompts: Prompts, params: Params = None, *, progress: bool | None = None, return_exceptions: bool = False
+    ) -> list[Any]:
+        """Return a result for each prompt, in order. However many there are, they do not overfill the queue.
 
-    async def score(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Score]:
+        Args:
+            progress: Whether to show a bar. By default there is one for several prompts, on a terminal.
+            return_exceptions: Put a bad prompt's error in the place of its result, and answer the others.
+        """
+        each = listed(prompts)
+        pairs = zip(each, _for_each(params, each), strict=True)
+        with progress_bar(len(each), progress) as advance:
+            batch = Batch(len(each), keeps_going=return_exceptions, on_done=advance)
+            await batch.check(self._loaded, pairs)
+            return await batch.run(self._queue, self.max_sequences)
+
+    async def embed(
+        self,
+        inputs: Input | Iterable[Input],
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> Array:
+        """Return float32 `[N, D]`, or for one text or list of ids `[D]`. Too long an input is refused, or truncated.
+
+        Args:
+            dimensions: Keep only the first so many, before normalising.
+            normalize: Whether each has a length of 1. By default, as the model's files say.
+            prompt_name: Put one of the model's prompts before each text, such as `query`.
+        """
+        each = inputs if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable) else list(inputs)
+        is_one = not isinstance(each, list) or any(isinstance(first, Integral) for first in each[:1])
+        pooled = await self.pool(
+            [each] if is_one else each,
+            dimensions=dimensions,
+            normalize=normalize,
+            prompt_name=prompt_name,
+            truncate=truncate,
+        )
+        return pooled.vectors[0] if is_one else pooled.vectors
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[Ranked]:
+        """Return the documents with their scores, the most relevant first."""
+        each = [documents] if isinstance(documents, str) else list(documents)
+        most = None if top_n is None else checks.number("top_n", top_n, int, 0, math.inf)
+        return ranked(await self.pool(each, query=checks.text("query", query), truncate=truncate), each)[:most]
+
+    async def pool(
+        self,
+        inputs: Sequence[Any],
+        *,
+        query: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        max_tokens: int | None = None,
+    ) -> Pooled:
+        """Do as `embed` does for a list, or with a `query` as `rerank` does, and count the tokens too.
+
+        Args:
+            max_tokens: Cut each text to so many first.
+        """
+        (model := self._loaded).require("embed" if query is None else "rerank")
+        assert model.pooling is not None
+        model.pooling.check_dimensions(dimensions)
+        with model.fleet.reserved(1):
+            sequences = await model.pooling.encode(
+                inputs,
+                self.context_length,
+                query=query,
+                prompt_name=prompt_name,
+                truncate=truncate,
+                max_tokens=max_tokens,
+            )
+        pooled = await model.pooling.run(sequences, model.fleet, self._meter)
+        return replace(pooled, vectors=model.pooling.shaped(pooled.vectors, dimensions, normalize))
+
+    async def score(self, prompts: Prompts, params: Params = None) -> list[Score]:
         """Return each prompt's tokens with their log-probabilities. Of `params`, only what shapes a prompt counts."""
-        batch = _listed(prompts)
+        batch = listed(prompts)
         only_scores = [amended(each, **_ONLY_SCORES) for each in _for_each(params, batch)]
         return [await score_of(result, self.tokenizer) for result in await self.generate(batch, only_scores)]
 
@@ -167,9 +258,19 @@ class AsyncLLM:
         ids = await asyncio.to_thread(checks.in_vocabulary, "tokens", checked, self.tokenizer.vocab_size)
         return await spelt_out(self.tokenizer, ids)
 
-    async def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
-        """Return the assistant's next turn."""
-        if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
+    @overload
+    async def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result: ...
+
+    @overload
+    async def chat(self, messages: Iterable[Sequence[Message]], params: Params = None) -> list[Result]: ...
+
+    async def chat(self, messages: Any, params: Params = None) -> Result | list[Result]:
+        """Return the assistant's next turn, or given several conversations, that of each."""
+        if isinstance(messages, Iterable) and not isinstance(messages, str | Mapping):
+            messages = list(messages)
+            if all(map(_is_chat, messages)) and messages:
+                return await self.generate(messages, params)
+        if not _is_chat(messages):
             raise RequestError("messages must be a list of objects, each with a role and a content.", "messages")
         (result,) = await (await self.submit([messages], params)).results()
         return result
@@ -184,7 +285,7 @@ class AsyncLLM:
         """Check and queue all the prompts, or none, and return at once. A full queue raises OverloadedError."""
         each = _for_each(params, prompts)
         requests, totals = [], Totals()
-        with self._loaded.fleet.reserved(sum(own.n for own in each)):
+        with self._loaded.fleet.reserved(sum(max(own.n, own.beam_width) for own in each)):
             async with aclosing(self._loaded.process(zip(prompts, each, strict=True))) as processed:
                 async for request in processed:
                     totals.add(request)
@@ -199,10 +300,12 @@ class AsyncLLM:
         return self._model
 
     async def _load(self) -> LoadedModel:
-        placement = await asyncio.to_thread(place, self._requested, self._options)
+        placement, self._placement = self._placement, None
+        placement = placement or await asyncio.to_thread(place, self._requested, self._options)
+        speculates = self._options.speculate and placement.model.pooler is None
         has_draft = self._options.draft_model is not None
         draft = await load_draft(placement, self._options, self._resources) if has_draft else None
-        speculation = draft.speculation if draft else Speculation() if self._options.speculate else None
+        speculation = draft.speculation if draft else Speculation() if speculates else None
         model = await self._load_stages(placement)
         if has_draft and all(driver.limits.draft_cost is None for driver in model.fleet.drivers):
             raise ConfigError("The draft model is of no use, since a stage's engine cannot check drafts.")
@@ -218,6 +321,21 @@ class AsyncLLM:
 
     def _queue(self, requests: list[Request]) -> Generation:
         return Generation(self._loaded.fleet, self._meter, self.tokenizer, requests)
+
+
+def loaded_model(llm: AsyncLLM) -> LoadedModel | None:
+    """For the core alone."""
+    return llm._model
+
+
+def settings_of(llm: AsyncLLM) -> tuple[str | None, Options, Meter]:
+    """For the core alone: the model that was asked for, its options, and what counts its requests."""
+    return llm._requested, llm._options, llm._meter
+
+
+def prepare(llm: AsyncLLM, memory: int, meter: Meter, placement: Placement | None = None) -> None:
+    """For the core alone: the next `start` takes no more `memory`, and opens no checkpoint if given a `placement`."""
+    llm._options, llm._meter, llm._placement = replace(llm._options, memory=memory), meter, placement
 
 
 def check_process(owner: int) -> None:
@@ -238,7 +356,5 @@ def _for_each(params: Params, prompts: Sequence[Prompt]) -> Sequence[SamplingPar
     return params
 
 
-def _listed(prompts: Any) -> Sequence[Prompt]:
-    is_list = isinstance(prompts, Sequence) and not isinstance(prompts, str)
-    several: Sequence[Prompt] = prompts
-    return several if is_list and not (prompts and isinstance(prompts[0], Integral | Mapping)) else [prompts]
+def _is_chat(messages: object) -> bool:
+    return isinstance(messages, list | tuple) and all(isinstance(message, Mapping) for message in messages)

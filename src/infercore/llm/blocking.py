@@ -3,13 +3,15 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Iterator, Sequence
+from typing import Any, Literal, TypeVar, overload
 
-from infercore.contract import Message, SamplingParams, UnavailableError
+from infercore.contract import Array, InfercoreError, Message, SamplingParams, UnavailableError
+from infercore.frontend.pooling import Input, Ranked
 from infercore.frontend.prompts import Prompt
 from infercore.frontend.results import Delta, Result, Score
-from infercore.llm.asynchronous import AsyncLLM, Params, check_process
+from infercore.llm.asynchronous import AsyncLLM, Params, Prompts, check_process
+from infercore.llm.batch import listed
 
 _Result = TypeVar("_Result")
 
@@ -48,13 +50,52 @@ class LLM:
         """The most tokens in a prompt and its answer together."""
         return self._llm.context_length
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
-        """Return a result for each prompt, in order."""
-        return self._wait(self._llm.generate(prompts, params))
+    @overload
+    def generate(
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        *,
+        progress: bool | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[Result]: ...
 
-    def score(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Score]:
+    @overload
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, progress: bool | None = None, return_exceptions: bool
+    ) -> list[Result | InfercoreError]: ...
+
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, progress: bool | None = None, return_exceptions: bool = False
+    ) -> list[Any]:
+        """Return a result for each prompt, in order. See `AsyncLLM.generate`."""
+        each = listed(prompts)  # an iterator is the caller's own code, which should run on its thread
+        return self._wait(self._llm.generate(each, params, progress=progress, return_exceptions=return_exceptions))
+
+    def embed(
+        self,
+        inputs: Input | Iterable[Input],
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> Array:
+        """Return a vector for each input. See `AsyncLLM.embed`."""
+        each: Any = list(inputs) if isinstance(inputs, Iterator) else inputs
+        shape: dict[str, Any] = {"dimensions": dimensions, "normalize": normalize}
+        return self._wait(self._llm.embed(each, **shape, prompt_name=prompt_name, truncate=truncate))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[Ranked]:
+        """Return the documents with their scores, the most relevant first."""
+        each = list(documents) if isinstance(documents, Iterator) else documents
+        return self._wait(self._llm.rerank(query, each, top_n=top_n, truncate=truncate))
+
+    def score(self, prompts: Prompts, params: Params = None) -> list[Score]:
         """Return each prompt's tokens with their log-probabilities."""
-        return self._wait(self._llm.score(prompts, params))
+        return self._wait(self._llm.score(listed(prompts), params))
 
     def tokenize(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
         """Return the ids that the model would be given."""
@@ -64,9 +105,16 @@ class LLM:
         """Return the text of `tokens`, with any special ones."""
         return self._wait(self._llm.detokenize(tokens))
 
-    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
-        """Return the assistant's next turn."""
-        return self._wait(self._llm.chat(messages, params))
+    @overload
+    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result: ...
+
+    @overload
+    def chat(self, messages: Iterable[Sequence[Message]], params: Params = None) -> list[Result]: ...
+
+    def chat(self, messages: Any, params: Params = None) -> Result | list[Result]:
+        """Return the assistant's next turn, or given several conversations, that of each."""
+        each: Any = list(messages) if isinstance(messages, Iterator) else messages
+        return self._wait(self._llm.chat(each, params))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Delta, None, None]:
         """Yield an answer as it is generated. Closing the iterator cancels the rest."""

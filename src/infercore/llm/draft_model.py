@@ -23,22 +23,16 @@ _TOKENS_COMPARED = 512
 async def load_draft(served: Placement, options: Options, resources: AsyncExitStack) -> DraftModel:
     """Load it whole on this machine."""
     alone = replace(
-        options,
-        **dict.fromkeys(("split", "memory", "draft_model")),  # type: ignore[arg-type]
+        options.for_another_model(),
+        memory=None,
+        pooling="none",
+        tokenizer=options.tokenizer,
         engine=next((engine.name for engine in served.engines), None),
-        peers=(),
-        discover=False,
-        launcher=None,
-        launcher_options={},
-        replicas=1,
-        nodes=1,
         max_sequences=min(options.max_sequences * options.replicas, MAX_SEQUENCES),
         max_context=served.model_config.max_context,
         registry=served.registry,
     )
-    if options.launcher is not None:  # those settings are the nodes'
-        alone = replace(alone, device=None, threads=None, engine_options={})
-    draft = await asyncio.to_thread(place, os.fspath(options.draft_model or ""), alone, is_draft=True)
+    draft = await asyncio.to_thread(place, os.fspath(options.draft_model or ""), alone, may_be_shorter=True)
     if await _spelling(draft) != await _spelling(served):
         raise ConfigError(
             f"{draft.model_config.model_id} cannot draft for {served.model_config.model_id}, since their tokens differ."

@@ -1,5 +1,6 @@
 """Loads every stage in this process, and puts a scheduler in front of them."""
 
+import asyncio
 import logging
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -9,6 +10,7 @@ from tempfile import TemporaryDirectory
 from infercore.contract import ConfigError, Shard
 from infercore.engine import EngineConfig, machine
 from infercore.frontend.input_processor import InputProcessor
+from infercore.frontend.pooling import PoolingProcessor
 from infercore.llm.disk_cache import disk_driver, open_folder
 from infercore.llm.loaded import LoadedModel, read_small_files, tokenizer_of
 from infercore.llm.options import Options
@@ -52,6 +54,10 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
         driver = await disk_driver(pipeline, limits, folder, model_config)
     resources.push_async_callback(driver.close)
     (fleet := Fleet()).add(driver)
+    pooling = None
+    if (checkpoint := model_config.checkpoint) is not None and checkpoint.pooler is not None:
+        sizes = checkpoint.spec.hidden_size, checkpoint.spec.token_types
+        pooling = await asyncio.to_thread(PoolingProcessor, checkpoint.pooler, tokenizer, *sizes)
     return LoadedModel(
         model_id=model_config.model_id,
         model=placement.model,
@@ -59,6 +65,7 @@ async def load(placement: Placement, options: Options, resources: AsyncExitStack
         tokenizer=tokenizer,
         input_processor=InputProcessor(tokenizer, defaults, placement.registry),
         fleet=fleet,
+        pooling=pooling,
     )
 
 

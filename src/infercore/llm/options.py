@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from infercore.contract import ConfigError
 from infercore.engine import machine
 from infercore.engine.sizes import parse_size
+from infercore.models.pooler import MODES
 from infercore.plugins import Registry
 from infercore.plugins.configs import MAX_SEQUENCES, DeviceConfig
 
@@ -26,6 +28,8 @@ class Options:
     Attributes:
         tokenizer: A Hugging Face id, a folder, or `bytes`, in place of the model's own.
         chat_template: A Jinja file, in place of the tokenizer's own.
+        lora: The folder of a PEFT adapter, which is merged into the weights as they load.
+        pooling: `mean`, `cls` or `last` makes it an embedding model, whatever its files say. `none` makes it generate.
         engine: The engine's name, or one for each stage of `split`. By default the best that is usable here.
         dtype: The type to compute in. Given alone, it also means no quantisation.
         quantize: `none`, `int8` or `int4`.
@@ -56,6 +60,8 @@ class Options:
 
     tokenizer: str | os.PathLike[str] | None = None
     chat_template: str | os.PathLike[str] | None = None
+    lora: str | os.PathLike[str] | None = None
+    pooling: str | None = None
     engine: str | Sequence[str] | None = None
     device: str | None = None
     dtype: str | None = None
@@ -96,9 +102,11 @@ class Options:
             is_optional = name in ("threads", "max_context")
             if not (value is None and is_optional) and (type(value) is not int or not low <= value <= high):
                 raise ConfigError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
-        for name in ("tokenizer", "chat_template", "draft_model", "prefix_cache_dir"):
+        for name in ("tokenizer", "chat_template", "lora", "draft_model", "prefix_cache_dir"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):
                 raise ConfigError(f"{name} must be a name or a path, not {value!r:.60}.")
+        if self.pooling not in (None, *MODES, "none"):
+            raise ConfigError(f"pooling must be {', '.join(MODES)} or none, not {self.pooling!r:.40}.")
         if not isinstance(self.device, str | None):
             raise ConfigError(f"device must be a name such as 'cpu', not {self.device!r}.")
         for name in ("memory", "prefix_cache_size"):
@@ -149,6 +157,17 @@ class Options:
             raise ConfigError("With replicas or a launcher, the split's first count, this machine's, must be 0.")
         if self.split and self.launcher is not None and len(self.split) != 1 + self.nodes:
             raise ConfigError(f"For {self.nodes} nodes, the split needs a 0 and then {self.nodes} counts.")
+
+    def for_another_model(self) -> "Options":
+        """Return those of a further model that runs whole on this machine, without what belongs to the first."""
+        own = ("tokenizer", "chat_template", "lora", "pooling", "draft_model", "prefix_cache_dir", "prefix_cache_size")
+        unset: dict[str, Any] = dict.fromkeys((*own, "split", "strategy", "launcher"))
+        unset |= {"peers": (), "discover": False, "launcher_options": {}, "replicas": 1, "nodes": 1}
+        if self.launcher is not None:  # those settings are the nodes'
+            unset |= dict.fromkeys(("engine", "device", "threads", "memory")) | {"engine_options": {}}
+        elif not isinstance(self.engine, str | None):
+            unset["engine"] = next(iter(self.engine), None)
+        return replace(self, **unset)
 
     @property
     def has_nodes(self) -> bool:

@@ -55,10 +55,10 @@ class Placement:
         ]
 
 
-def place(model_id: str | None, options: Options, *, dry_run: bool = False, is_draft: bool = False) -> Placement:
+def place(model_id: str | None, options: Options, *, dry_run: bool = False, may_be_shorter: bool = False) -> Placement:
     """Check the options, read the model's spec, and then choose engines that have its features.
 
-    A draft model may have a shorter context than `max_context`.
+    A model that is not the main one `may_be_shorter` than `max_context`.
     """
     registry = options.registry or Registry.installed()
     registry.strategy(options.strategy)
@@ -71,12 +71,16 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False, is_d
     if model_id is None:
         model_id = next((name for engine in likely[:1] for name in engine.models), DEFAULT_MODEL)
     if owner is None:
-        model = _open(model_id, likely, registry, options.random_weights, dry_run).for_context(options.max_context or 0)
+        model = _open(model_id, likely, registry, options, dry_run).for_context(options.max_context or 0)
     else:
         with blamed_on(owner):
             model = EngineModel(model_id, owner.files[file.suffix.lower()](file, options.max_context), file)
+    _check_task(model, options)
     engines = _local_engines(selector, model_id, options, partial(selector.choose, model)) if likely else []
-    if (options.max_context or 0) > model.context_length and not is_draft:
+    for engine in engines:
+        if options.lora is not None and not engine.reads_weights:
+            raise ConfigError(f"The {engine.name} engine reads no weights, so --lora has none to merge into.")
+    if (options.max_context or 0) > model.context_length and not may_be_shorter:
         raise ConfigError(
             f"max_context is {options.max_context}, but {model_id} has a context of {model.context_length}."
         )
@@ -86,6 +90,7 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False, is_d
         raise ConfigError(f"The split has {sum(options.split)} layers, but {model_id} has {model.n_layers}.")
     if fault := fault_in_cuts(accumulate(options.split or ()), model.joined_layers):
         raise ConfigError(f"{fault} Change the split.")
+    usual = model.context_length if model.pooler is None else model.pooler.max_length
     is_quantised = model.checkpoint is not None and model.checkpoint.block_formats
     model_config = ModelConfig(
         model_id=model_id,
@@ -93,7 +98,7 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False, is_d
         dtype=options.dtype,
         quantize=options.quantize or ("none" if options.dtype and not is_quantised else None),
         kv_cache=options.kv_cache,
-        max_context=min(options.max_context or model.context_length, model.context_length),
+        max_context=min(options.max_context or usual, model.context_length),
         max_sequences=options.max_sequences,
     )
     tokenizer = chosen_tokenizer(model, options, is_file=owner is not None)
@@ -150,12 +155,30 @@ def _local_engines(
         return []
 
 
-def _open(model_id: str, engines: list[EngineSpec], registry: Registry, random_weights: bool, dry_run: bool) -> Model:
+def _check_task(model: Model, options: Options) -> None:
+    if model.checkpoint is None and (options.lora is not None or options.pooling not in (None, "none")):
+        raise ConfigError(f"--lora and --pooling need a checkpoint, and {model.id} is its engine's own.")
+    if model.pooler is not None and options.has_nodes:
+        raise ConfigError(
+            f"{model.id} is a model to {model.task} with, and runs on one machine. Beside a cluster, use --add-model."
+        )
+    if model.pooler is not None and not (options.draft_model is None and options.prefix_cache_dir is None):
+        raise ConfigError(f"{model.id} does not generate, so it takes no --draft-model or --prefix-cache-dir.")
+
+
+def _open(model_id: str, engines: list[EngineSpec], registry: Registry, options: Options, dry_run: bool) -> Model:
     if engines and all(model_id in engine.models for engine in engines):
-        if random_weights:
+        if options.random_weights:
             raise ConfigError(f"{model_id} is built into its engine, and cannot have random weights.")
         return EngineModel(model_id, engines[0].models[model_id])
     for engine in engines:
         if not engine.reads_checkpoints:
             raise ModelError(f"The {engine.name} engine has no model {model_id!r}. It has: {', '.join(engine.models)}.")
-    return CheckpointModel(model_id, registry.checkpoint(model_id, random_weights=random_weights, dry_run=dry_run))
+    checkpoint = registry.checkpoint(
+        model_id,
+        random_weights=options.random_weights,
+        dry_run=dry_run,
+        pooling=options.pooling,
+        lora=None if options.lora is None else os.fspath(options.lora),
+    )
+    return CheckpointModel(model_id, checkpoint)

@@ -8,14 +8,14 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from infercore.contract import ModelError
+from infercore.contract import ModelError, Shard
 from infercore.models.block_weights import BlockWeights
 from infercore.models.blocks import BlockFormat
 from infercore.models.config import Config
@@ -24,6 +24,8 @@ from infercore.models.folder import FolderSource
 from infercore.models.format_source import FormatSource, stored_tensors
 from infercore.models.formats import CheckpointFormat
 from infercore.models.hub import HubSource
+from infercore.models.lora import SECTION, AdaptedReader, AdaptedSource, Changes, sources_of
+from infercore.models.pooler import MODES, read_pooler
 from infercore.models.random_weights import RandomWeights
 from infercore.models.repacked import RepackedWeights
 from infercore.models.schemes import read_scheme
@@ -49,20 +51,23 @@ from infercore.tokenization.numbers import NumberTokenizer
 logger = logging.getLogger(__name__)
 
 _TIED = "tie_word_embeddings"
+_LIKE_OLLAMAS = re.compile(r"[a-z][\w.-]*(:[\w.-]+)?")
 
 
 class Checkpoint:
     """Opens a folder, a Hugging Face id with an optional `@revision`, or whatever one of the `formats` does.
 
-    No weights are fetched until they are read.
+    No weights are fetched until they are read. `lora` is the folder of a PEFT adapter to merge into them.
 
     With `random_weights`, only `config.json` is needed, and `model` may be that file itself. A config that says that
     the LM head is tied is checked against one that is stored, which is read for that. A `dry_run` never downloads it.
 
     Attributes:
-        spec: The architecture.
+        spec: The architecture, of the family `model_type`.
+        pooler: How it makes embeddings or scores, unless it generates. `pooling` overrules what its files state.
         weights: Reads tensors in the spec's layout.
         folder: Where the files are on this machine.
+        format: `safetensors`, or the name of a `CheckpointFormat`.
         quant_method: How its safetensors are quantised, such as `awq` or `mlx`. It is empty for floats and GGUF.
         packed_bits: The bits of most of its matrices, if it is stored quantised in MLX's format.
         block_formats: The quantised ones that `weights.blocks` gives it in, the one with the most weights first.
@@ -76,6 +81,8 @@ class Checkpoint:
         random_weights: bool = False,
         dry_run: bool = False,
         formats: Iterable[CheckpointFormat] = (),
+        pooling: str | None = None,
+        lora: str | None = None,
     ) -> None:
         known = {each.name: each for each in formats}
         self._source = _locate(model, known.values(), random_weights, dry_run) if isinstance(model, str) else model
@@ -84,6 +91,7 @@ class Checkpoint:
         self._config = Config(self._json(CONFIG))
         label = model if isinstance(model, str) else "The model"
         family = _family(label, self._config, families)
+        self.model_type = family.model_type
         reader = TensorReader(self._source, self._source.remote_header if isinstance(self._source, HubSource) else None)
         self.spec = _with_tied_head(family, self._config)
         scheme = read_scheme(label, self._config)
@@ -91,20 +99,30 @@ class Checkpoint:
         self.packed_bits = scheme.packed_bits
         self._amendments: dict[str, Any] = {}
         self.block_formats: tuple[BlockFormat, ...] = ()
-        self.weights: DecoderWeights
-        if not random_weights and (stored := stored_tensors(label, self._config, known)):
-            self._open_in_format(*stored, reader)
-            return
-        if isinstance(model, str) and not random_weights:  # a node is given a config that is already amended
+        stored = None if random_weights else stored_tensors(label, self._config, known)
+        self.format = stored[0].name if stored else "safetensors"
+        if isinstance(self._source, HubSource) and not random_weights and (self.spec.pools or pooling in MODES):
+            self._source.fetch_pooler_files()
+        if isinstance(model, str) and not (random_weights or stored):  # a node is given a config that is amended
             if self._names_other_weights():
                 self._amendments[NAMED_WEIGHTS] = None
             if self._has_own_head(reader):
                 logger.warning("%s stores an LM head unlike its embedding. It is used, despite %s.", label, _TIED)
-                self._amendments[_TIED] = False
-                self.spec = family.read(self._config.with_values(**self._amendments))
-        self.block_formats = scheme.formats
-        kind = RandomWeights if random_weights else RepackedWeights if scheme.formats else DecoderWeights
-        self.weights = kind(self.spec, reader, scheme)
+                self._amend(family, **{_TIED: False})
+        if lora is not None:
+            if stored or scheme.method or random_weights:
+                raise ModelError(f"--lora merges into floats, and {label} has none. Give the unquantised model.")
+            self._adapt(family, lora)
+        self._changes: Changes = (self._config.section(SECTION) or Config({})).get("changes", {})
+        self._reader = reader = AdaptedReader(self._source, self._changes) if self._changes else reader
+        self.pooler = read_pooler(label, self._source, self._config, self.spec, reader, pooling)
+        self.weights: DecoderWeights
+        if stored:
+            self._open_in_format(*stored, reader)
+        else:
+            self.spec, self.block_formats = self.spec.for_pooling() if self.pooler else self.spec, scheme.formats
+            kind = RandomWeights if random_weights else RepackedWeights if scheme.formats else DecoderWeights
+            self.weights = kind(self.spec, reader, scheme)
 
     @property
     def revision(self) -> str:
@@ -155,12 +173,30 @@ class Checkpoint:
         reader: TensorReader,
     ) -> None:
         self.spec = stored_as.adapt(self.spec, self._config, {name: shape for name, (_, shape) in tensors.items()})
+        self.spec = self.spec.for_pooling() if self.pooler else self.spec
         locate = self._source.locate if isinstance(self._source, FormatSource) else reader.locate
         self.weights = BlockWeights(self.spec, reader, tensors, locate)
         shares = Counter[BlockFormat]()
         for block_format, shape in tensors.values():
             shares[block_format] += math.prod(shape)
         self.block_formats = tuple(each for each, _ in shares.most_common() if each.size > 1)
+
+    def _amend(self, family: Family, **values: Any) -> None:
+        self._amendments |= values
+        self._config = self._config.with_values(**values)
+        self.spec = family.read(self._config)
+
+    def _adapt(self, family: Family, folder: str) -> None:
+        """An adapter may untie the LM head, and may bring an embedding with further tokens."""
+        names, self._source = self.spec.names, (source := AdaptedSource(self._source, folder))
+        changes = source.changes(names)
+        amendments: dict[str, Any] = {SECTION: {"digest": source.digest(), "changes": changes}}
+        if f"{names.tied_head}.weight" in changes:
+            amendments[_TIED] = False
+        embedding = changes.get(names.as_stored(f"{names.embedding.name}.weight", source.index()))
+        if embedding and (rows := source.rows_of(embedding["base"])):
+            amendments["vocab_size"] = rows
+        self._amend(family, **amendments)
 
     def _stated(self, name: str, default: Any = None) -> Any:
         """A multimodal model may state it only for its text."""
@@ -195,6 +231,32 @@ def amended_config(checkpoint: Checkpoint) -> bytes | None:
     """For the core alone: the config by which a node reads the same model from its tensors, unless that is its own."""
     amendments = checkpoint._amendments
     return json.dumps(read_json(checkpoint.folder / CONFIG) | amendments).encode() if amendments else None
+
+
+def tensors_of(checkpoint: Checkpoint, shard: Shard, present: Container[str]) -> list[str]:
+    """For the core alone: what `DecoderSpec.tensors` returns, with those of any adapter."""
+    return sources_of(checkpoint.spec.tensors(shard, present), checkpoint._changes)
+
+
+def fetch_all(checkpoint: Checkpoint) -> None:
+    """For the core alone: download any weights that are missing, and check their headers."""
+    source, reader, count = checkpoint._source, checkpoint._reader, checkpoint.spec.n_layers
+    if isinstance(source, FormatSource):
+        for name in set(source.index().values()):
+            source.fetch(name)
+    elif not checkpoint._is_random:
+        for name in tensors_of(checkpoint, Shard("whole", 0, count - 1, count), reader):
+            reader.locate(name)
+        for read in checkpoint.pooler.steps if checkpoint.pooler else ():
+            read()
+
+
+def files_of(checkpoint: Checkpoint) -> list[Path]:
+    """For the core alone: the files of weights that are on this machine."""
+    if not isinstance(source := checkpoint._source, FormatSource):
+        return list(filter(Path.is_file, source.folder.glob("*.safetensors")))
+    folder = source.contents.hub.folder if source.contents.hub else Path()
+    return list(filter(Path.is_file, {folder / place.file for place in source.contents.tensors.values()}))
 
 
 def for_context(checkpoint: Checkpoint, length: int) -> Checkpoint:
@@ -232,7 +294,7 @@ def _locate(model: str, formats: Iterable[CheckpointFormat], config_only: bool, 
                 f"{path} has no {CONFIG}, so it is not a model's folder. {other_weights(model, os.listdir(path))}"
             )
         if is_adapter(os.listdir(path)) and any(path.glob("model*.safetensors")):
-            logger.warning("%s also holds a LoRA adapter, which is not applied unless it has been merged.", path)
+            logger.warning("%s also holds a LoRA adapter, which is applied only with --lora.", path)
         return FolderSource(path.resolve())
     if model.lower().endswith(".gguf") or re.fullmatch(r"ollama:.+|[\w.-]+/[\w.-]+(@\S+)?:[\w.-]+", model):
         raise ModelError(f'{model!r} needs the GGUF plugin. In infercore\'s source folder, run: pip install ".[gguf]"')
@@ -240,7 +302,13 @@ def _locate(model: str, formats: Iterable[CheckpointFormat], config_only: bool, 
         raise ModelError(f"{model!r} is not a folder. {other_weights(str(path.parent), [path.name])}")
     if os.path.exists(path) or path.is_absolute() or model.startswith((".", "~")):
         raise ModelError(f"{model!r} is not a folder. Give one with a {CONFIG} and safetensors, or a Hugging Face id.")
-    return HubSource(model, config_only=config_only, dry_run=dry_run)
+    try:
+        return HubSource(model, config_only=config_only, dry_run=dry_run)
+    except ModelError as error:
+        if not _LIKE_OLLAMAS.fullmatch(model):
+            raise
+        advice = f"If Ollama has it on this machine, give ollama:{model}. A Hugging Face id is like OWNER/NAME."
+        raise ModelError(f"{error} {advice}") from error
 
 
 def _family(model: str, config: Config, families: Iterable[Family]) -> Family:

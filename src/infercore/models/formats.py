@@ -1,7 +1,7 @@
 """What a plugin gives to have the core read another kind of checkpoint than a folder of safetensors."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,9 +56,12 @@ class CheckpointFormat:
         adapt: Takes the family's spec, the config, and each tensor's shape. It returns the spec with this format's
             names, whose `Stored` entries undo its permutations. No matrix is `transposed`. Experts' are stacked.
         block_formats: Those that its tensors can have, beside F32, F16 and BF16.
+        present: Takes the files of each repository in Hugging Face's cache. It returns the names, as `open` takes
+            them, of this machine's checkpoints, for `infercore list` and `--on-demand`. None of them is a path.
     """
 
     name: str
     open: Callable[[str], CheckpointContents | None]
     adapt: Callable[[DecoderSpec, Config, Mapping[str, tuple[int, ...]]], DecoderSpec]
     block_formats: Sequence[BlockFormat] = ()
+    present: Callable[[Mapping[str, Collection[str]]], Iterable[str]] = field(default=lambda _: (), kw_only=True)

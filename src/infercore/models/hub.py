@@ -3,8 +3,9 @@
 import fnmatch
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -19,12 +20,14 @@ from infercore.models.shards import PATTERN, find_index
 from infercore.models.source import (
     CONFIG,
     MERGES,
+    MODULES,
     SMALL_FILES,
     TOKENIZER,
     WEIGHTS,
     WEIGHTS_INDEX,
     is_adapter,
     other_weights,
+    pooler_files,
     small_files,
 )
 from infercore.models.tensors import names_in, read_weight_map
@@ -36,6 +39,17 @@ _Result = TypeVar("_Result")
 _LISTING_TIMEOUT_S = 20
 _OPTIONAL_LISTING_TIMEOUT_S = 5
 _OF_A_TOKENIZER = tuple(name for name in SMALL_FILES if name not in (CONFIG, WEIGHTS_INDEX))
+_ONLY_CACHED = ContextVar("only_cached", default=False)
+
+
+@contextmanager
+def only_cached() -> Iterator[None]:
+    """A checkpoint that is opened in this block, in any format, never asks the Hub: not then, and not afterwards."""
+    token = _ONLY_CACHED.set(True)
+    try:
+        yield
+    finally:
+        _ONLY_CACHED.reset(token)
 
 
 class HubSource:
@@ -45,12 +59,17 @@ class HubSource:
         problem = f"{model_id!r} is not a folder, and cannot be fetched from Hugging Face"
         self._remote = remote = _Repository(model_id, problem)
         self.repository, self._is_dry_run = remote.name, dry_run
-        self.may_download = not (dry_run or constants.HF_HUB_OFFLINE)
+        self.may_download = not (dry_run or remote.is_offline)
         if config_only:
             self.folder = remote.cached(CONFIG) or remote.download([CONFIG])
         else:
             self.folder = remote.completed(remote.cached(CONFIG), SMALL_FILES)
         self.revision = self.fingerprint = remote.revision = self.folder.name
+
+    def fetch_pooler_files(self) -> None:
+        """A first download brings them. This is for a model that is known to pool, in a cache that another filled."""
+        if not (self.lacks(MODULES) or (self.folder / MODULES).is_file() or self._remote.is_offline):
+            self._remote.fetch_listed(SMALL_FILES, self._remote.listing())
 
     def fetch(self, name: str) -> Path:
         if (path := self.folder / name).is_file():
@@ -128,7 +147,8 @@ class HubFiles:
         """Return a few of a file's bytes. It is downloaded only from a mirror that sends no ranges."""
         if not (self.folder / name).is_file():
             with suppress(ModelError):
-                return ask("", partial(read_range, self._remote.name, self._remote.revision, name, start, length))
+                remote = self._remote
+                return remote.ask(partial(read_range, remote.name, remote.revision, name, start, length))
         with self.fetch(name).open("rb") as file:
             file.seek(start)
             return file.read(length)
@@ -150,7 +170,17 @@ class _Repository:
         self.name, _, revision = model_id.partition("@")
         self.revision, self._model_id, self._problem = revision or "main", model_id, problem
         self._listed: set[str] | None = None
-        self._commit = ""
+        self._commit, self._is_forbidden = "", _ONLY_CACHED.get()
+
+    @property
+    def is_offline(self) -> bool:
+        return self._is_forbidden or constants.HF_HUB_OFFLINE
+
+    def ask(self, request: Callable[[], _Result], problem: str | None = None) -> _Result:
+        """Every request to the Hub goes through here."""
+        if self._is_forbidden:
+            raise ModelError(f"{self._model_id} is not all on this machine. Run: infercore pull {self._model_id}")
+        return ask(self._problem if problem is None else problem, request)
 
     def cached(self, name: str) -> Path | None:
         """Return the cache's folder, if it has this file."""
@@ -175,21 +205,22 @@ class _Repository:
                 reference.write_text(self._commit)
 
     def fetch(self, name: str) -> Path:
-        logger.info("Downloading %s of %s.", name, self.name)
+        if not self._is_forbidden:
+            logger.info("Downloading %s of %s.", name, self.name)
         download = partial(huggingface_hub.hf_hub_download, self.name, name, revision=self.revision)
-        return Path(str(ask(f"Cannot download {name} of {self.name}", download)))
+        return Path(str(self.ask(download, f"Cannot download {name} of {self.name}")))
 
     def peek(self, name: str, read: Callable[[Callable[[int], bytes]], _Result]) -> _Result:
         def request() -> _Result:
             with beginning_of(self.name, self.revision, name) as first:
                 return read(first)
 
-        return ask(f"Cannot download {name} of {self.name}", request)
+        return self.ask(request, f"Cannot download {name} of {self.name}")
 
     def completed(self, folder: Path | None, wanted: Collection[str]) -> Path:
         """Return a folder with all of `wanted` that there are. Another program may have cached only what it needed."""
         if folder is None:
-            return self._fetch(wanted, self.listing())
+            return self.fetch_listed(wanted, self.listing())
         self.revision = folder.name
         possible = small_files([name for name in wanted if not self.lacks(folder, name)])
         if (folder / WEIGHTS).is_file() and WEIGHTS_INDEX in possible:
@@ -198,11 +229,11 @@ class _Repository:
             return folder
         is_usable = any((folder / name).is_file() for name in (TOKENIZER, MERGES))
         try:
-            return self._fetch(wanted, self.listing(is_needed=not is_usable))
+            return self.fetch_listed(wanted, self.listing(is_needed=not is_usable))
         except ModelError:
             if not is_usable:
                 raise
-            if not constants.HF_HUB_OFFLINE:
+            if not self.is_offline:
                 advice = "The cached files are used as they are. Set HF_HUB_OFFLINE=1 to skip the question."
                 logger.warning(
                     "Of %s, the Hub did not give %s, or say that there is none. %s",
@@ -221,31 +252,31 @@ class _Repository:
         if self._listed is None:
             timeout = _LISTING_TIMEOUT_S if is_needed else _OPTIONAL_LISTING_TIMEOUT_S
             request = partial(huggingface_hub.model_info, self.name, revision=self.revision, timeout=timeout)
-            info = ask(self._problem, request)
+            info = self.ask(request)
             self._listed, self._commit = {file.rfilename for file in info.siblings or ()}, str(info.sha)
         return self._listed
 
     def download(self, names: Iterable[str]) -> Path:
         """Return the folder that they are in."""
         for name in names:
-            path = ask(self._problem, partial(huggingface_hub.hf_hub_download, self.name, name, revision=self.revision))
+            path = self.ask(partial(huggingface_hub.hf_hub_download, self.name, name, revision=self.revision))
         return Path(str(path)).parents[name.count("/")]
 
     @property
     def _root(self) -> Path:
         return Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
 
-    def _fetch(self, wanted: Collection[str], listed: set[str]) -> Path:
+    def fetch_listed(self, wanted: Collection[str], listed: set[str]) -> Path:
         has_weights = any(name.endswith(".safetensors") and not is_adapter([name]) for name in listed)
         if CONFIG in wanted and not (CONFIG in listed and has_weights):
             advice = other_weights(self._model_id, listed)
             raise ModelError(f"{self.name} is not a checkpoint with a {CONFIG} and safetensors. {advice}")
         if not (names := small_files(listed.intersection(wanted))):
             raise ModelError(f"{self.name} has no tokenizer.")
-        folder = self.download(names)
+        folder = self.download([*pooler_files(listed if CONFIG in wanted else ()), *names])
         shards = read_weight_map(folder / WEIGHTS_INDEX).values() if WEIGHTS_INDEX in names else ()
         with suppress(OSError):  # the cache may be read-only
-            for name in {*wanted, WEIGHTS, *shards} - listed:
+            for name in {*wanted, WEIGHTS, MODULES, *shards} - listed:
                 (note := _note(folder, name)).parent.mkdir(parents=True, exist_ok=True)
                 note.touch()
         return folder

@@ -118,6 +118,7 @@ class LayerSpec:
         attention = self.mixer if isinstance(self.mixer, AttentionSpec) else None
         used = {
             "local_layers": attention and attention.window,
+            "bidirectional": attention and attention.is_bidirectional,
             "attention_gate": attention and names.gate,
             "attention_sinks": names.sinks,
             "value_norm": attention and attention.value_norm,

@@ -7,7 +7,7 @@ from infercore.models.rope import QueryScaling, Rotary
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """Causal grouped-query attention. `scale` multiplies the scores, and `rotary` is its RoPE, if it has any.
+    """Grouped-query attention. `scale` multiplies the scores, and `rotary` is its RoPE, if it has any.
 
     With a sliding `window`, a position sees only that many, counting itself. If the layer has a `gate`, the heads'
     results are multiplied by its sigmoid before `attention_out`. If it has `sinks`, each head's softmax has that one
@@ -17,6 +17,8 @@ class AttentionSpec:
         value_norm: Whether each value head has an RMS norm without a gain.
         kv_source: The earlier layer whose cached keys and values this one reads. Then `qkv` gives only queries.
             The two layers have the same heads, RoPE and window.
+        is_bidirectional: Each position sees its whole sequence, which is then one row, so nothing need be cached.
+            Such a layer has no RoPE, window or shared heads.
     """
 
     heads: int
@@ -28,6 +30,7 @@ class AttentionSpec:
     value_norm: bool = False
     kv_source: int | None = None
     query_scaling: QueryScaling | None = None
+    is_bidirectional: bool = False
 
     @property
     def query_size(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from infercore.contract import ConfigError, InferenceEngine, ModelInfo, Shard, Tokenizer
 from infercore.models.checkpoint import Checkpoint, for_context, own_tokenizer
+from infercore.models.pooler import Pooler, Task
 from infercore.models.spec import DecoderSpec
 from infercore.models.vocabulary import read_tokenizer
 from infercore.tokenization.engine import EngineTokenizer
@@ -24,6 +25,7 @@ class Model(ABC):
         hidden_size: The width of what passes between stages, if that is known.
         features: What an engine must have declared to run it.
         joined_layers: Those at which no stage may begin.
+        pooler: None if it generates.
     """
 
     description: Checkpoint | ModelInfo
@@ -31,11 +33,16 @@ class Model(ABC):
     hidden_size: int | None = None
     features: frozenset[str] = frozenset()
     joined_layers: frozenset[int] = frozenset()
+    pooler: Pooler | None = None
     has_logits = True
 
     def __init__(self, model_id: str, shape: DecoderSpec | ModelInfo) -> None:
         self.id = model_id
         self.n_layers, self.context_length, self.vocab_size = shape.n_layers, shape.context_length, shape.vocab_size
+
+    @property
+    def task(self) -> Task:
+        return "generate" if self.pooler is None else self.pooler.task
 
     def for_context(self, length: int) -> "Model":
         """Return the model for sequences of up to `length`, which may have a longer context than this one."""
@@ -83,7 +90,7 @@ class CheckpointModel(Model):
         super().__init__(model_id, checkpoint.spec)
         self.description = self.checkpoint = checkpoint
         self.hidden_size, self.features = checkpoint.spec.hidden_size, checkpoint.spec.features
-        self.joined_layers = checkpoint.spec.joined_layers
+        self.joined_layers, self.pooler = checkpoint.spec.joined_layers, checkpoint.pooler
 
     def for_context(self, length: int) -> "CheckpointModel":
         longer = for_context(self.checkpoint, length)

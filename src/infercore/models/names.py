@@ -18,6 +18,7 @@ OF_A_LAYER = (
     *(*NORMS, *MATRICES, "conv", "decay_log", "decay_bias", "state_norm"),
     *("sinks", "choice_bias", "expert_scales", "layer_scale"),
 )
+TABLES = ("embedding", "positions", "token_types")
 OF_EACH_EXPERT = ("mlp_in", "mlp_out")
 LARGE = tuple(name for name in MATRICES if name not in ("rates", "router", "shared_gate"))
 """The matrices that engines quantise. The others are small, and each of their outputs steers many more."""
@@ -134,6 +135,7 @@ class WeightNames(_Names):
 
     Attributes:
         positions: A learned table that is added to the embedding.
+        token_types: Another, whose row 1 is added from a `Row.second_segment` on, and whose row 0 is before that.
         layer_embedding: A table with each layer's input for each token. See `LayerSpec`.
         head: The same as `embedding` when the two are tied.
         optional_prefix: What a checkpoint that was saved without its head leaves off every name.
@@ -161,6 +163,7 @@ class WeightNames(_Names):
     wrapped_prefix: str = field(default="", repr=False)
     outer_prefix: str = field(default="", repr=False)
     layer_embedding: Stored | None = field(default=None, repr=False)
+    token_types: Stored | None = field(default=None, repr=False)
     tied_head: str = field(default="", repr=False, compare=False)
 
     @property
@@ -175,9 +178,9 @@ class WeightNames(_Names):
         self, shard: Shard, layers: Mapping[int, tuple[LayerNames, int]], present: Container[str]
     ) -> list[str]:
         """The same, given the names and the number of experts of each of the shard's layers."""
-        ends = ("embedding", "positions") * shard.is_first_layer() + ("final_norm", "head") * shard.is_last_layer()
+        ends = TABLES * shard.is_first_layer() + ("final_norm", "head") * shard.is_last_layer()
         ends += ("embedding", "layer_embedding") * bool(self.layer_embedding)
-        parts = [part for name in ends for part in self.parts(name)]
+        parts = [self.chosen(part, None, None, present) for name in ends for part in self.parts(name)]
         for index, (names, experts) in layers.items():
             for name in OF_A_LAYER:
                 for expert in range(max(experts, 1) if name in OF_EACH_EXPERT else 1):

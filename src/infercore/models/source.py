@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
@@ -18,6 +19,8 @@ TOKENIZER, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"
+MODULES = "modules.json"
+_OF_A_POOLER = re.compile(r"(modules|sentence_bert_config|config_sentence_transformers|\d+_\w+/config)\.json")
 _WITHOUT_TOKENIZER = (VOCABULARY, MERGES, "added_tokens.json")
 SMALL_FILES = (
     TOKENIZER,
@@ -31,7 +34,7 @@ SMALL_FILES = (
     WEIGHTS_INDEX,
     CONFIG,  # last: after an interrupted download it is missing, and the next start carries on
 )
-"""All that is read of a checkpoint but its weights."""
+"""All that is read of a model that generates, but its weights."""
 
 _MOST_LISTED = 30
 _LFS_POINTER = b"version https://git-lfs"
@@ -67,6 +70,11 @@ def small_files(present: Collection[str]) -> list[str]:
     ]
 
 
+def pooler_files(present: Collection[str]) -> list[str]:
+    """Those that sentence-transformers adds, of a checkpoint with these files. The list of its modules is last."""
+    return sorted(filter(_OF_A_POOLER.fullmatch, present), key=lambda name: (name == MODULES, name))
+
+
 def is_inside(name: object, ending: str) -> bool:
     """Whether a checkpoint's own `name` for a file has this ending, and stays within its folder on any system."""
     if not (isinstance(name, str) and name.endswith(ending)):
@@ -85,8 +93,8 @@ def other_weights(model: str, names: Collection[str]) -> str:
     """Say what to do about a model that has these files and no safetensors."""
     if is_adapter(names):
         return (
-            "It is a LoRA adapter, which infercore cannot apply. Merge it into its base model, with PEFT's "
-            "merge_and_unload() or with mlx_lm.fuse, and give the folder that you save as --model."
+            "It is a LoRA adapter. Give its base model as --model, and its folder as --lora. "
+            "One of mlx-lm's must first be merged, with mlx_lm.fuse."
         )
     if any(name.startswith("pytorch_model") for name in names):
         return f"Its weights are pickled. Convert them once: infercore torch convert {shlex.quote(model)} NEW_FOLDER"

@@ -1,4 +1,4 @@
-"""A decoder-only transformer as data. A family makes one, and each backend has one decoder that reads it."""
+"""A transformer as data. A family makes one, and each backend has one decoder that reads it."""
 
 from collections.abc import Callable, Container, Iterable, Set
 from dataclasses import dataclass, replace
@@ -43,10 +43,16 @@ class DecoderSpec:
         swiglu_oai: See `MlpSpec`.
         layer_inputs: See `LayerSpec`, as for `layer_scale`.
         logit_cap: The logits become `logit_cap * tanh(logits / logit_cap)`.
+        pooling: It `pools`: there is no LM head, and the last stage gives `norm(x)` in place of logits.
+        bidirectional: See `AttentionSpec`.
+        normed_stream: Each of a layer's two norms takes the place of `x` too. That is BERT's post-norm, with the
+            norm that ends a layer counted as the next one's first.
+        token_types: See `WeightNames`.
 
     Attributes:
         joined_layers: Those that must be in the same stage as the layer before them.
         long_context: What `for_context` can give beyond `context_length`.
+        token_types: How many rows the table of that name has.
     """
 
     n_layers: int
@@ -64,6 +70,9 @@ class DecoderSpec:
     joined_layers: frozenset[int] = frozenset()
     logit_cap: float | None = None
     long_context: LongContext | None = None
+    pools: bool = False
+    normed_stream: bool = False
+    token_types: int = 0
 
     def __post_init__(self) -> None:
         if len(self.unlike_layers) not in (0, self.n_layers):
@@ -95,6 +104,11 @@ class DecoderSpec:
             local_attention=self.local_attention and turned(self.local_attention),
         )
 
+    def for_pooling(self) -> "DecoderSpec":
+        """Return the spec of the same layers with no LM head, which such a checkpoint need not have."""
+        names = replace(self.names, head=self.names.embedding, tied_head="")
+        return replace(self, pools=True, logit_cap=None, names=names)
+
     def attention_of(self, layer: int) -> AttentionSpec:
         """Return the mixer of a layer that has attention."""
         if not isinstance(mixer := self.layers[layer].mixer, AttentionSpec):
@@ -115,9 +129,21 @@ class DecoderSpec:
             "local_layers": self.local_layers,
             "unlike_layers": self.unlike_layers,
             "logit_cap": self.logit_cap,
+            "pooling": self.pools,
+            "normed_stream": self.normed_stream,
+            "token_types": self.token_types,
         }
         own = frozenset(name for name, is_used in used.items() if is_used)
         return own.union(*(layer.features for layer in self.layers))
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.attention.is_bidirectional
+
+    @property
+    def output_size(self) -> int:
+        """The width of what the last stage computes for a position."""
+        return self.hidden_size if self.pools else self.vocab_size
 
     @property
     def mlp_in_size(self) -> int:

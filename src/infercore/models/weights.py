@@ -46,7 +46,7 @@ class DecoderWeights:
         ends = {"embedding": table, "positions": (spec.context_length, hidden), "final_norm": (hidden,), "head": table}
         if name == "layer_embedding":
             return spec.vocab_size, sum(each.input_size for each in spec.layers)
-        return ends[name]
+        return (spec.token_types, hidden) if name == "token_types" else ends[name]
 
     def read(self, name: str, layer: int | None = None, expert: int | None = None) -> Affine:
         """Read one of `WeightNames` or `LayerNames`. Those that each layer or expert has need its index."""

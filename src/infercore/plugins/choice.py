@@ -123,7 +123,8 @@ def best_engine(
 
 
 def _missing(engine: EngineSpec, features: frozenset[str]) -> list[str]:
-    return [] if engine.features is None else sorted(features - {*engine.features})
+    """One that does not read the spec can run any layers, but gives only logits."""
+    return sorted(features & {"pooling"} if engine.features is None else features - {*engine.features})
 
 
 def _priority(engine: EngineSpec, device: str | None) -> int:

@@ -103,10 +103,14 @@ class Registry:
         self.origins.update((engine.name, plugin) for engine in engines)
         self.families += families
 
-    def checkpoint(self, model: str | Source, *, random_weights: bool = False, dry_run: bool = False) -> Checkpoint:
+    def checkpoint(
+        self, model: str | Source, *, random_weights: bool = False, dry_run: bool = False, **options: Any
+    ) -> Checkpoint:
         """Open a `Checkpoint` with these families and formats."""
         formats = self.checkpoint_formats.values()
-        return Checkpoint(model, self.families, random_weights=random_weights, dry_run=dry_run, formats=formats)
+        return Checkpoint(
+            model, self.families, random_weights=random_weights, dry_run=dry_run, formats=formats, **options
+        )
 
     def engine(self, name: str) -> EngineSpec:
         """Return the engine with this name, or raise an error that says how to get it."""

@@ -22,6 +22,16 @@ class Offer:
 
 async def survey(spec: EngineSpec, model_config: ModelConfig, device_config: DeviceConfig) -> Offer:
     config = device_config.configure(spec, model_config)
+    costs = await estimate(spec, config)
+    return Offer(
+        engine=spec.name,
+        memory=usable_memory(costs, config),
+        bandwidth=costs.bandwidth or await asyncio.to_thread(lambda: device_config.host_bandwidth),
+        costs=costs,
+    )
+
+
+async def estimate(spec: EngineSpec, config: EngineConfig) -> Costs:
     with blamed_on(spec):
         engine = await asyncio.to_thread(spec.create, config)  # this imports its framework
         try:
@@ -32,13 +42,12 @@ async def survey(spec: EngineSpec, model_config: ModelConfig, device_config: Dev
         raise EngineError(f"The {spec.name} engine's estimate must be Costs with a layer's size, not {costs!r}.")
     if config.checkpoint is not None and len(costs.layers) not in (0, n_layers := config.checkpoint.spec.n_layers):
         raise EngineError(f"The {spec.name} engine's estimate has {len(costs.layers)} layers, not {n_layers}.")
+    return costs
+
+
+def usable_memory(costs: Costs, config: EngineConfig) -> int:
     free = config.free_memory if costs.device_memory is None else costs.device_memory
-    return Offer(
-        engine=spec.name,
-        memory=free if config.memory is None else min(free, config.memory),
-        bandwidth=costs.bandwidth or await asyncio.to_thread(lambda: device_config.host_bandwidth),
-        costs=costs,
-    )
+    return free if config.memory is None else min(free, config.memory)
 
 
 def _guess(config: EngineConfig) -> Costs:

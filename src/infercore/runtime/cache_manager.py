@@ -68,7 +68,7 @@ class KVCacheManager:
                 return None
         path = self._index.match(sequence.tokens, sequence.reusable)
         saved = {name: node.end for node, _ in path if (name := node.snapshot) and self._snapshots[name].is_saved}
-        hit = best_hit(path, saved, self._limits.cache)
+        hit = best_hit(path, saved, self._limits.cache, spares_donor=sequence.spares_donor)
         sequence.awaited = worth_waiting_for(path, hit, self._limits.cache)
         return hit if sequence.awaited is None else None
 

@@ -124,6 +124,11 @@ class Driver:
             self._scheduler.stop(sequence, keep_cache=keep_cache)
             self._wake()
 
+    def evict(self, sequence: Sequence) -> None:
+        if sequence.finished and sequence in self._scheduler.cache_manager:
+            self._scheduler.cache_manager.release(sequence)
+            self._wake()
+
     def pause(self) -> None:
         """Give up the pipeline, with its steps in flight and its caches. Answers wait, and requests still queue."""
         self._is_paused = True

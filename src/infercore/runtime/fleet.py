@@ -75,9 +75,14 @@ class Fleet:
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queue all of a request's sequences, or none."""
+        if self.refusal is None:
+            self.check_room(len(sequences))
+        self.carry_on(sequences)
+
+    def carry_on(self, sequences: list[Sequence]) -> None:
+        """Queue further sequences of a request that was accepted. A full queue does not cut it short."""
         if (refusal := self.refusal) is not None:
             raise UnavailableError(refusal)
-        self.check_room(len(sequences))
         for sequence in sequences:
             _give(sequence, self.usable)
 
@@ -86,6 +91,11 @@ class Fleet:
             if sequence.finished or sequence in driver or len(self.drivers) == 1:
                 return driver.stop(sequence, keep_cache=keep_cache)
         return None
+
+    def evict(self, sequence: Sequence) -> None:
+        """Free a finished sequence's cache, if any replica still keeps it."""
+        for driver in self.drivers:
+            driver.evict(sequence)
 
     @property
     def _willing(self) -> list[Driver]:

@@ -87,6 +87,7 @@ def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: i
         draft_rows=min(each.draft_rows or max_sequences for each in able),
         steered_drafts=able[-1].steered_drafts,
         runs_ahead=len(able) == 1 and able[0].runs_ahead,
+        whole_prompts=any(each.whole_prompts for each in able),
         cache=_common_layout([each.cache for each in able]),
     )
 

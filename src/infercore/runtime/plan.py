@@ -21,6 +21,7 @@ class Limits:
     draft_rows: int = 1
     steered_drafts: bool = False
     runs_ahead: bool = False
+    whole_prompts: bool = False
     cache: CacheLayout = CacheLayout()  # noqa: RUF009
 
 

@@ -35,3 +35,12 @@ def share(budget: int, needs: Sequence[int], newcomers: int) -> list[int]:
         grants[index] += granted
         budget -= granted
     return grants
+
+
+def pack(budget: int, needs: Sequence[int]) -> list[int]:
+    """Do as `share` does for prompts that cannot be cut: the oldest goes whole, and so does each other that fits."""
+    grants: list[int] = []
+    for need in needs:
+        grants.append(need if need <= budget or not grants else 0)
+        budget -= grants[-1]
+    return grants

@@ -38,7 +38,7 @@ class Hit:
     is_for_disk: bool = False
 
 
-def best_hit(path: Path, snapshots: Mapping[str, int], layout: CacheLayout) -> Hit:
+def best_hit(path: Path, snapshots: Mapping[str, int], layout: CacheLayout, *, spares_donor: bool = False) -> Hit:
     """`snapshots` has the position of each that lies on the path, the deepest first."""
     best = Hit()
     for node, matched in path:
@@ -50,6 +50,7 @@ def best_hit(path: Path, snapshots: Mapping[str, int], layout: CacheLayout) -> H
             if not (is_at_its_end or layout.is_trimmable(donor.reach)):
                 snapshot, length = next((pair for pair in snapshots.items() if pair[1] <= length), (None, 0))
             replaces = donor.finished and matched >= min((donor.prompt_length - 1, *donor.breakpoints[-1:]))
+            replaces &= not spares_donor
             if length and (length, replaces) > (best.length, best.replaces_donor):
                 best = Hit(donor, length, snapshot, replaces_donor=replaces)
     return replace(best, matched=path[0][1]) if path else best

@@ -182,7 +182,7 @@ class Scheduler:
             admitted = self._admit(-(-budget // 2)) if self.waiting and self.preemptions == preemptions else []
             isolated += [each for each, _ in admitted if each.isolated_until]
             admitted = [(each, start) for each, start in admitted if not each.isolated_until]
-            chunks = _chunks([*prompts, *admitted], len(admitted), budget)
+            chunks = self._chunks([*prompts, *admitted], len(admitted), budget)
         if decoding or chunks:
             return decoding, chunks
         # A prompt's next chunk may be sent before the last has come back, so that one prompt keeps every stage busy.
@@ -195,7 +195,16 @@ class Scheduler:
         return prefill.prompt_budget(self.limits, sum([len(each.tokens) > each.prompt_length for each in self.running]))
 
     def _chunk_alone(self, sequence: Sequence) -> list[tuple[Sequence, int, int]]:
-        return _chunks([(sequence, sequence.planned)], 0, self._prompt_budget())
+        return self._chunks([(sequence, sequence.planned)], 0, self._prompt_budget())
+
+    def _chunks(
+        self, prompts: list[tuple[Sequence, int]], newcomers: int, budget: int
+    ) -> list[tuple[Sequence, int, int]]:
+        """Return the start and the length of each prompt's row. A row ends where a snapshot is due."""
+        ends = [min((len(each.tokens), *(at for at in each.snapshot_at if at > start))) for each, start in prompts]
+        needs = [end - start for end, (_, start) in zip(ends, prompts, strict=True)]
+        grants = prefill.pack(budget, needs) if self.limits.whole_prompts else prefill.share(budget, needs, newcomers)
+        return [(each, start, length) for (each, start), length in zip(prompts, grants, strict=True) if length]
 
     def _make_room(self) -> list[Sequence]:
         """Return the running sequences that can step. The youngest give way, so the oldest always progresses."""
@@ -298,6 +307,8 @@ class Scheduler:
         if sequence.prompt_logprobs is not None and min(end, sequence.prompt_length - 1) > sequence.scored:
             targets = tuple(sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)])
         alternatives = (sequence.prompt_logprobs or 0) if targets else 0
+        if pooled := sequence.unpooled:
+            pooled = range(max(pooled.start, start), min(pooled.stop, end))
         return Row(
             sequence.id,
             start,
@@ -309,6 +320,8 @@ class Scheduler:
             drafts,
             restore,
             save,
+            pooled,
+            sequence.second_segment,
         )
 
     def _advance(self, sequence: Sequence, row: Row, output: RowOutput) -> None:
@@ -319,6 +332,8 @@ class Scheduler:
         if row.targets:  # a replay may score some positions again
             output = replace(output, scores=output.scores[sequence.scored - row.start :])
             sequence.scored += len(output.scores)
+        if output.pooled is not None:
+            sequence.pool(row.pooled, output.pooled)
         if row.drafts:
             self._settle_drafts(sequence, row, len(output.tokens) - 1)
         reason: FinishReason | None = None
@@ -363,10 +378,3 @@ def check_room(count: int, load: int, room: int) -> None:
         raise RequestError(f"The request asks for {count} answers, and the queue holds {room}.", "n")
     if load + count > room:
         raise OverloadedError(f"The queue is full: {load} answers are running or waiting. Try again soon.")
-
-
-def _chunks(prompts: list[tuple[Sequence, int]], newcomers: int, budget: int) -> list[tuple[Sequence, int, int]]:
-    """Return the start and the length of each prompt's row. A row ends where a snapshot is due."""
-    ends = [min((len(each.tokens), *(at for at in each.snapshot_at if at > start))) for each, start in prompts]
-    grants = prefill.share(budget, [end - start for end, (_, start) in zip(ends, prompts, strict=True)], newcomers)
-    return [(each, start, length) for (each, start), length in zip(prompts, grants, strict=True) if length]

@@ -6,7 +6,7 @@ from collections.abc import Sequence as Listed
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
-from infercore.contract import RequestError, RowOutput, SamplerSettings, TokenLogprob
+from infercore.contract import Array, RequestError, RowOutput, SamplerSettings, TokenLogprob
 from infercore.runtime.speculation.policy import Drafter
 from infercore.sampling import Steering
 
@@ -50,6 +50,9 @@ class Sequence:
         max_length: The sequence ends when it has this many tokens.
         notify: Is told of each step's progress. It must not call the scheduler.
         breakpoints: Ascending positions in the prompt at which later prompts are likely to differ from it.
+        unpooled: The positions whose final hidden states have yet to be added to `pooled`.
+        second_segment: See `Row`.
+        spares_donor: It never takes over the cache that it is forked from, since others are about to need that.
         cached: Leading tokens that every stage is known to have cached.
         planned: Leading tokens that have been sent to the stages.
         reach: The end of its last row, drafts and all. That is where the stages' windows and state are.
@@ -74,8 +77,12 @@ class Sequence:
     scored: int = 0
     logits_state: Steerer | None = None
     breakpoints: tuple[int, ...] = ()
+    unpooled: range = range(0)
+    second_segment: int | None = None
+    spares_donor: bool = False
 
     prompt_length: int = field(init=False)
+    pooled: Array | None = field(init=False, default=None)
     cached: int = field(init=False, default=0)
     planned: int = field(init=False, default=0)
     reach: int = field(init=False, default=0)
@@ -105,9 +112,11 @@ class Sequence:
 
     @property
     def reusable(self) -> int:
-        """How many leading tokens a fork may supply. Positions whose logits are needed must be computed."""
+        """How many leading tokens a fork may supply. Positions whose results are needed must be computed."""
         if self.isolated_until:
             return 0
+        if self.unpooled:
+            return self.unpooled.start
         unscored = self.prompt_logprobs is not None and self.scored < self.prompt_length - 1
         return self.scored if unscored else len(self.tokens) - 1
 
@@ -132,6 +141,11 @@ class Sequence:
             if len(self.tokens) < self.max_length:  # or else nothing more is needed
                 raise
         return self.finish_reason
+
+    def pool(self, positions: range, total: Array) -> None:
+        """Take the sum of a row's states. A replay does not ask for those again."""
+        self.pooled = total if self.pooled is None else self.pooled + total
+        self.unpooled = range(positions.stop, self.unpooled.stop)
 
     def forget_cache(self) -> None:
         """The stages no longer hold any of it. Replaying its tokens rebuilds that."""

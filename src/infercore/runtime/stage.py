@@ -112,6 +112,10 @@ def _fault_in(row: Row, output: RowOutput, vocab_size: int) -> str | None:
     is_asked = least <= count <= least + row.drafts and len(output.scores) == len(row.targets)
     if not (is_asked and len(output.logprobs) <= count):
         return "It did not return what a row asked for."
+    if row.pooled:
+        if output.pooled is None:
+            return "It did not return what a row asked for."
+        return None if np.isfinite(output.pooled).all() else NOT_A_NUMBER
     for token in output.tokens:
         if not 0 <= token < vocab_size:
             return f"It sampled {output.tokens}, outside a vocabulary of {vocab_size}."

@@ -56,7 +56,7 @@ def _described(operation: Operation, references: _References) -> dict[str, Any]:
         return {"application/json": {"schema": references[kind, mode] if is_model else _schema(kind)}}
 
     error = content(operation.errors.schema)
-    events: dict[str, Any] = {"text/event-stream": {}} if operation.streams else {}
+    events: dict[str, Any] = {operation.stream_type: {}} if operation.streams else {}
     reply = {"text/plain": {}} if operation.reply is str else content(operation.reply)
     described: dict[str, Any] = {
         "summary": operation.summary,
@@ -78,7 +78,9 @@ def _described(operation: Operation, references: _References) -> dict[str, Any]:
 def _controls() -> dict[str, dict[str, Any]]:
     meanings = dict(re.findall(r"^    (\w+): (.+)$", inspect.getdoc(SamplingParams) or "", re.MULTILINE))
     schemas = {}
-    for name, kind in get_type_hints(SamplingParams).items():
+    kinds = get_type_hints(SamplingParams)
+    kinds["response_format"] = Mapping[str, Any] | None  # JSON has no classes
+    for name, kind in kinds.items():
         schemas[name] = TypeAdapter(kind).json_schema() | {"description": meanings.get(name, "")}
         if name in RANGES:
             _, low, high = RANGES[name]

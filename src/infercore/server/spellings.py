@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = {
 }
 _UNSUPPORTED: dict[str, list[object]] = {  # with the values that turn each off
     **{name: [0] for name in ("mirostat", "xtc_probability", "dynatemp_range", "n_indent", "n_probs")},
-    **{name: [1] for name in ("typical_p", "tfs_z", "length_penalty")},
+    **{name: [1] for name in ("typical_p", "tfs_z")},
     **{name: [-1, 0] for name in ("top_n_sigma", "t_max_predict_ms")},
     **{name: [-1] for name in ("repeat_last_n", "adaptive_target")},
     **{name: [""] for name in ("grammar", "guided_grammar", "chat_template", "reasoning_budget_message")},

@@ -77,6 +77,10 @@ class HuggingFaceTokenizer:
             return self._encode(text, add_special_tokens)
         return await asyncio.to_thread(self._encode, text, add_special_tokens)
 
+    def encode_each(self, inputs: Sequence[str | tuple[str, str]]) -> list[tokenizers.Encoding]:
+        """Encode texts, or pairs of them, with their special tokens and token types. It blocks."""
+        return list(self._tokenizer.encode_batch(inputs))
+
     async def decode(self, tokens: Sequence[int]) -> str:
         if len(tokens) <= _INLINE_LENGTH:
             return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -17,6 +17,7 @@ logger = logging.getLogger("infercore.gguf")
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _ON_THE_HUB = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+(?:@[^\s:]+)?):([\w./+-]+)")
+_TYPE = re.compile(r"(?:^|[-./])((?:ud-)?(?:[it]?q\d\w*|b?f\d+|mxfp4\w*))$")
 _BESIDE_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|eagle3|dflash)-", re.IGNORECASE)
 
 
@@ -51,6 +52,15 @@ def locate(model: str) -> Location | None:
     if path.suffix.lower() == ".gguf":
         raise ModelError(f"There is no file {path}. For one on Hugging Face, give REPO:TYPE or REPO:FILE.gguf.")
     return None
+
+
+def present(repositories: Mapping[str, Collection[str]]) -> Iterator[str]:
+    """Yield those in the Hub's cache and Ollama's. One goes by its file where its type would mean another."""
+    for repository, names in repositories.items():
+        for name in _models(names):
+            tag = found[1].upper() if (found := _TYPE.search(_stem(name))) else name
+            yield f"{repository}:{tag if _fitting(tag, names)[:1] == [name] else name}"
+    yield from ollama.names()
 
 
 def _on_disk(path: Path) -> Location:

@@ -44,6 +44,11 @@ def find(model: str) -> Path:
     )
 
 
+def names() -> list[str]:
+    """Return what `find` takes for each model in Ollama's folders."""
+    return sorted({PREFIX + name for folder in _folders() for name in _manifests(folder)})
+
+
 def _folders() -> list[Path]:
     chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
     named = [os.path.expanduser(name) for name in (chosen, "~/.ollama/models") if name]

@@ -25,6 +25,7 @@ def infercore_engines() -> list[EngineSpec]:
                 *("attention_sinks", "latent_attention", "query_scaling", "shared_kv", "value_norm"),
                 *("choice_bias", "expert_biases", "expert_groups", "expert_norms", "expert_scales", "sigmoid_router"),
                 *("layer_inputs", "layer_scale", "logit_cap", "swiglu_oai", "ungated_shared_expert"),
+                *("bidirectional", "normed_stream", "pooling", "token_types"),
             ),
         )
     ]

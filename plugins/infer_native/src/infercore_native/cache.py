@@ -26,11 +26,15 @@ class CacheKind(IntEnum):
 
 @dataclass(frozen=True)
 class CacheNeed:
-    """One layer's bytes in each page, or in each state. They are whole cache lines."""
+    """One layer's bytes in each page, or in each state. They are whole cache lines.
+
+    What `is_scratch` is not read after its layer has run, so all such layers use the same bytes.
+    """
 
     kind: CacheKind
     size: int
     window: int = 0
+    is_scratch: bool = False
 
 
 class Cache:
@@ -41,9 +45,10 @@ class Cache:
 
     def __init__(self, needs: Sequence[CacheNeed]) -> None:
         sizes, self.offsets = dict.fromkeys(CacheKind, 0), list[int]()
+        sizes[CacheKind.FULL] = max(need.size * need.is_scratch for need in needs)
         for need in needs:
-            self.offsets.append(sizes[need.kind])
-            sizes[need.kind] += need.size
+            self.offsets.append(0 if need.is_scratch else sizes[need.kind])
+            sizes[need.kind] += 0 if need.is_scratch else need.size
         self.format = f"{_FORMAT_VERSION} {[(need.kind.name, need.size, need.window) for need in needs]}"
         self._arena = Arena()
         windows = {CacheKind.FULL: 0, CacheKind.WINDOW: max(need.window for need in needs)}

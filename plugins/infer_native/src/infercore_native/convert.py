@@ -57,7 +57,7 @@ class Converter:
         for ((name, _), entry), affine in zip(part.entries.items(), tensors, strict=True):
             if not entry.columns:
                 gains[name] = affine.weight.astype(np.float32)
-            if name == "final_norm" and part.entries["head", None].bits != FLOAT_BITS:
+            if name == "final_norm" and part.entries.get(("head", None), entry).bits != FLOAT_BITS:
                 affine, shift = level_outliers(affine)
             room = np.zeros(entry.end - entry.offset, np.uint8)
             gain = next((gains[norm] for norm in _NORMS_BEFORE.get(name, ()) if norm in gains), None)

@@ -60,7 +60,7 @@ class Decoder:
             loaded.get(None, {}),
             layers=self._describe(spec, mixers, layers),
             layer_count=len(layers),
-            vocab_size=spec.vocab_size,
+            vocab_size=0 if spec.pools else spec.vocab_size,
             last_writer=max(place for place, mixer in enumerate(mixers.values()) if mixer.kv_source is None),
             logit_cap=spec.logit_cap or 0,
         )
@@ -68,10 +68,10 @@ class Decoder:
         if not pool:
             raise MemoryError
         self._pass = structures.Pass(pool=pool, hidden_size=spec.hidden_size, epsilon=spec.norm.epsilon)
-        self._pass.is_centred = spec.norm.kind == "layer"
+        self._pass.is_centred, self._pass.is_stream_normed = spec.norm.kind == "layer", spec.normed_stream
 
     def run(self, rows: Sequence[Row], stream: Array, wanted: Array, inputs: tuple[Array, Array] | None) -> Array:
-        """Take float32 `[T, H]`, and overwrite it. Return it, or with an LM head the logits at `wanted`.
+        """Take float32 `[T, H]`, and overwrite it. Return it, or on the last stage the results at `wanted`.
 
         `inputs` are from `LayerInputs`, and may be overwritten too.
         """
@@ -89,7 +89,9 @@ class Decoder:
         if not self._kernels.run_pass(self._model, work):
             raise MemoryError("There is no room for the attention's work.")
         self.cache.trim(rows)
-        return logits if self._model.head.data else stream
+        if self._model.head.data or not self._model.final_norm.gain:
+            return logits if self._model.head.data else stream
+        return self._buffers["normed"].view(np.float32)[: stream.size].reshape(stream.shape)[: len(wanted)].copy()
 
     def close(self) -> None:
         self._kernels.close_pool(self._pass.pool)

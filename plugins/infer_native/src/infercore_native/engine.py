@@ -39,7 +39,8 @@ class NativeEngine(TunedEngine):
         super().__init__(config)
         self._instructions = choose_instructions(config.options.get("instructions", "best"), config.cache_dir)
         self._bits = _BITS[config.quantize or "int8"]
-        self._settings = Settings(config, kv_size=1 if config.kv_cache else 4 if self._bits == FLOAT_BITS else 2)
+        is_halved = config.kv_cache and not config.is_encoder  # which keeps no cache to halve
+        self._settings = Settings(config, kv_size=1 if is_halved else 4 if self._bits == FLOAT_BITS else 2)
         stored = self.checkpoint.block_formats if self._bits != FLOAT_BITS else ()
         self._packed = {each.name: each.weight_size for each in stored if each.name in BLOCK_FORMATS}
         self._footprint = Footprint(
@@ -56,18 +57,20 @@ class NativeEngine(TunedEngine):
         )
 
     def costs(self) -> Costs:
-        spec, config, chunk = self.checkpoint.spec, self.config, self._footprint.prefill_chunk
+        spec, config, chunk = self.checkpoint.spec, self.config, self._footprint.chunk(self.config)
         estimated = self._footprint.costs(spec, config)
         position = sum(workspace_widths(spec, self._settings).values())
         if inputs := sum(layer.input_size for layer in spec.layers):
             position += 4 * (spec.hidden_size + 2 * inputs)  # all the layers' are read, and the stage's copied
+        pages = config.is_encoder * (chunk // PAGE + config.max_sequences)  # of one step, which all its layers share
         return replace(
             estimated.with_layers(self._exact(index, layer) for index, layer in enumerate(estimated.layers)),
             head_bytes=self._parts[None].size,
             first_bytes=0,  # the embedding stays on disk
             tied_bytes=0,
-            last_bytes=4 * chunk * spec.vocab_size,
-            stage_bytes=(chunk + config.max_sequences) * position,
+            last_bytes=4 * chunk * spec.output_size,
+            stage_bytes=(chunk + config.max_sequences) * position
+            + pages * mixer_of(spec.layers[0], self._settings).cache.size,
         )
 
     def prepare(self, shard: Shard) -> Capabilities:
@@ -175,7 +178,7 @@ class NativeEngine(TunedEngine):
         layer = replace(layer, weight_bytes=part.size, idle_bytes=part.idle_size)
         if cache.kind == CacheKind.STATE:
             return replace(layer, state_bytes=cache.size)
-        if not (token := cache.size // PAGE):
+        if cache.is_scratch or not (token := cache.size // PAGE):
             return layer
         reserved, state = (size * token // layer.token_bytes for size in (layer.reserved_bytes, layer.state_bytes))
         return replace(layer, token_bytes=token, reserved_bytes=reserved, state_bytes=state)

@@ -53,6 +53,7 @@ class Entry:
     next: "Entry | None" = None
     heads: int = 1
     version: int = INT4_VERSION
+    is_spread: bool = False
 
     @property
     def format(self) -> str | None:
@@ -90,6 +91,7 @@ class Entry:
             return Norm(address, bias)
         outputs = len(self.source or ()) // self.heads
         matrix = Matrix(address, bias, self.plane_bytes, self.rows, self.columns, self.bits, outputs, self.version)
+        matrix.is_spread = self.is_spread and not self.format
         if self.format:
             kernels = libraries[self.format].round_runs, libraries[self.format].block_rows
             matrix.round_runs, matrix.block_rows = (ctypes.cast(each, ctypes.c_void_p) for each in kernels)
@@ -114,15 +116,19 @@ class Part:
     ) -> None:
         self.layer, self.size, self.idle_size = layer, 0, 0
         self._blocks, self._version = blocks, int4_version
+        # An encoder's norms leave outliers, and users store its vectors. So QKV stays float, and the rest is spread.
+        self._is_guarded = spec.is_encoder and bits == 8
         self.entries: dict[tuple[str, int | None], Entry] = {}  # by name and expert
         if layer is None:
             bits = max(bits, 6)  # an error in the LM head goes straight into the logits
             self._add(("final_norm", None), spec.names.final_norm, spec.hidden_size)
-            self._add(("head", None), spec.names.head, spec.vocab_size, spec.hidden_size, bits)
+            if not spec.pools:
+                self._add(("head", None), spec.names.head, spec.vocab_size, spec.hidden_size, bits)
         else:
             self._add_layer(spec.layers[layer], bits)
         version = f".v{int4_version}" if bits == 4 and int4_version > 1 else ""
-        self.file_name = f"{'head' if layer is None else f'layer{layer}'}.{bits}{version}.bin"
+        name = f"layer{layer}" if layer is not None else "norm" if spec.pools else "head"
+        self.file_name = f"{name}.{bits}{version}.bin"
 
     def _add_layer(self, layer: LayerSpec, bits: int) -> None:
         shapes, parts, experts = layer.shapes, layer.names.parts, layer.ffn.experts
@@ -132,7 +138,7 @@ class Part:
         keys += [(name, expert) for expert in (range(experts.count) if experts else [None]) for name in OF_EACH_EXPERT]
         for name, expert in keys:
             rows, columns = shapes[name]
-            own_bits = FLOAT_BITS if name in _UNQUANTISED else bits
+            own_bits = FLOAT_BITS if name in _UNQUANTISED or (self._is_guarded and name == "qkv") else bits
             is_gated = layer.ffn.gated and name in ("mlp_in", "shared_in")
             heads = layer.mixer.heads if isinstance(layer.mixer, LatentAttentionSpec) and name in _OF_EACH_HEAD else 1
             size = self._add((name, expert), parts(name)[0], rows, columns, own_bits, is_gated=is_gated, heads=heads)
@@ -153,6 +159,7 @@ class Part:
         start, (name, expert) = self.size, key
         padded = 2 * rounded_up(rows // 2, PANEL) if is_gated else _padded(rows, heads)
         entry = Entry(padded, columns, bits, start, stored.bias, is_gated, heads=heads, version=self._version)
+        entry = replace(entry, is_spread=self._is_guarded and bits == 8)
         if self._blocks and bits != FLOAT_BITS and (sources := self._blocks.blocks(name, self.layer, expert)):
             halves = [sources[0][: rows // 2], sources[0][rows // 2 :]] if is_gated and len(sources) == 1 else sources
             entry = _in_parts(replace(entry, is_gated=False), halves)

@@ -33,7 +33,7 @@ class Matrix(Structure):
 Matrix._fields_ = (
     *fields(c_void_p, "data bias"),
     ("plane_bytes", c_int64),
-    *fields(c_int32, "rows columns bits outputs version"),
+    *fields(c_int32, "rows columns bits outputs version is_spread"),
     *fields(c_void_p, "round_runs block_rows"),
     ("next", POINTER(Matrix)),
 )
@@ -57,7 +57,7 @@ class Attention(Structure):
         ("sinks", c_void_p),
         ("cache_offset", c_int64),
         *fields(c_int32, "page_table heads kv_heads head_dim value_dim window is_latent item is_shared"),
-        ("scaling_period", c_int32),
+        *fields(c_int32, "is_bidirectional scaling_period"),
         *fields(c_float, "scale scaling_beta"),
     )
 
@@ -98,7 +98,7 @@ class Pass(Structure):
         ("pool", c_void_p),
         ("rows", POINTER(Row)),
         *fields(c_void_p, "wanted logits embedded layer_inputs stream blocks normed update mixed scratch"),
-        *fields(c_int32, "row_count count room wanted_count hidden_size is_centred"),
+        *fields(c_int32, "row_count count room wanted_count hidden_size is_centred is_stream_normed"),
         ("epsilon", c_float),
     )
 

@@ -15,6 +15,7 @@ _FEATURES = (
     *("attention_sinks", "value_norm", "shared_kv", "query_scaling", "latent_attention", "shared_expert"),
     *("ungated_shared_expert", "sigmoid_router", "expert_groups", "choice_bias", "expert_scales", "expert_biases"),
     *("expert_norms", "swiglu_oai", "layer_inputs", "layer_scale", "logit_cap"),
+    *("bidirectional", "normed_stream", "pooling", "token_types"),
 )
 
 # ONNX Runtime's own builds report usage to Microsoft unless this is set before they load.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 from infercore import Batch, Capabilities, EngineConfig, ModelError, Shard, TunedEngine
 from infercore.contract import Array, Costs, LayerCosts
@@ -28,11 +29,13 @@ _DRAFT_COST = 0.25
 class OnnxEngine(TunedEngine):
     _cache: KVCache
     _decoder: Decoder
+    _encoder: onnxruntime.InferenceSession | None = None
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         # A GGUF file is not quantised again. Quantised safetensors are mostly of models that would not fit as floats.
-        default = "none" if self.checkpoint.block_formats and not self.checkpoint.quant_method else "int8"
+        is_kept = self.checkpoint.block_formats and not self.checkpoint.quant_method
+        default = "none" if is_kept or config.is_encoder else "int8"  # which would move an encoder's vectors too far
         self._precision = PRECISIONS[config.quantize or default]
         self._footprint = Footprint(
             weight_size=self._precision.layers.loaded_size,
@@ -70,8 +73,11 @@ class OnnxEngine(TunedEngine):
                 costs.device,
             )
         session = open_session(graph, costs.device, config.threads, shares_cores=len(shard.layers) < shard.n_layers)
-        self._cache = KVCache(layout.cache_shapes, config.max_context, config.max_sequences)
-        self._decoder = Decoder(session, self._cache, layout)
+        if spec.is_encoder:
+            self._encoder = session
+        else:
+            self._cache = KVCache(layout.cache_shapes, config.max_context, config.max_sequences)
+            self._decoder = Decoder(session, self._cache, layout)
         return replace(
             capabilities,
             precision=self._precision.name,
@@ -86,6 +92,9 @@ class OnnxEngine(TunedEngine):
             else np.ascontiguousarray(batch.hidden, np.float32)
         )
         inputs, is_last = {"hidden": hidden}, batch.shard.is_last_layer()
+        if self._encoder is not None:
+            inputs["lengths"] = np.array([row.length for row in batch.rows], np.int64)
+            return np.asarray(self._encoder.run(None, inputs | ({"wanted": wanted} if is_last else {}))[0])
         if self._layer_inputs is not None:
             inputs["embedded"], tables = self._layer_inputs.of(batch.tokens)
             inputs |= {f"input{layer}": table for layer, table in zip(batch.shard.layers, tables, strict=True)}
@@ -111,12 +120,14 @@ class OnnxEngine(TunedEngine):
         self._cache.move(source, target, length)
 
     def drop_cache(self, sequence_id: str) -> None:
-        self._cache.drop(sequence_id)
+        if self._encoder is None:
+            self._cache.drop(sequence_id)
 
     def unload(self) -> None:
         for tables in (self._embeddings, self._layer_inputs):
             if tables is not None:
                 tables.close()
+        self._encoder = None
         if hasattr(self, "_decoder"):
             del self._decoder, self._cache
 
@@ -142,7 +153,7 @@ def _graph_file(spec: DecoderSpec, layout: Layout, store: Store) -> Path:
 def _check_sizes(layer: LayerSpec) -> None:
     if isinstance(attention := layer.mixer, LatentAttentionSpec) and attention.key_size % 8:
         raise ModelError(f"ONNX Runtime needs a latent key whose size 8 divides, not {attention.key_size}.")
-    if not isinstance(attention, AttentionSpec):
+    if not isinstance(attention, AttentionSpec) or attention.is_bidirectional:
         return
     if attention.head_dim % (multiple := 16 if attention.rotary else 8):
         raise ModelError(f"ONNX Runtime needs a head size that {multiple} divides, not {attention.head_dim}.")

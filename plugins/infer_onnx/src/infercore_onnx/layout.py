@@ -92,7 +92,7 @@ class Layout:
         self.caches: dict[int, int] = {}
         self.shared_caches: set[int] = set()
         rotaries, scalings = [], []
-        for index in shard.layers:
+        for index in () if spec.is_encoder else shard.layers:
             self.caches[index] = len(self.cache_shapes)
             if isinstance(mixer := spec.layers[index].mixer, LatentAttentionSpec):
                 self.cache_shapes.append((1, 1, mixer.key_size))
@@ -142,7 +142,8 @@ def _layer(layer: LayerSpec, index: int, matrix_format: Format) -> Part:
 
 
 def _head(spec: DecoderSpec, matrix_format: Format) -> Part:
-    part = Part("head", matrix_format)
+    part = Part("norm", Format(FLOAT_BITS)) if spec.pools else Part("head", matrix_format)
     part.add_floats("final_norm", spec.names.final_norm, spec.hidden_size)
-    part.add_matrix("head", spec.names.head, spec.vocab_size, spec.hidden_size)
+    if not spec.pools:
+        part.add_matrix("head", spec.names.head, spec.vocab_size, spec.hidden_size)
     return part

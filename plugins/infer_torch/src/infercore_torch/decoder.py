@@ -1,9 +1,10 @@
 """The one model path, for every family, device and layer range."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from infercore import Shard
@@ -63,7 +64,7 @@ class Decoder:
         The last shard returns the logits of the positions in `wanted`, or of all if that is None.
         The others return the residual stream.
         """
-        add_norm = self._kernels.add_norm
+        add_norm = self._add_and_keep_norm if self.spec.normed_stream else self._kernels.add_norm
         update = None  # each block's result joins the stream inside the next norm
         for layer in self._layers:
             x = add_norm(residual, update, layer.mixer_norm)
@@ -94,6 +95,11 @@ class Decoder:
     def close(self) -> None:
         if self.inputs is not None:
             self.inputs.close()
+
+    def _add_and_keep_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        normed = self._kernels.add_norm(residual, update, replace(norm, dtype=torch.float32))
+        residual.copy_(normed)
+        return normed.to(norm.dtype)
 
     def _after(self, update: Tensor, norm: Norm | None) -> Tensor:
         return update if norm is None else self._kernels.add_norm(update.float(), None, norm)

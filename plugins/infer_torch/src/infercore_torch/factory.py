@@ -24,6 +24,8 @@ def create_engine(config: EngineConfig) -> TorchEngine:
     precision = precision_of(config, device)
     path, graphs = _option(config, "kernels", "triton", "experimental", "torch"), _option(config, "graphs", "on", "off")
     kernels = None
+    if config.checkpoint and config.checkpoint.spec.pools:  # the paged path is built around sampling
+        return _pooling_engine(config, device, precision)
     if path in ("triton", "experimental") or (path is None and device.type == "cuda"):
         try:
             kernels = _triton_kernels(device, precision, is_experimental=path == "experimental")
@@ -45,6 +47,15 @@ def create_engine(config: EngineConfig) -> TorchEngine:
         return engine(config, device, precision, kernels, Recorder if can_record and graphs != "off" else None)
     if precision.bits is not None and device.type == "cuda":
         raise ConfigError(f"On CUDA, int{precision.bits} needs the Triton kernels. Leave out kernels=torch.")
+    return _plain_engine(config, device, precision)
+
+
+def _pooling_engine(config: EngineConfig, device: torch.device, precision: Precision) -> PlainEngine:
+    """It has the plain path whatever the options are, which a server's other models may need."""
+    return _plain_engine(config, device, replace(precision, bits=None) if device.type == "cuda" else precision)
+
+
+def _plain_engine(config: EngineConfig, device: torch.device, precision: Precision) -> PlainEngine:
     if device.type == "cpu" and precision.bits is not None and has_bags():
         precision = replace(precision, in_bags=precision.dtype == torch.float32)
         if precision.dtype == torch.float16 or (precision.dtype, precision.bits) == (torch.float32, 4):
@@ -57,7 +68,8 @@ def precision_of(config: EngineConfig, device: torch.device) -> Precision:
     # Where a norm follows each block, as in Gemma 3, nothing in training keeps the block's own result small.
     exceeds_float16 = config.checkpoint is not None and "post_norms" in config.checkpoint.spec.features
     # A quantised file is not quantised again by default. Each engine then keeps what it can of it packed.
-    quantize = config.quantize or ("none" if config.checkpoint and config.checkpoint.block_formats else None)
+    is_kept = (config.checkpoint and config.checkpoint.block_formats) or config.is_encoder  # int8 moves its vectors
+    quantize = config.quantize or ("none" if is_kept else None)
     return choose_precision(device, config.dtype, quantize, stored, exceeds_float16=exceeds_float16)
 
 

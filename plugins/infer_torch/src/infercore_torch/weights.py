@@ -48,6 +48,7 @@ class Ends:
 
     embedding: Callable[[Tensor], Tensor] | None
     positions: Tensor | None
+    token_types: Tensor | None
     head: tuple[Norm, Matmul] | None
 
 
@@ -76,17 +77,21 @@ class Loader(ABC, Generic[_Matrix]):
 
     def ends(self, shard: Shard) -> Ends:
         spec, bits = self.checkpoint.spec, self.precision.table_bits
-        table = embedding = positions = head = None
+        table = embedding = positions = types = head = None
         if shard.is_first_layer():
             table = self.matrix("embedding", None, bits)
             embedding = self.embedding(table)
             if (learned := self.checkpoint.weights.positions()) is not None:
                 positions = place(learned, torch.float32, self.arena)
-        if shard.is_last_layer():
+            if spec.token_types:
+                types = place(self.checkpoint.weights.read("token_types").weight, torch.float32, self.arena)
+        if shard.is_last_layer() and spec.pools:
+            head = replace(self.norm("final_norm", None), dtype=torch.float32), lambda states: states
+        elif shard.is_last_layer():
             is_shared = spec.names.head == spec.names.embedding
             matrix = table if is_shared and table is not None else self.matrix("head", None, bits)
             head = self.norm("final_norm", None), self.matmul(matrix)
-        return Ends(embedding, positions, head)
+        return Ends(embedding, positions, types, head)
 
     def stored(
         self, name: str, layer: int | None, expert: int | None

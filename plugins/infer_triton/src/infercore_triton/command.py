@@ -27,6 +27,8 @@ def run(arguments: list[str]) -> None:
         factory = EngineFactory(options.model, engine="triton")
     if not isinstance(factory.model, Checkpoint) or options.engine == "triton":
         raise ConfigError(f"Triton can host only an engine that runs a checkpoint, and {factory.spec.name} does not.")
+    if factory.model.pooler is not None:
+        raise ConfigError(f"Triton can host only a model that generates, and {factory.config.model_id} does not.")
     path = os.path.expanduser(model := factory.config.model_id)
     if os.path.exists(path):  # the server has another working folder
         model = str(factory.model.folder) if os.path.isdir(path) else os.path.abspath(path)

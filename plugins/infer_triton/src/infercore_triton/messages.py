@@ -33,6 +33,7 @@ REQUEST, REPLY = "infercore_request", "infercore_reply"
 ERRORS = {kind.__name__: kind for kind in (ConfigError, EngineError, ModelError, UnavailableError)}
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
+_NOT_SENT = ("pooled", "second_segment")  # a hosted stage never pools
 _Data = TypeVar("_Data")
 
 
@@ -72,11 +73,12 @@ def read_dataclass(kind: type[_Data], fields: Mapping[str, Any]) -> _Data:
 
 def batch_fields(batch: Batch) -> dict[str, Any]:
     def row_fields(row: Row) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(row).items() if name not in _NOT_SENT}
         if (sampler := row.sampler) is None:
-            return vars(row)
+            return fields
         steering = sampler.steering if isinstance(sampler, NumpySampler) else None
         spelt = steering and base64.b64encode(steering.to_bytes()).decode()
-        return vars(row) | {"sampler": [vars(sampler.settings), sampler.position, spelt]}
+        return fields | {"sampler": [vars(sampler.settings), sampler.position, spelt]}
 
     return {
         "rows": [row_fields(row) for row in batch.rows],

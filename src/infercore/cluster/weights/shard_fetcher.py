@@ -17,6 +17,7 @@ from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import ModelError, Shard
 from infercore.engine import machine
 from infercore.engine.sizes import format_size
+from infercore.models.checkpoint import tensors_of
 from infercore.models.folder import FolderSource
 from infercore.models.source import CONFIG, MERGES, TOKENIZER, WEIGHTS
 from infercore.models.tensors import read_index, why_absent
@@ -80,7 +81,7 @@ class ShardFetcher:
         """Return whether any tensor was missing, or with `verify`, damaged."""
         if (mirror := self._mirror) is None:
             return False
-        offered, spec, told = self._offered, self.checkpoint.spec, -float(_TELL_EVERY_S)
+        offered, told = self._offered, -float(_TELL_EVERY_S)
 
         def progress(done: int, total: int) -> None:
             nonlocal told
@@ -95,7 +96,7 @@ class ShardFetcher:
                 origin = HubOrigin(offered.repository, offered.revision, head) if offered.repository else head
                 self._opened = origin, await mirror.open(offered.small_files, head, origin)
             origin, files = self._opened
-            tensors = spec.tensors(shard, files)
+            tensors = tensors_of(self.checkpoint, shard, files)
             if absent := [tensor for tensor in tensors if tensor not in files]:
                 problem = f"The weights have no tensor {absent[0]}, which {CONFIG} implies."
                 raise ModelError(f"{problem} {why_absent(absent[0], files)}".strip())

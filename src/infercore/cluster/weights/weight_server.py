@@ -8,7 +8,7 @@ from infercore.cluster.weights.origins import PIECE_BYTES
 from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import ModelError, Shard
 from infercore.models import Checkpoint
-from infercore.models.checkpoint import amended_config, source_of
+from infercore.models.checkpoint import amended_config, source_of, tensors_of
 from infercore.models.format_source import FormatSource
 from infercore.models.hub import HubSource
 from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX, small_files
@@ -19,7 +19,7 @@ class WeightServer:
     """Its methods block. A node can ask only for the checkpoint's own files, whatever else is in the folder."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._spec, self._source = checkpoint, checkpoint.spec, source_of(checkpoint)
+        self._checkpoint, self._source = checkpoint, source_of(checkpoint)
         folder = self._source.folder
         self._index = self._source.index()
         self._weights = sorted(set(self._index.values())) if self._index else [WEIGHTS]
@@ -50,7 +50,7 @@ class WeightServer:
     def fetch(self, shard: Shard) -> None:
         """Download the files of a shard that the head node itself may have to run."""
         index = self._index or {}
-        for file in {index.get(name, WEIGHTS) for name in self._spec.tensors(shard, index)}:
+        for file in {index.get(name, WEIGHTS) for name in tensors_of(self._checkpoint, shard, index)}:
             self._source.fetch(file)
 
     def piece(self, wanted: pb.Range) -> pb.Piece:

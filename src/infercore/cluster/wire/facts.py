@@ -15,12 +15,12 @@ from infercore.contract import CacheLayout, Capabilities, Costs, LayerCosts, Mem
 from infercore.partitioning import Link
 from infercore.plugins.survey import Offer
 
-PROTOCOL = 4
+PROTOCOL = 5
 """Machines work together only if they have the same."""
 
 SESSION_KEY = "infercore-session"
 
-_LOCAL_ONLY = ("generates", "cache_format")  # capabilities whose calls do not cross the wire
+_LOCAL_ONLY = ("whole_prompts", "generates", "cache_format")  # capabilities whose calls do not cross the wire
 
 
 def greeting(name: str) -> pb.Greeting:

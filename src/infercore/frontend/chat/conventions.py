@@ -153,6 +153,10 @@ def _thinking_switch(tokenizer: Tokenizer) -> str:
     return next(filter(switches, ("enable_thinking", "thinking")), "enable_thinking")
 
 
+def has_template(tokenizer: Tokenizer) -> bool:
+    return bool(_rendered(tokenizer, [_QUESTION]))
+
+
 def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any) -> str:
     try:
         return tokenizer.render_chat(messages, variables)

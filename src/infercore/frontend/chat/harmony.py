@@ -27,9 +27,9 @@ def with_plain_results(chat: Chat) -> Chat:
     return [each | {"content": Verbatim(each["content"])} if each["role"] == "tool" else each for each in chat]
 
 
-def response_formats(response_format: Mapping[str, Any] | None) -> str:
+def response_formats(response_format: object) -> str:
     """Return the section of the instructions that shows the model the schema of its answer, if there is one."""
-    given = (response_format or {}).get("json_schema") or {}
+    given = (isinstance(response_format, Mapping) and response_format.get("json_schema")) or {}
     if not (schema := given.get("schema")):
         return ""
     note = f"// {given['description']}\n" if given.get("description") else ""

@@ -65,14 +65,14 @@ def coarsened(params: SamplingParams) -> SamplingParams:
         return holder if holder.get("strict") or key not in holder else {**holder, key: coarse(holder[key])}
 
     layout = params.response_format
-    if layout is not None and "json_schema" in layout:
+    if isinstance(layout, Mapping) and "json_schema" in layout:
         layout = {**layout, "json_schema": loose(layout["json_schema"], "schema")}
     tools = tuple({**tool, "function": loose(tool["function"], "parameters")} for tool in params.tools)
     return amended(params, response_format=layout, tools=tools)
 
 
 def _shape(params: SamplingParams) -> tuple[str, str | None]:
-    if params.response_format is not None:
+    if isinstance(params.response_format, Mapping):
         described = params.response_format.get("json_schema", {})
         rule = json_rule(described.get("schema", {"type": "object"}), lenient=not described.get("strict"))
         return "response_format", f"shape: {rule}"

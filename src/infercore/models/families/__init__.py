@@ -1,6 +1,7 @@
 """The model families that come with the core. A plugin's family may begin from one of their specs."""
 
 from infercore.models.families import (
+    bert,
     codegen,
     deepseek_v3,
     gemma3,
@@ -25,6 +26,7 @@ from infercore.models.spec import Family
 __all__ = ["read_llama"]
 
 BUILT_IN = (
+    Family("bert", bert.read),
     Family("codegen", codegen.read),
     Family("deepseek_v3", deepseek_v3.read),
     Family("gemma3", gemma3.read_text_part),
@@ -49,5 +51,7 @@ BUILT_IN = (
     Family("qwen3_5_moe_text", qwen3_5.read_moe),
     Family("qwen3_5_text", qwen3_5.read),
     Family("qwen3_moe", qwen3_moe.read),
+    Family("roberta", bert.read_roberta),
     Family("smollm3", smollm3.read),
+    Family("xlm-roberta", bert.read_roberta),
 )

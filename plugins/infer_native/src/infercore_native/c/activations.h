@@ -6,6 +6,16 @@
 
 INLINE Activation of_what_it_gates(Activation gate) { return gate == SWIGLU_OAI ? SWIGLU_OAI_UP : PLAIN; }
 
+// The normal distribution's, to within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
+INLINE floats cumulative_normal(floats x) {
+    const floats t = 1 / fused(magnitude(x), splat(0.3275911f * 0.707106781f), splat(1));
+    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    floats series = splat(1.061405429f);
+    UNROLLED for (int i = 0; i < 4; i++) series = fused(series, t, splat(terms[i]));
+    const floats tail = 0.5f * series * t * exponential(-0.5f * x * x);
+    return choose(x < 0, tail, 1 - tail);
+}
+
 // (1 + tanh u) / 2 is the sigmoid of 2u.
 INLINE floats activated(floats x, Activation kind, float cap) {
     switch (kind) {
@@ -16,8 +26,7 @@ INLINE floats activated(floats x, Activation kind, float cap) {
     case GELU_TANH:
         return x / (1 + exponential(-1.595769122f * (x + 0.044715f * x * x * x)));
     case GELU:
-        for (int i = 0; i < LANES; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.707106781f));
-        return x;
+        return x * cumulative_normal(x);
     case RELU:
         return greater(splat(0), x);
     case SWIGLU_OAI:

@@ -1,4 +1,4 @@
-// Causal attention over a paged cache, a page at a time with a running softmax.
+// Attention over a paged cache, a page at a time with a running softmax.
 //
 // The keys are taken in spans, whose results are merged in order. With few queries the spans go to different threads,
 // and with many one thread takes them all, to the same result.
@@ -34,6 +34,11 @@ typedef struct {
 INLINE int stride_of(int width) { return width + 2 * LANES; }
 INLINE int oldest(const Attention *spec, int position) {
     return spec->window ? MAX(position + 1 - spec->window, 0) : 0;
+}
+
+// Where the positions end that a query at `position` sees.
+INLINE int horizon(const Attention *spec, const Row *row, int position) {
+    return spec->is_bidirectional ? row->start + row->length : position + 1;
 }
 
 // Fewer rows take more vectors at once, or each sum would wait for its last addition.
@@ -106,7 +111,7 @@ static void over_span(const Plan *plan, const Task *task, int span, const float 
     const Attention *spec = plan->work->spec;
     const int count = task->length * plan->group, dim = spec->head_dim, width = plan->width, stride = stride_of(width);
     _Alignas(64) char latents[spec->is_latent ? PAGE * width * spec->item : 1];
-    const int end = MIN((span + 1) * SPAN, task->position + task->length);
+    const int end = MIN((span + 1) * SPAN, horizon(spec, task->row, task->position + task->length - 1));
     clear(states, count, width);
     for (int page = MAX(span * SPAN, oldest(spec, task->position)) / PAGE; page * PAGE < end; page++) {
         const char *keys = keys_of(plan->work, task->row, page, task->head),
@@ -124,7 +129,7 @@ static void over_span(const Plan *plan, const Task *task, int span, const float 
             score(spec, rows, queries + q * dim, keys, after_keys, scores);
             for (int r = 0; r < rows; r++) {
                 const int position = task->position + (q + r) / plan->group;
-                weigh(scores[r], oldest(spec, position) - page * PAGE, position + 1 - page * PAGE,
+                weigh(scores[r], oldest(spec, position) - page * PAGE, horizon(spec, task->row, position) - page * PAGE,
                       states + (q + r) * stride, width);
             }
             if (spec->item == 1) apply_scales(rows, scores, scales + PAGE);
@@ -191,7 +196,8 @@ static int list_tasks(const Attending *work, int most_positions, bool by_span, T
         for (int head = 0; head < work->spec->kv_heads; head++) {
             for (int done = 0; done < row->length; done += most_positions) {
                 const int position = row->start + done, length = MIN(most_positions, row->length - done);
-                const int first = oldest(work->spec, position) / SPAN, end = CEIL_DIV(position + length, SPAN);
+                const int first = oldest(work->spec, position) / SPAN;
+                const int end = CEIL_DIV(horizon(work->spec, row, position + length - 1), SPAN);
                 for (int span = first; span < (by_span ? end : first + 1); span++, count++)
                     if (tasks) tasks[count] = (Task){row, token + done, position, length, head, span, end};
             }

@@ -59,8 +59,9 @@ static void join_rows(const void *context, int first, int end) {
             apply_norm(pass, joint->after, update);
             for (int i = 0; i < size; i++) stream[i] = (stream[i] + update[i]) * scale;
         }
-        if (joint->before && joint->before->gain)
-            normalise(joint->before, pass->is_centred, pass->epsilon, size, stream, pass->normed + at);
+        if (!joint->before || !joint->before->gain) continue;
+        normalise(joint->before, pass->is_centred, pass->epsilon, size, stream, pass->normed + at);
+        if (pass->is_stream_normed) memcpy(stream, pass->normed + at, size * sizeof *stream);
     }
 }
 
@@ -122,10 +123,10 @@ static void narrow(Pass *pass, int mixed_size, Row *rows) {
     pass->rows = rows, pass->row_count = count, pass->count = pass->wanted_count;
 }
 
-// Returns false if the memory has run out.
+// Returns false if the memory has run out. A model that pools has no LM head, and leaves its results in `normed`.
 EXPORT bool run_pass(const Model *model, const Pass *given) {
     Pass pass = *given;
-    const bool narrows = model->head.data && pass.wanted_count < pass.count;
+    const bool narrows = model->final_norm.gain && pass.wanted_count < pass.count;
     Row wanted_rows[1 + narrows * pass.wanted_count];
     join(&pass, NULL, &model->layers->attention_norm, NULL);
     for (int index = 0; index < model->layer_count; index++) {

@@ -29,7 +29,7 @@ typedef struct {
     void *blocks;
     float *normed, *update, *mixed;
     float *scratch;  // for each mixer and feed-forward network to divide as it likes
-    int32_t row_count, count, room, wanted_count, hidden_size, is_centred;
+    int32_t row_count, count, room, wanted_count, hidden_size, is_centred, is_stream_normed;
     float epsilon;
 } Pass;
 

@@ -45,6 +45,7 @@ typedef struct Matrix {
     const float *bias;  // padded to whole tiles, as `rows` is
     int64_t plane_bytes;
     int32_t rows, columns, bits, outputs, version;
+    int32_t is_spread;  // each group of its weights and of its inputs goes through a Hadamard transform
     Work *round_runs;  // an index is one STRETCH of one position
     TileRows *block_rows;
     const struct Matrix *next;
@@ -108,6 +109,7 @@ typedef struct {
     int32_t page_table, heads, kv_heads, head_dim, value_dim, window, is_latent;
     int32_t item;            // the bytes of one number in the cache
     int32_t is_shared;       // an earlier layer writes the cache
+    int32_t is_bidirectional;
     int32_t scaling_period;  // 0 unless queries grow with their position
     float scale, scaling_beta;
 } Attention;

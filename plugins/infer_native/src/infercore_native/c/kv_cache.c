@@ -1,8 +1,7 @@
 // Writes the KV cache, and reads latents back as values.
 #include "kv_cache.h"
 
-#include <math.h>
-
+#include "hadamard.h"
 #include "transposition.h"
 
 // Returns their scale as a float16. It is rounded first, so that the codes suit it as it is stored.
@@ -31,22 +30,6 @@ static void put(int item, const float *x, int count, char *to, size_t stride, ui
     else if (item == 1) for (int i = 0; i < count; i++) to[i * stride] = codes[i];
     else if (item == 2) for (int i = 0; i < count; i++) ((uint16_t *)to)[i * stride] = halves[i];
     else for (int i = 0; i < count; i++) ((float *)to)[i * stride] = x[i];
-}
-
-// A Hadamard transform of queries and keys changes none of their products. It spreads a key's few huge channels over
-// the others, which would else round to nearly nothing. All its passes are alike, and so become vector code.
-static void spread(float *x, int count) {
-    const int size = count & -count;
-    float other[size];
-    for (float *part = x; part < x + count; part += size) {
-        for (int bit = 1; bit < size; bit *= 2) {
-            for (int i = 0; i < size / 2; i++) {
-                other[i] = (part[2 * i] + part[2 * i + 1]) * (float)M_SQRT1_2;
-                other[size / 2 + i] = (part[2 * i] - part[2 * i + 1]) * (float)M_SQRT1_2;
-            }
-            memcpy(part, other, sizeof other);
-        }
-    }
 }
 
 static void rotate(const Attention *spec, int position, float *head) {

@@ -1,4 +1,5 @@
 // Lays a matrix out in tiles, and quantises it. Each lane of a vector works on one output.
+#include "hadamard.h"
 #include "quantised.h"
 
 enum { TRIALS = 10 };  // scales to try, for each sign
@@ -119,9 +120,13 @@ EXPORT void pack(const Matrix *matrix, int first, int end, const float *rows, co
     for (int row = first; row < end; row += LANES, rows += LANES * columns) {
         for (size_t column = 0; column < columns; column += GROUP) {
             const int count = MIN(GROUP, columns - column), tile = row / TILE;
-            floats weights[GROUP] = {0};
-            for (int lane = 0; lane < LANES; lane++)
-                for (int i = 0; i < count; i++) weights[i][lane] = rows[lane * columns + column + i];
+            floats weights[GROUP];
+            for (int lane = 0; lane < LANES; lane++) {
+                float own[GROUP] = {0};
+                memcpy(own, rows + lane * columns + column, count * sizeof *own);
+                if (matrix->is_spread) spread(own, GROUP);
+                for (int i = 0; i < GROUP; i++) weights[i][lane] = own[i];
+            }
             if (matrix->bits != 32) {
                 pack_group(weights, importance + column, matrix, tile * groups + column / GROUP, row % TILE);
                 continue;

@@ -1,5 +1,6 @@
 // Matmuls in the engine's own 8, 6 and 4 bits. It rounds their inputs to 8 bits, and chooses among three kernels whose
 // results are the same to the last bit. The one here decodes weights in registers, for a bundle of positions.
+#include "hadamard.h"
 #include "quantised.h"
 
 enum {
@@ -38,6 +39,10 @@ void round_groups(const void *context, int first, int end) {
             if (columns - column < GROUP) {
                 memset(padded, 0, sizeof padded);
                 x = memcpy(padded, x, columns % GROUP * sizeof *x);
+            }
+            if (p->matrix->is_spread) {
+                x = memmove(padded, x, sizeof padded);
+                spread(padded, GROUP);
             }
             const size_t group = column / GROUP, place = group * p->count + row;
             Block narrow, *block = is_wide                   ? &narrow

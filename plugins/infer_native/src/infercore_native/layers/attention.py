@@ -33,7 +33,7 @@ class Attention(Mixer):
         numbers = spec.head_dim + rounded_up(spec.head_dim, VALUE_MULTIPLE)
         size = spec.kv_heads * settings.page_bytes(numbers) if spec.kv_source is None else 0
         window = settings.config.kept_window(spec)
-        self.cache = CacheNeed(CacheKind.WINDOW if window else CacheKind.FULL, size, window or 0)
+        self.cache = CacheNeed(CacheKind.WINDOW if window else CacheKind.FULL, size, window or 0, spec.is_bidirectional)
 
     def described(self, weights: Mapping[str, Any], cache_offset: int, rope: RopeTables) -> Structure:
         spec = self._spec
@@ -49,6 +49,7 @@ class Attention(Mixer):
             window=min(spec.window or 0, _FURTHEST),
             item=self._item,
             is_shared=spec.kv_source is not None,
+            is_bidirectional=spec.is_bidirectional,
             scale=spec.scale,
         )
         if scaling := spec.query_scaling:

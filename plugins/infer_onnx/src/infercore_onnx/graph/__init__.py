@@ -15,15 +15,17 @@ Inputs:
     wanted      int64 [N]: the positions whose logits to compute, on the last shard
     past{i}     float32 [B, kv heads, capacity, head size]: a layer's keys for even i, its values for odd i
 
+An encoder has no grid and no cache. It takes only `hidden`, `wanted`, and `lengths` int64 [rows].
+
 Outputs:
-    result      float32 [N, V] on the last shard, and [T, H] on the others
+    result      float32 [N, V] on the last shard, or [N, H] if it pools, and [T, H] on the others
     present{i}  bound to the same memory as past{i}, so the cache is written in place
 """
 
 from onnx import TensorProto, helper
 
 from infercore.models import DecoderSpec, LatentAttentionSpec
-from infercore_onnx.graph.attention import attention, latent_attention
+from infercore_onnx.graph.attention import attention, bidirectional_attention, latent_attention
 from infercore_onnx.graph.builder import MICROSOFT, Builder
 from infercore_onnx.graph.mlp import feed_forward, layer_input
 from infercore_onnx.layout import Layout
@@ -32,18 +34,21 @@ from infercore_onnx.layout import Layout
 def build_graph(spec: DecoderSpec, layout: Layout) -> bytes:
     """Return a serialised model whose weights stay in the layout's files, so that it may exceed 2 GB."""
     graph = Builder(spec, layout)
-    graph.output("result", *(("T", spec.hidden_size) if layout.head is None else ("N", spec.vocab_size)))
-    graph.input("spread", "B", "S", dtype=TensorProto.INT64)
-    graph.input("collect", "T", 2, dtype=TensorProto.INT64)
-    graph.input("last", "B", dtype=TensorProto.INT32)
-    graph.input("longest", dtype=TensorProto.INT32)
+    graph.output("result", *(("T", spec.hidden_size) if layout.head is None else ("N", spec.output_size)))
+    if not spec.is_encoder:
+        graph.input("spread", "B", "S", dtype=TensorProto.INT64)
+        graph.input("collect", "T", 2, dtype=TensorProto.INT64)
+        graph.input("last", "B", dtype=TensorProto.INT32)
+        graph.input("longest", dtype=TensorProto.INT32)
     stream, update = _layers(graph, graph.input("hidden", "T", spec.hidden_size))
     if layout.head is None:
         result = graph.op("Add", stream, update) if update else stream
     else:
         normed, _ = graph.norm(layout.head, "final_norm", stream, update)
         wanted = graph.input("wanted", "N", dtype=TensorProto.INT64)
-        result = graph.project(layout.head, "head", graph.op("Gather", normed, wanted))
+        result = graph.op("Gather", normed, wanted)
+        if not spec.pools:
+            result = graph.project(layout.head, "head", result)
         if spec.logit_cap:
             cap = graph.floats(spec.logit_cap)
             result = graph.op("Mul", graph.op("Tanh", graph.op("Div", result, cap)), cap)
@@ -62,6 +67,8 @@ def _layers(graph: Builder, stream: str) -> tuple[str, str | None]:
         normed, stream = graph.norm(part, "attention_norm", stream, update)
         if isinstance(layer.mixer, LatentAttentionSpec):
             update = latent_attention(graph, index, layer.mixer, normed)
+        elif graph.spec.is_encoder:
+            update = bidirectional_attention(graph, index, graph.spec.attention_of(index), normed)
         else:
             update = attention(graph, index, graph.spec.attention_of(index), normed, new_kv)
         update = graph.any_norm(part, "attention_post_norm", update)

@@ -1,4 +1,4 @@
-"""The nodes of grouped-query attention and of multi-head latent attention. Both run on `GroupQueryAttention`."""
+"""The nodes of each kind of attention. The causal ones run on `GroupQueryAttention`."""
 
 from typing import Any
 
@@ -45,6 +45,29 @@ def attention(graph: Builder, layer: int, spec: AttentionSpec, x: str, new_kv: d
         local_window_size=spec.window - WINDOW_EXCESS if spec.window else -1,
     )
     return graph.project(part, "attention_out", attended)
+
+
+def bidirectional_attention(graph: Builder, layer: int, spec: AttentionSpec, x: str) -> str:
+    """The graph loops over the rows, since the CPU has no kernel for unlike lengths that does not pad them."""
+    part, row, attended = graph.layout.layers[layer], f"row{layer}", f"attended{layer}"
+    lengths = graph.input("lengths", "R", dtype=TensorProto.INT64)
+    rows = graph.op(
+        "SplitToSequence", graph.reshape(graph.project(part, "qkv", x), 1, -1, spec.qkv_size), lengths, axis=1
+    )
+    parts = [f"{row}.{name}" for name in "qkv"]
+    nodes = [
+        helper.make_node("Split", [row], parts, axis=2, num_outputs=3),
+        helper.make_node(
+            "MultiHeadAttention", parts, [attended], domain=MICROSOFT, num_heads=spec.heads, scale=float(spec.scale)
+        ),
+    ]
+    given, result = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, (1, None, width))]
+        for name, width in ((row, spec.qkv_size), (attended, spec.output_size))
+    )
+    results = graph.op("SequenceMap", rows, body=helper.make_graph(nodes, row, given, result))
+    joined = graph.reshape(graph.op("ConcatFromSequence", results, axis=1), -1, spec.output_size)
+    return graph.project(part, "attention_out", joined)
 
 
 def latent_attention(graph: Builder, layer: int, spec: LatentAttentionSpec, x: str) -> str:

@@ -33,7 +33,7 @@ class Builder:
         return name
 
     def norm(self, part: Part, name: str, stream: str, update: str | None) -> tuple[str, str]:
-        """Return the norm of `stream + update`, and that sum."""
+        """Return the norm of `stream + update`, and the stream after it."""
         kind = "SimplifiedLayerNormalization" if self.spec.norm.kind == "rms" else "LayerNormalization"
         weights = filter(None, [self.weight(part, f"{name}.weight"), self.weight(part, f"{name}.bias")])
         if update is None:  # the same kernel as everywhere else, so that a split does not change the rounding
@@ -48,7 +48,7 @@ class Builder:
                 epsilon=self.spec.norm.epsilon,
             )
         )
-        return normed, total
+        return normed, normed if self.spec.normed_stream else total
 
     def any_norm(self, part: Part, name: str, x: str) -> str:
         """One that the layer lacks changes nothing."""

@@ -1,4 +1,4 @@
-"""The plain path's attention, for one row of a batch."""
+"""The plain path's attention, a row of a batch at a time."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from infercore.models import AttentionSpec
 from infercore_torch.kernels.reference import softmax
 from infercore_torch.mixers import AbsorbedSpec
+
+
+def attend_both_ways(spec: AttentionSpec, lengths: list[int], qkv: Tensor) -> Tensor:
+    """An encoder's attention, for `qkv` `[T, qkv_size]` that has rows of these `lengths` end to end."""
+    rows = qkv.view(len(qkv), 3, 1, spec.heads, spec.head_dim).permute(1, 2, 3, 0, 4).split_with_sizes(lengths, 3)
+    results = [scaled_dot_product_attention(q, k, v, scale=spec.scale)[0].transpose(0, 1) for q, k, v in rows]
+    return torch.cat(results).flatten(1)
 
 
 class RowAttention:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from infercore_torch.delta_rule import DeltaRule
 from infercore_torch.engine import TorchEngine
 from infercore_torch.kernels import reference
 from infercore_torch.mixers import AttentionGroup, Mixers
+from infercore_torch.plain.attention import attend_both_ways
 from infercore_torch.plain.contiguous import GROWTH, Attend, ContiguousCache
 from infercore_torch.plain.loader import PlainLoader
 from infercore_torch.plain.states import Recur, StateCache
@@ -62,14 +64,15 @@ class PlainEngine(TorchEngine):
 
     def workspace_bytes(self) -> int:
         heads = max((each.heads for each in self.attention_specs), default=0)
-        scores = 2 * 4 * heads * self.footprint.prefill_chunk * self.config.max_context  # if they are not fused
+        scores = 2 * 4 * heads * self.footprint.chunk(self.config) * self.config.max_context  # if they are not fused
         return 0 if self.device.type == "cpu" else scores
 
     def layer_costs(self, costs: LayerCosts) -> LayerCosts:
         return replace(costs, state_bytes=GROWTH * costs.token_bytes) if costs.window else costs
 
     def start(self, shard: Shard, capabilities: Capabilities, mixers: Mixers) -> Capabilities:
-        self._kv = [ContiguousCache(group, self.cache_dtype, self.device) for group in mixers.attention]
+        cached = () if self.spec.is_encoder else mixers.attention
+        self._kv = [ContiguousCache(group, self.cache_dtype, self.device) for group in cached]
         self._groups = {group: cache for cache in self._kv for group in (cache.group, *mixers.readers_of(cache.group))}
         self._states = StateCache(mixers.recurrent, self.device)
         is_bound_by_rows = "experts" in self.spec.features or (self.precision.bits and self.device.type == "cpu")
@@ -81,6 +84,8 @@ class PlainEngine(TorchEngine):
         positions = torch.tensor(indexes, device=self.device)
         if batch.hidden is None:
             residual = self.decoder.embed(torch.tensor(batch.tokens.tolist(), device=self.device), positions)
+            if (types := self.decoder.ends.token_types) is not None:
+                residual += types[torch.from_numpy(batch.token_types()).to(self.device)]
         else:
             residual = torch.from_numpy(np.array(batch.hidden, np.float32, order="C")).to(self.device)
         chosen = None if len(wanted) == len(residual) else torch.tensor(wanted, device=self.device)
@@ -142,6 +147,9 @@ class PlainEngine(TorchEngine):
 
     def _caches(self, batch: Batch, positions: Tensor) -> _Caches:
         attention: dict[int, Attend] = {}
+        if self.spec.is_encoder:
+            attend = partial(attend_both_ways, self.spec.attention, [row.length for row in batch.rows])
+            attention = dict.fromkeys(batch.shard.layers, lambda _, qkv, __: attend(qkv))
         for group, cache in self._groups.items():
             attention |= dict.fromkeys(group.layers, cache.attention(group, batch.rows, positions))
         return _Caches(attention, self._states.recurrence(batch.rows))

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infercore import Batch, Capabilities, InferenceEngine, RequestError, Row, Shard, TokenLogprob
+from infercore import Batch, Capabilities, InferenceEngine, Row, Shard, TokenLogprob
 from infercore.contract import Array
 from infercore.llm import EngineFactory
 from infercore.models import Checkpoint
 from infercore.sampling import NumpySampler, Steering
+from infercore_triton.hosted.beams import Searcher
 from infercore_triton.hosted.orders import Order, Terms, read_orders
 from infercore_triton.parameters import read_machine
 
@@ -43,17 +44,19 @@ class Completer:
     async def answer(self, inputs: Mapping[str, Array], is_cancelled: Callable[[], bool]) -> dict[str, Array]:
         """Each row is its own prompt without padding, its answer without the end id, and then that id as padding."""
         orders = read_orders(inputs, self.terms)
-        answers = [await self._complete(order, is_cancelled) for order in orders]
-        texts = [[*order.sent, *(each.token for each in own)] for order, own in zip(orders, answers, strict=True)]
-        ids = np.empty((len(orders), 1, max(map(len, texts))), np.int32)
-        logprobs = np.zeros((len(orders), 1, max(map(len, answers))), np.float32)
-        for index, (order, text, own) in enumerate(zip(orders, texts, answers, strict=True)):
+        answers = [await self._answers(order, is_cancelled) for order in orders]
+        counts = np.array([[len(own) for own in beams] for beams in answers], np.int32)
+        lengths = counts + np.array([[len(order.sent)] for order in orders], np.int32)
+        ids = np.empty((*counts.shape, lengths.max()), np.int32)
+        logprobs = np.zeros((*counts.shape, counts.max()), np.float32)
+        for index, (order, beams) in enumerate(zip(orders, answers, strict=True)):
             ids[index] = min(order.end_ids, default=0)
-            ids[index, 0, : len(text)] = text
-            logprobs[index, 0, : len(own)] = [each.logprob for each in own]
+            for rank, own in enumerate(beams):
+                ids[index, rank, : lengths[index, rank]] = [*order.sent, *(each.token for each in own)]
+                logprobs[index, rank, : len(own)] = [each.logprob for each in own]
         return {
             "output_ids": ids,
-            "sequence_length": np.array([[len(text)] for text in texts], np.int32),
+            "sequence_length": lengths,
             "output_log_probs": logprobs,
             "cum_log_probs": logprobs.sum(axis=-1),
         }
@@ -61,22 +64,27 @@ class Completer:
     async def close(self) -> None:
         await self.engine.close()
 
-    async def _complete(self, order: Order, is_cancelled: Callable[[], bool]) -> list[TokenLogprob]:
-        text, answer = list(order.prompt), list[TokenLogprob]()
+    async def _answers(self, order: Order, is_cancelled: Callable[[], bool]) -> list[list[TokenLogprob]]:
         try:
-            await self._prefill(order.prompt[:-1])
-            while len(answer) < order.max_tokens and not is_cancelled():
-                logits = (await self.engine.infer_tensor(_SEQUENCE, self.shard, np.array([text[-1:]])))[0, -1]
-                token = NumpySampler(order.settings, len(text), _steering(text, order)).sample(logits).item()
-                if token in order.end_ids:
-                    break
-                text.append(token)
-                answer.append(TokenLogprob.from_logits(logits, token))
-                if any(len(word) <= len(answer) and _ends_with(text, word) for word in order.stop_words):
-                    break
+            if order.beam_width == 1:
+                return [await self._sample(order, is_cancelled)]
+            return await Searcher(self.engine, self.shard, self.capabilities, _SEQUENCE, order).best(is_cancelled)
         finally:
             await self.engine.step(Batch(self.shard, (), np.empty(0, np.int64), releases=(_SEQUENCE,)))
             await self.engine.release(_SEQUENCE)
+
+    async def _sample(self, order: Order, is_cancelled: Callable[[], bool]) -> list[TokenLogprob]:
+        text, answer = list(order.prompt), list[TokenLogprob]()
+        await self._prefill(order.prompt[:-1])
+        while len(answer) < order.max_tokens and not is_cancelled():
+            logits = (await self.engine.infer_tensor(_SEQUENCE, self.shard, np.array([text[-1:]])))[0, -1]
+            token = NumpySampler(order.settings, len(text), _steering(text, order)).sample(logits).item()
+            if token in order.end_ids:
+                break
+            text.append(token)
+            answer.append(TokenLogprob.from_logits(logits, token))
+            if order.stops_after(text[len(order.prompt) :]):
+                break
         return answer
 
     async def _prefill(self, tokens: tuple[int, ...]) -> None:
@@ -87,13 +95,5 @@ class Completer:
 
 
 def _steering(text: list[int], order: Order) -> Steering:
-    allowed = np.ones(order.settings.vocab_size or 0, bool)
-    allowed[[word[-1] for word in order.bad_words if 0 <= word[-1] < len(allowed) and _ends_with(text, word[:-1])]] = 0
-    if not allowed.any():
-        raise RequestError("bad_words_list bans every token.")
-    mask = np.packbits(allowed, bitorder="little")
+    mask = np.packbits(order.allowed(text), bitorder="little")
     return Steering(repeated=np.array(text), repetition_penalty=order.repetition_penalty, allowed=mask)
-
-
-def _ends_with(text: list[int], word: tuple[int, ...]) -> bool:
-    return not word or tuple(text[-len(word) :]) == word

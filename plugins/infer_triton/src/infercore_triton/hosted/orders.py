@@ -2,17 +2,19 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from infercore import RequestError, SamplerSettings, Tokenizer
 from infercore.contract import Array
 
 Words: TypeAlias = tuple[tuple[int, ...], ...]
 
-_MAX_WORD_TOKENS = 1024
+_MAX_WORD_TOKENS, _MAX_BEAMS = 1024, 16
 # The proxy's tokenizer is CodeGen's: GPT-2's, and then ids for these runs of white space.
 _GPT2_SIZE = 50_257
 _RUNS = (*(" " * count for count in range(31, 1, -1)), *("\t" * count for count in range(9, 1, -1)))
@@ -30,6 +32,20 @@ class Order:
     end_ids: frozenset[int]
     stop_words: Words
     bad_words: Words
+    beam_width: int
+    length_penalty: float
+    diversity_rate: float
+
+    def allowed(self, text: Sequence[int]) -> Array:
+        """Return whether each token may follow the text."""
+        allowed = np.ones(self.settings.vocab_size or 0, bool)
+        allowed[[word[-1] for word in self.bad_words if 0 <= word[-1] < len(allowed) and _ends(text, word[:-1])]] = 0
+        if not allowed.any():
+            raise RequestError("bad_words_list bans every token.")
+        return allowed
+
+    def stops_after(self, answer: Sequence[int]) -> bool:
+        return any(_ends(answer, word) for word in self.stop_words)
 
 
 @dataclass(frozen=True)
@@ -52,7 +68,10 @@ class Terms:
 def read_orders(inputs: Mapping[str, Array], terms: Terms) -> list[Order]:
     """Raise a RequestError that names the tensor at fault, before any work is done."""
     rows = range(len(inputs["input_ids"]))
-    return [_read({name: tensor[row] for name, tensor in inputs.items()}, terms) for row in rows]
+    orders = [_read({name: tensor[row] for name, tensor in inputs.items()}, terms) for row in rows]
+    if len({order.beam_width for order in orders}) > 1:
+        raise RequestError("beam_width must be the same for each prompt.")
+    return orders
 
 
 def _read(row: Mapping[str, Array], terms: Terms) -> Order:
@@ -66,8 +85,7 @@ def _read(row: Mapping[str, Array], terms: Terms) -> Order:
             raise RequestError(f"{name} must be one number {bounds} for each prompt, not {row[name].tolist()!r:.40}.")
         return value
 
-    if (beams := number("beam_width", 1, 0)) > 1:
-        raise RequestError(f"beam_width is {beams}, but this model has no beam search. Send 1.")
+    beams = number("beam_width", 1, 0, _MAX_BEAMS) or 1
     sent = tuple(row["input_ids"][: number("input_lengths", None, 1, len(row["input_ids"]))].tolist())
     prompt = terms.spelt(sent)
     if not 0 <= min(prompt) <= max(prompt) < tokenizer.vocab_size:
@@ -96,6 +114,10 @@ def _read(row: Mapping[str, Array], terms: Terms) -> Order:
         end_ids=frozenset([row["end_id"].item()]) if "end_id" in row else tokenizer.eos_token_ids,
         stop_words=tuple(map(terms.spelt, _words("stop_words_list", row))),
         bad_words=tuple(map(terms.spelt, _words("bad_words_list", row))),
+        beam_width=beams,
+        length_penalty=number("len_penalty", 0, -10, 10) if beams > 1 else 0,
+        # FasterTransformer adds it for each likelier sibling, so a negative rate is what spreads the beams.
+        diversity_rate=-number("beam_search_diversity_rate", 0, -100, 100) if beams > 1 else 0,
     )
 
 
@@ -108,3 +130,7 @@ def _words(name: str, row: Mapping[str, Array]) -> Words:
     if len(ids) > _MAX_WORD_TOKENS or not all(start <= end <= len(ids) for start, end in bounds):
         raise RequestError(f"{name} needs at most {_MAX_WORD_TOKENS} ids, and below them rising offsets into those.")
     return tuple(tuple(ids[start:end]) for start, end in bounds if start < end)
+
+
+def _ends(text: Sequence[int], word: tuple[int, ...]) -> bool:
+    return not word or tuple(text[-len(word) :]) == word
