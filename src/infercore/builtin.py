@@ -32,8 +32,12 @@ def infercore_tool_formats() -> Iterable[ToolFormat]:
 @hookimpl
 def infercore_dialects() -> Iterable[Dialect]:
     return [
-        _dialect("openai", "openai.chat", "openai.completions", "openai.responses", "openai.models"),
+        _dialect(
+            "openai", "openai.chat", "openai.completions", "openai.responses", "openai.embeddings", "openai.models"
+        ),
         _dialect("anthropic", "anthropic.messages"),
+        _dialect("ollama", "ollama.generation", "ollama.embeddings", "ollama.models"),
+        _dialect("cohere", "rerank"),
         _dialect("fauxpilot", "editors"),
         _dialect("megatron", "megatron"),
         _dialect("vllm", "tokens"),

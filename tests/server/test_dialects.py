@@ -52,7 +52,7 @@ def test_neighbours_are_each_prompts_documents(http):
 
 
 @pytest.mark.parametrize(
-    "body", [{"prompts": []}, {"prompts": ["a"] * 129}, {"prompts": [""]}, {"beam_width": 2}, {"neighbours": [[], []]}]
+    "body", [{"prompts": []}, {"prompts": ["a"] * 129}, {"prompts": [""]}, {"beam_width": 99}, {"neighbours": [[], []]}]
 )
 def test_megatrons_errors_have_an_error_status(http, body):
     assert http.put("/api", json={"prompts": ["a"]} | body).status_code == 400

@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 from infercore.models.hub import tokenizer_folder
+from infercore.server.pooled import MAX_INPUTS
 from tests.support import processes
 from tests.support.checkpoints import write_checkpoint
+from tests.support.encoders import write_encoder
 from tests.support.extremes import ROUTES, Extremes, dumped
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Only Linux caps a process's data.")]
@@ -52,11 +54,13 @@ def watched(tmp_path_factory):
     model = write_checkpoint(folder / "model", **sizes, num_attention_heads=1, num_key_value_heads=1, eos_token_id=2)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct") / name, model)
+    embedder, reranker = write_encoder(folder / "embed"), write_encoder(folder / "rerank", reranks=True)
+    models = (model, "--add-model", embedder, "--add-model", reranker)
     holds = np.memmap(folder / "holds", np.float64, "w+", shape=2)
     command = [sys.executable, "-m", "tests.support.watched_server", str(folder / "holds"), str(ROOM_BYTES)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(processes, "COMMAND", command)
-        with processes.serving("--model", model, "--engine", "native", "--threads", 1, "--memory", "300MiB") as server:
+        with processes.serving(*models, "--engine", "native", "--threads", 1, "--memory", "300MiB") as server:
             patch.undo()
             yield Watched(server, holds)
 
@@ -91,6 +95,15 @@ def test_a_request_that_is_known_to_be_costly(watched, case):
         "/v1/chat/completions" if "messages" in body else "/v1/completions", dumped(body), copies
     )
     assert statuses == [status] * copies
+    assert held < LONGEST_HOLD_S
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/api/embed", "/v1/rerank"])
+def test_the_most_texts_in_the_largest_body_are_pooled(watched, path):
+    texts = [f"{index}{'a b ' * 250}" for index in range(MAX_INPUTS)]
+    body = {"query": "a", "documents": texts, "return_documents": True} if "rerank" in path else {"input": texts}
+    statuses, held, _ = watched.send(path, dumped(body | {"truncate": True}))
+    assert statuses == [200]
     assert held < LONGEST_HOLD_S
 
 

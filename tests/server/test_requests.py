@@ -103,7 +103,7 @@ def test_a_bad_body_is_refused(http, body, status, message):
 
 
 def test_other_routes_and_methods_get_the_same_shape_of_error(http):
-    for response, status in ((http.get("/v1/embeddings"), 404), (http.get(CHAT), 405)):
+    for response, status in ((http.get("/v1/images"), 404), (http.get(CHAT), 405)):
         assert response.status_code == status
         assert set(response.json()["error"]) == {"message", "type", "param", "code"}
 

@@ -6,6 +6,8 @@ from random import Random
 
 from infercore.contract.structures import MAX_TOOLS
 from infercore.server.json_body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COMMAS
+from infercore.server.pooled import MAX_INPUTS
+from tests.support.checkpoints import BOS
 
 UNITS = ("the quick brown fox, ", "\U0001f600", " ", "a", "\n", "<|im_end|>", "\x00", "[{", "\u4e16\u754c")
 LISTED = 2**18
@@ -129,6 +131,36 @@ class Extremes:
         scores = self.pick(True, False)
         return {"prompts": prompts, "tokens_to_generate": 2, "logprobs": scores, "neighbours": neighbours}
 
+    def ollama(self):
+        shape = self.pick(dict, dict, lambda: {"format": self.schema(self.pick(500, 130_000))})()
+        scores = self.pick({}, {"logprobs": True, "top_logprobs": 20})
+        return {"options": {"num_predict": 3}, "stream": self.pick(True, False), **shape, **scores}
+
+    def ollama_messages(self):
+        if self.pick(True, True, False):
+            return self.turns()
+        calls = [{"function": {"name": "f0", "arguments": json.loads(text)}} for _, text in self.calls()]
+        return [{"role": "assistant", "tool_calls": calls}, *[{"role": "tool", "tool_name": "other"}] * 4000]
+
+    def texts(self):
+        count = self.pick(1, 128, MAX_INPUTS, MAX_INPUTS + 1)
+        return [f"{index}{text}" for text in [self.text(self.size() // count)] for index in range(count)]
+
+    def embedding(self):
+        inputs = self.pick(
+            self.texts, self.texts, lambda: [[BOS] * length for length in [self.pick(2, 200)] * MAX_INPUTS]
+        )()
+        return {"input": inputs, "truncate": self.pick(True, True, False)}
+
+    def reranking(self):
+        query = self.text(self.pick(10, 2**17))
+        return {
+            "query": query,
+            "documents": self.texts(),
+            "return_documents": True,
+            "truncate": self.pick(True, True, False),
+        }
+
 
 def dumped(value):
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
@@ -148,10 +180,23 @@ CONTROLS = {
         lambda: {"regex": "|".join(x.words(x.pick(10, 1800), 8))},
         lambda: {"response_format": {"type": "json_schema", "json_schema": {"schema": x.schema(x.pick(500, 130_000))}}},
     )(),
+    "beams": lambda x: {"beam_width": 16},
     "chat_template_kwargs": lambda x: {"chat_template_kwargs": {"a": [0] * 32_000}},
     "junk": lambda x: {x.pick("metadata", "metadata", "stop", "documents"): x.junk()},
 }
 LACKING = {"/tokenize": {"documents", "chat_template_kwargs"}, "/detokenize": set()}
+LACKING |= {
+    path: set()
+    for path in (
+        "/api/embed",
+        "/api/embeddings",
+        "/api/show",
+        "/api/pull",
+        "/v1/embeddings",
+        "/v1/rerank",
+        "/v2/rerank",
+    )
+}
 ROUTES = {
     "/v1/completions": Extremes.completion,
     "/v1/engines/codegen/completions": Extremes.completion,
@@ -161,6 +206,13 @@ ROUTES = {
     "/v1/messages": lambda x: {"messages": x.blocks(), **x.answer(), **x.offer("input_schema")},
     "/v1/messages/count_tokens": lambda x: {"messages": x.blocks(), **x.offer("input_schema")},
     "/api": Extremes.megatron,
+    "/api/chat": lambda x: {"messages": x.ollama_messages(), **x.ollama(), **x.offer()},
+    "/api/generate": lambda x: {"prompt": x.text(x.size()), "context": x.ids(x.pick(0, 8000, LISTED)), **x.ollama()},
+    "/api/embed": Extremes.embedding,
+    "/api/embeddings": lambda x: {"prompt": x.text(x.size())},
+    **dict.fromkeys(("/api/show", "/api/pull"), lambda x: x.pick({}, {"metadata": x.junk()})),
+    "/v1/embeddings": lambda x: x.embedding() | {"encoding_format": x.pick("float", "base64")},
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank"), Extremes.reranking),
     "/tokenize": lambda x: x.pick(
         lambda: {"prompt": x.text(x.pick(LISTED, 2**20, x.size()))}, lambda: {"messages": x.messages()}
     )(),

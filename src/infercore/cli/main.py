@@ -3,6 +3,7 @@
 import gc
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ from infercore.cli import logs
 from infercore.cli.bench import bench
 from infercore.cli.doctor.command import doctor
 from infercore.cli.engines import engines
+from infercore.cli.models import list_models, pull, rm
 from infercore.cli.node import node
 from infercore.cli.options import drop_service_variables
 from infercore.cli.plan import plan
@@ -26,10 +28,23 @@ from infercore.cli.token import token
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 # Without rich's formatting, which alone would take most of the time that --help is allowed.
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-_BUILT_IN = (run, serve, node, token, plan, status, doctor, engines, bench)
-for command in _BUILT_IN:
-    app.command()(command)
+app = typer.Typer(add_completion=True, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+_BUILT_IN: dict[str, Callable[..., None]] = {
+    "run": run,
+    "serve": serve,
+    "pull": pull,
+    "list": list_models,
+    "rm": rm,
+    "node": node,
+    "token": token,
+    "plan": plan,
+    "status": status,
+    "doctor": doctor,
+    "engines": engines,
+    "bench": bench,
+}
+for name, command in _BUILT_IN.items():
+    app.command(name)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -47,7 +62,7 @@ def _root(
 
 def _run_plugin_command(name: str = "-", *arguments: str) -> bool:
     """Plugins are loaded only for a name that is not built in, which keeps --help quick."""
-    if name.startswith("-") or name in (command.__name__ for command in _BUILT_IN):
+    if name.startswith("-") or name in _BUILT_IN:
         return False
     from infercore.models.downloads import adopt_variables
     from infercore.plugins.registry import EXTRAS, Registry

@@ -16,10 +16,22 @@ from infercore.cli import logs
 
 _Command: TypeAlias = Callable[..., None]
 
+MODEL_HELP = "A Hugging Face id, a folder, a .gguf or .onnx file, REPO:TYPE or ollama:NAME."
 
-def option(name: str, text: str, metavar: str | None = None, **settings: Any) -> Any:
+
+def local_models(incomplete: str) -> list[str]:
+    """For the shell's completion. Given none, a shell offers files."""
+    from infercore.models.inventory import local_names
+    from infercore.plugins import Registry
+
+    return [
+        name for name in local_names(Registry.installed().checkpoint_formats.values()) if name.startswith(incomplete)
+    ]
+
+
+def option(name: str, text: str, metavar: str | None = None, *short: str, **settings: Any) -> Any:
     """Declare `--name`, which the variable `INFERCORE_NAME` also sets."""
-    return typer.Option(f"--{name}", help=text, metavar=metavar, envvar=_variable(name), **settings)
+    return typer.Option(f"--{name}", *short, help=text, metavar=metavar, envvar=_variable(name), **settings)
 
 
 def either(name: str, text: str) -> Any:
@@ -87,10 +99,14 @@ def machine_settings(
 def model_settings(
     model: Annotated[
         str | None,
-        option("model", "A Hugging Face id, a folder, a .gguf or .onnx file, REPO:TYPE or ollama:NAME.", "ID_OR_PATH"),
+        option("model", MODEL_HELP, "ID_OR_PATH", "-m", autocompletion=local_models),
     ] = None,
     tokenizer: Annotated[str | None, option("tokenizer", "An id, a folder, or bytes.", "NAME")] = None,
     chat_template: Annotated[str | None, option("chat-template", "A Jinja file.", "PATH")] = None,
+    lora: Annotated[str | None, option("lora", "A PEFT adapter to merge into the weights.", "DIR")] = None,
+    pooling: Annotated[
+        str | None, option("pooling", "Embed in this way, whatever the model's files say.", "mean|cls|last|none")
+    ] = None,
     dtype: Annotated[
         str | None,
         option(
@@ -109,6 +125,8 @@ def model_settings(
         "model": model,
         "tokenizer": tokenizer,
         "chat_template": chat_template,
+        "lora": lora,
+        "pooling": pooling,
         "dtype": dtype,
         "quantize": quantize,
         "kv_cache": kv_cache,

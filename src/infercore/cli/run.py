@@ -1,5 +1,7 @@
 """`infercore run`."""
 
+import logging
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +17,13 @@ from infercore.cli.options import (
     option,
     shortcut_settings,
     with_options,
+)
+
+logger = logging.getLogger(__name__)
+
+# OWNER/NAME, NAME:TAG, a file of weights, or a family's name with its version
+_LIKE_A_MODEL = re.compile(
+    r"[\w.~-]*(/[\w.:@-]+)+/?|[\w.-]+(:[\w.-]+)+|[\w.-]+\.(gguf|onnx)|[a-z-]{3,}\d[\w.-]*", re.ASCII
 )
 
 
@@ -42,6 +51,8 @@ def run(
         raise typer.Exit(run_file(settings, controls, source, output))
     from infercore.cli.conversation import converse
 
+    if prompt and "model" not in settings and _LIKE_A_MODEL.fullmatch(prompt):
+        logger.warning("%r is taken as the prompt. To run it as the model, give: -m %s", prompt, prompt)
     if (raw or score) and system is not None:
         raise infercore.ConfigError("--system needs the chat template, which --raw and --score turn off.")
     converse(settings, params, prompt, system, raw=raw or score, scores=score, stdin=stdin)

@@ -20,7 +20,7 @@ def status(
     api_key: Annotated[str | None, option("api-key", "The server's key, if it has one.", "KEY")] = None,
     as_json: Annotated[bool, option("json", "Print the server's own JSON.")] = False,
 ) -> None:
-    """Show a running server's stages, nodes and queue. The exit status is 1 unless it takes requests."""
+    """Show a running server's models, stages, nodes and queue. The exit status is 1 unless it takes requests."""
     cluster = _fetch(url, api_key)
     print(json.dumps(cluster, indent=2) if as_json else printable("\n".join(_lines(cluster))))
     if cluster["waiting_for"]:
@@ -62,12 +62,16 @@ def _lines(cluster: dict[str, Any]) -> Iterator[str]:
     from time import localtime, strftime
 
     cache, replicas = cluster["cache"], cluster["replicas"]
-    yield f"{cluster['model'] or 'The model'} is {cluster['state']}. {cluster['waiting_for'] or ''}".strip()
+    subject = "The server" if "pool" in cluster else cluster["model"] or "The model"
+    yield f"{subject} is {cluster['state']}. {cluster['waiting_for'] or ''}".strip()
     yield (
         f"Answers: {cluster['running']} running, {cluster['waiting']} waiting. Tokens: {cluster['generated_tokens']}. "
         f"Cache: {cache['running_tokens'] + cache['idle_tokens']} of {cache['capacity_tokens']}. "
         f"Recoveries: {cluster['recoveries']}."
     )
+    if pool := cluster.get("pool"):
+        yield ""
+        yield from _models(cluster["models"], pool)
     for index, replica in enumerate(replicas):
         yield ""
         if len(replicas) > 1:
@@ -82,6 +86,20 @@ def _lines(cluster: dict[str, Any]) -> Iterator[str]:
     for event in events:
         label = f"Replica {event['replica']}: " * (len(replicas) > 1)
         yield f"{strftime('%H:%M:%S', localtime(event['time']))}  {label}{event['text']}"
+
+
+def _models(models: list[dict[str, Any]], pool: dict[str, Any]) -> Iterator[str]:
+    from infercore.engine.sizes import format_size
+
+    rows = [("MODEL", "TASK", "STATE", "MEMORY", "ACTIVE", "REQUESTS", "")]
+    for each in models:
+        memory = format_size(each["memory_bytes"]) if each["memory_bytes"] else "-"
+        note = each["error"] or ("" if each["expires_in"] is None else f"leaves in {each['expires_in']:.0f} s")
+        counts = str(each["active_requests"]), str(each["requests"])
+        rows.append((each["name"], each["task"] or "-", each["state"], memory, *counts, note))
+    yield from table(rows)
+    if pool["budget_bytes"] is not None:
+        yield f"They have {format_size(pool['used_bytes'])} of {format_size(pool['budget_bytes'])}."
 
 
 def _row(node: dict[str, Any], stage: dict[str, Any]) -> tuple[str, ...]:

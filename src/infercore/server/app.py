@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from infercore.contract import InfercoreError
 from infercore.llm import AsyncLLM
+from infercore.llm.pool import Pool
 from infercore.plugins import Registry
 from infercore.server import ignored, metrics, openapi, page, state
 from infercore.server.access import Access
@@ -22,7 +23,7 @@ from infercore.server.access_log import ID_HEADERS, AccessLog
 from infercore.server.dialects import RouteTable
 from infercore.server.endpoint import Endpoint
 from infercore.server.ledger import Ledger
-from infercore.server.routes import METHODS, Operation, Service, is_pattern
+from infercore.server.routes import METHODS, Operation, Service, main_name
 
 
 def create_app(
@@ -33,11 +34,15 @@ def create_app(
     api_key: str | None = None,
     origins: Sequence[str] = (),
     strict_fields: bool = False,
+    pool: Pool | None = None,
 ) -> ASGIApp:
-    """`llm` may still be loading, and routes then answer 503. With no `registry`, the installed plugins are used."""
+    """`llm` may still be loading, and routes then answer 503. With no `registry`, the installed plugins are used.
+
+    It is the only model, unless it is the first of a `pool`.
+    """
     names = [name for name in ([served_name] if isinstance(served_name, str) else served_name or ()) if name]
-    first = next((name for name in names if not is_pattern(name)), None)
-    service, ledger = Service(llm, first, int(time.time()), aliases=names), Ledger()
+    first = main_name(names)
+    service, ledger = Service(llm, first, int(time.time()), aliases=names, pool=pool or Pool(llm, first)), Ledger()
 
     async def describe(*_: object) -> dict[str, Any]:
         return openapi.document(operations, has_key=api_key is not None, is_strict=strict_fields)

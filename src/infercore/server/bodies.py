@@ -1,6 +1,7 @@
 """The request body that every dialect builds on. A field that would change the output is honoured or refused."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation, ValidationError, model_validator
@@ -8,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation, 
 from infercore.contract import RequestError, SamplingParams
 from infercore.contract.params import CONTROLS, SHAPES
 from infercore.frontend import Generation
+from infercore.models.pooler import Task
 from infercore.server import spellings
 from infercore.server.ignored import Ignored, unsupported
 
@@ -34,6 +36,14 @@ Text: TypeAlias = SkipValidation[str | list[_TextPart]]
 """The type is for the OpenAPI document. `text_of` checks the value, with better messages."""
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What a request asks of the pool. `task` chooses a model if it names none. `keep_alive` is in seconds."""
+
+    task: Task = "generate"
+    keep_alive: float | None = None
+
+
 class Body(Object):
     """Beside its dialect's fields, a body takes the controls of `SamplingParams`, by our names and other servers'.
 
@@ -58,6 +68,10 @@ class Body(Object):
     def aliases(cls) -> dict[str, str]:
         pairs = spellings.ALIASES.items()
         return {name: control for name, control in pairs if control not in cls.lacking and name not in cls.model_fields}
+
+    def wanted_model(self) -> Wanted | None:
+        """The model is loaded before the route is called, and stays until its reply is sent. None loads no model."""
+        return Wanted()
 
     def ignore(self, name: str) -> None:
         """Say that this part of the request is left out, as an unknown field is. A strict server refuses it."""

@@ -24,6 +24,13 @@ _TOTALS = {
     "recoveries": "Pipelines that were replaced after a failure",
     "moves": "Answers that went to another replica",
 }
+_OF_A_MODEL: tuple[tuple[type[Counter | Gauge], str, str], ...] = (
+    (Gauge, "loaded", "Whether a model is in memory"),
+    (Gauge, "memory_bytes", "A model's share of the pool's memory"),
+    (Gauge, "active_requests", "Requests that a model is answering, or that wait for it to load"),
+    (Counter, "requests", "Requests for a model"),
+    (Counter, "loads", "Times that a model has been loaded"),
+)
 _DURATIONS = {
     "first_token": "Time to first token, from joining the queue",
     "between_tokens": "Inter-token latency. Tokens that come together share their wait.",
@@ -52,6 +59,12 @@ class _Snapshot:
         used = {(use,): cache[f"{use}_tokens"] for use in ("running", "idle")}
         yield _by(Gauge, "cache_used_tokens", "Positions of running answers, and those kept for reuse", "use", used)
         yield from self._machines()
+        yield from self._models()
+
+    def _models(self) -> Iterator[Metric]:
+        models = {(each["name"],): each | {"loaded": each["state"] == "loaded"} for each in self.status["models"]}
+        for kind, name, meaning in _OF_A_MODEL:
+            yield _by(kind, f"model_{name}", meaning, "model", {key: each[name] for key, each in models.items()})
 
     def _machines(self) -> Iterator[Metric]:
         status = self.status
@@ -80,7 +93,7 @@ def _by(kind: type[Counter | Gauge], name: str, meaning: str, labels: str, value
 
 
 async def _metrics(service: Service, _: object) -> Response:
-    return Response(generate_latest(_Snapshot(service.llm.status(), service.requests)), media_type=_MEDIA_TYPE)
+    return Response(generate_latest(_Snapshot(service.pool.status(), service.requests)), media_type=_MEDIA_TYPE)
 
 
 OPERATIONS = [Operation("GET", "/metrics", "Counts and times, for Prometheus", _metrics, str)]

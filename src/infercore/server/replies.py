@@ -5,7 +5,8 @@ import logging
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from json.encoder import encode_basestring_ascii
 from typing import Any, TypeAlias, TypeVar
 
@@ -22,6 +23,7 @@ from infercore.server.ledger import Claim
 
 logger = logging.getLogger(__name__)
 
+JSON_LINES = "application/x-ndjson"
 KEEP_ALIVE_S = 2
 COUNT_EVERY_S = 2.0
 
@@ -54,17 +56,21 @@ class Reply(Response):
         generation: Generation,
         content: AsyncIterator[_Event | str] | Callable[[], Awaitable[object]],
         failure: Callable[[Exception], _Event] | None = None,
+        *,
+        as_lines: bool = False,
     ) -> None:
         """`content` yields server-sent events, or returns the whole body.
 
         A dialect that names each event by its `type` has a `failure` event. The others end with `[DONE]`.
+        With `as_lines`, each event is a line of JSON instead, as is a `failure`.
         """
         super().__init__()
         self._generation, self._content, self._failure = generation, content, failure
+        self._framing = _LINES if as_lines else _NAMED_EVENTS if failure else _EVENTS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if isinstance(self._content, AsyncIterator):
-            responding = _send_events(self._content, self._failure, scope, send)
+            responding = _send_events(self._content, self._framing, self._failure, scope, send)
         else:
             responding = _send_whole(self._content, send)
         outcome = None
@@ -121,39 +127,62 @@ def _framed(event: _Event, is_named: bool) -> str:
     return f"{name}data: {''.join(encode(event))}\n\n"
 
 
+@dataclass(frozen=True)
+class _Framing:
+    """`filler` is what clients skip: a comment, or white space before a line of JSON."""
+
+    media_type: str
+    frame: Callable[[_Event], str]
+    filler: bytes
+    end: bytes = b""
+
+
+_NAMED_EVENTS = _Framing("text/event-stream", partial(_framed, is_named=True), b": keep-alive\n\n")
+_EVENTS = replace(_NAMED_EVENTS, frame=partial(_framed, is_named=False), end=b"data: [DONE]\n\n")
+_LINES = _Framing(JSON_LINES, lambda event: f"{''.join(encode(event))}\n", b" ")
+
+
 async def _send_events(
-    events: AsyncIterator[_Event | str], failure: Callable[[Exception], _Event] | None, scope: Scope, send: Send
+    events: AsyncIterator[_Event | str],
+    framing: _Framing,
+    failure: Callable[[Exception], _Event] | None,
+    scope: Scope,
+    send: Send,
 ) -> str:
-    is_quiet, is_named = True, failure is not None
+    is_quiet = True
 
     async def keep_alive() -> None:
-        """Clients and proxies hang up on silence, as in a queue or while a cluster recovers. They skip a comment."""
+        """Clients and proxies hang up on silence, as in a queue or while a cluster recovers."""
         nonlocal is_quiet
         while True:
             await asyncio.sleep(KEEP_ALIVE_S)
             if is_quiet:
-                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                await send({"type": "http.response.body", "body": framing.filler, "more_body": True})
             is_quiet = True
 
-    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+    headers = [
+        (b"content-type", framing.media_type.encode()),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+    ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     write = chunk_writer(scope)
     outcome, keeping = "done", asyncio.create_task(keep_alive())
     try:
         async for event in events:
             is_quiet = False
-            body = (event if isinstance(event, str) else _framed(event, is_named)).encode()
+            body = (event if isinstance(event, str) else framing.frame(event)).encode()
             if not write(body):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
     except Exception as error:  # the status has been sent, so the error must travel as an event
         if not isinstance(error, InfercoreError):
             logger.exception("A stream failed.")
-        body = _framed(failure(error) if failure else describe(error)[1], is_named).encode()
+        body = framing.frame(failure(error) if failure else describe(error)[1]).encode()
         await send({"type": "http.response.body", "body": body, "more_body": True})
         outcome = "failed"
     finally:
         keeping.cancel()
-    await send({"type": "http.response.body", "body": b"" if failure else b"data: [DONE]\n\n"})
+    await send({"type": "http.response.body", "body": framing.end})
     return outcome
 
 

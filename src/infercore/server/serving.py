@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 
 from infercore.contract import ConfigError, UnavailableError
 from infercore.llm import AsyncLLM
+from infercore.llm.pool import Pool
 from infercore.server.connections import HEADERS_TIMEOUT_S, limited_protocol
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def run(main: Coroutine[None, None, None]) -> None:
 
 
 async def serve(
-    llm: AsyncLLM, app: ASGIApp, listener: socket.socket, shutdown_timeout: float, *, owns_nodes: bool
+    llm: AsyncLLM | Pool, app: ASGIApp, listener: socket.socket, shutdown_timeout: float, *, owns_nodes: bool
 ) -> None:
     """Serve until SIGTERM or SIGINT. Answers then get `shutdown_timeout` seconds, or until a second signal.
 
@@ -130,7 +131,7 @@ async def serve(
         await serving
 
 
-async def _start(llm: AsyncLLM) -> None:
+async def _start(llm: AsyncLLM | Pool) -> None:
     """A server that an engine needs may start after this one."""
     said = ""
     while True:

@@ -22,8 +22,7 @@ _SHAPES_ANSWERS = ("model", "tokenizer", "chat_template", "dtype", "quantize")
 def settings_digest(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
     """Of what the command line adds to each request. The machine and its limits may change between runs."""
     shaping = [settings.get(name) for name in _SHAPES_ANSWERS]
-    if kv_cache := settings.get("kv_cache"):  # the digest without it must stay that of a released file
-        shaping.append(kv_cache)
+    shaping += filter(None, map(settings.get, ("kv_cache", "lora")))  # without these, it stays that of a released file
     text = json.dumps([shaping, defaults], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 

@@ -124,9 +124,10 @@ async def _whole(generation: Generation, tokenizer: Tokenizer | None) -> AsyncIt
 
 
 async def _logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer | None) -> dict[str, Any] | None:
-    if tokenizer is None:
-        return None
+    return None if tokenizer is None else {"content": await logprob_entries(logprobs, tokenizer), "refusal": None}
 
+
+async def logprob_entries(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> EncodedList:
     async def entry(token: int, logprob: float) -> dict[str, Any]:
         raw = await tokenizer.token_bytes(token)
         return {"token": token_text(raw), "logprob": finite(logprob), "bytes": list(raw)}
@@ -135,7 +136,7 @@ async def _logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer | Non
         await entry(each.token, each.logprob) | {"top_logprobs": [await entry(*top) for top in each.top]}
         async for each in paced(logprobs)
     )
-    return {"content": await EncodedList.of(entries), "refusal": None}
+    return await EncodedList.of(entries)
 
 
 _CALL = {"id": str, "type": "function", "function": {"name": str, "arguments": str}}

@@ -5,10 +5,12 @@ from typing import Any
 
 from starlette.requests import Request
 
-from infercore.server.routes import Operation, Service, is_pattern
+from infercore.llm.pool import Member
+from infercore.server.routes import Operation, Service
 
 
-def _card(service: Service, name: str) -> dict[str, Any]:
+def _card(service: Service, name: str, member: Member) -> dict[str, Any]:
+    card = member.known_card()
     return {
         "id": name,
         "object": "model",
@@ -18,17 +20,20 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(service.created)),
         "display_name": name,
         "lifecycle": "active",
-        **dict.fromkeys(_LIMITS, service.llm.context_length),
+        **dict.fromkeys(_LIMITS, card.context_length),
+        "task": card.task,
+        "loaded": member.is_loaded,
     }
 
 
 async def _one(service: Service, request: Request) -> dict[str, Any]:
-    return _card(service, service.name(request.path_params["name"]))
+    member = await service.member(name := request.path_params["name"])
+    return _card(service, name or member.name, member)
 
 
 async def _list(service: Service, _: Request) -> dict[str, Any]:
-    names = [service.name(), *(name for name in service.names[1:] if not is_pattern(name))]
-    cards = [_card(service, name) for name in names]
+    cards = [_card(service, *each) for each in await service.offered()]
+    names = [card["id"] for card in cards] or [None]
     return {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
 
 
@@ -39,10 +44,12 @@ _CARD = {
     "object": "model",
     "type": "model",
     "lifecycle": "active",
+    "task": ("generate", "embed", "rerank"),
+    "loaded": bool,
 }
-_LIST = {"object": "list", "data": [_CARD], "has_more": False, "first_id": str, "last_id": str}
+_LIST = {"object": "list", "data": [_CARD], "has_more": False, "first_id": (str, None), "last_id": (str, None)}
 
 OPERATIONS = [
-    Operation("GET", "/v1/models", "The served model, under each of its names", _list, _LIST),
-    Operation("GET", "/v1/models/{name:path}", "The served model, by its name", _one, _CARD),
+    Operation("GET", "/v1/models", "Each model, under each of its names", _list, _LIST),
+    Operation("GET", "/v1/models/{name:path}", "One model, by its name", _one, _CARD),
 ]
