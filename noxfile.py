@@ -49,6 +49,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports")
+    session.run("hadolint", "deploy/Dockerfile")
     with TemporaryDirectory() as scratch:
         generate_stubs(session, Path(scratch))
         for fresh in Path(scratch).rglob("*.py*"):
@@ -58,7 +59,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(tags=["matrix"])
 def together(session: nox.Session) -> None:
-    """Strict mypy and every test, with all the plugins installed as the README says. It downloads two small models."""
+    """Strict mypy and every test, with all the plugins installed as the README says. It downloads six small models."""
     session.env["PYTHONDONTWRITEBYTECODE"] = ""  # only what is imported is compiled, and only once
     with ThreadPoolExecutor() as pool:  # each mostly uses one core
         server = pool.submit(install_triton_server, session) if sys.platform == "linux" else None
