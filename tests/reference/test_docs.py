@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODERS = ("sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2")
 BRIEF = {"MODEL": MODEL, "THREADS": "1", "MAX_TOKENS": "8", "RUNS": "1", "PROMPT_TOKENS": "8", "NEW_TOKENS": "8"}
 READY = {"serve": "Serving on", "node": "is listening on"}
 
@@ -33,7 +34,8 @@ def examples(language):
 
 @pytest.fixture(scope="module")
 def offline():
-    LLM(MODEL).close()
+    for model in (MODEL, *ENCODERS):
+        LLM(model).close()
     return {f"INFERCORE_{name}": value for name, value in BRIEF.items()} | {"HF_HUB_OFFLINE": "1"}
 
 
