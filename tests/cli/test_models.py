@@ -75,3 +75,8 @@ def test_a_prompt_that_looks_like_a_model_gets_a_hint(prompt, hints):
 def test_a_name_like_ollamas_gets_a_hint(tmp_path, tiny_llama):
     with small_hub(tiny_llama) as hub:
         assert "ollama:llama3.2:3b" in error_of(infercore("run", "a", "-m", "llama3.2:3b", env=hub.env_for(tmp_path)))
+
+
+def test_a_name_that_no_repository_could_have_is_not_blamed_on_the_network():
+    error = error_of(infercore("pull", "llama3.2:1b", env={"HF_ENDPOINT": "http://127.0.0.1:1"}))
+    assert "the form of an id. If Ollama has it" in error

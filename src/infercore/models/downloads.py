@@ -88,8 +88,13 @@ def _take(chunks: Iterator[bytes], received: bytearray, length: int) -> bytes:
 
 
 def _reason(error: BaseException) -> str:
-    from huggingface_hub.errors import LocalEntryNotFoundError  # it imports an HTTP client, which is slow
+    from huggingface_hub.errors import (  # it imports an HTTP client, which is slow
+        HFValidationError,
+        LocalEntryNotFoundError,
+    )
 
+    if isinstance(error, HFValidationError):
+        return "it does not have the form of an id"
     if constants.HF_HUB_OFFLINE:
         return "it is not in the cache, and HF_HUB_OFFLINE is set"
     if isinstance(error, LocalEntryNotFoundError):  # its own words only guess at the cause
