@@ -110,11 +110,9 @@ def _fault_in(row: Row, output: RowOutput, vocab_size: int) -> str | None:
         return output.error
     least, count = int(row.sampler is not None), len(output.tokens)
     is_asked = least <= count <= least + row.drafts and len(output.scores) == len(row.targets)
-    if not (is_asked and len(output.logprobs) <= count):
+    if not (is_asked and len(output.logprobs) <= count) or (row.pooled and output.pooled is None):
         return "It did not return what a row asked for."
-    if row.pooled:
-        if output.pooled is None:
-            return "It did not return what a row asked for."
+    if row.pooled and output.pooled is not None:
         return None if np.isfinite(output.pooled).all() else NOT_A_NUMBER
     for token in output.tokens:
         if not 0 <= token < vocab_size:

@@ -26,8 +26,7 @@ class PooledRequest(Body):
 
 def inputs_of(given: object) -> list[Any]:
     """Take one text, one list of token ids, or a list of either."""
-    is_one = not isinstance(given, list) or any(type(first) is int for first in given[:1])
-    return [given] if is_one or not isinstance(given, list) else given
+    return given if isinstance(given, list) and not (given and type(given[0]) is int) else [given]
 
 
 async def pooled(service: Service, field: str, inputs: list[Any], **options: Any) -> Pooled:

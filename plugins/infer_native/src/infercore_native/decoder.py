@@ -89,8 +89,10 @@ class Decoder:
         if not self._kernels.run_pass(self._model, work):
             raise MemoryError("There is no room for the attention's work.")
         self.cache.trim(rows)
-        if self._model.head.data or not self._model.final_norm.gain:
-            return logits if self._model.head.data else stream
+        if self._model.head.data:
+            return logits
+        if not self._model.final_norm.gain:
+            return stream
         return self._buffers["normed"].view(np.float32)[: stream.size].reshape(stream.shape)[: len(wanted)].copy()
 
     def close(self) -> None:

@@ -24,8 +24,9 @@ def create_engine(config: EngineConfig) -> TorchEngine:
     precision = precision_of(config, device)
     path, graphs = _option(config, "kernels", "triton", "experimental", "torch"), _option(config, "graphs", "on", "off")
     kernels = None
-    if config.checkpoint and config.checkpoint.spec.pools:  # the paged path is built around sampling
-        return _pooling_engine(config, device, precision)
+    if config.checkpoint and config.checkpoint.spec.pools:
+        # The paged path is built around sampling. Options for it are no error, since other models may need them.
+        return _plain_engine(config, device, replace(precision, bits=None) if device.type == "cuda" else precision)
     if path in ("triton", "experimental") or (path is None and device.type == "cuda"):
         try:
             kernels = _triton_kernels(device, precision, is_experimental=path == "experimental")
@@ -48,11 +49,6 @@ def create_engine(config: EngineConfig) -> TorchEngine:
     if precision.bits is not None and device.type == "cuda":
         raise ConfigError(f"On CUDA, int{precision.bits} needs the Triton kernels. Leave out kernels=torch.")
     return _plain_engine(config, device, precision)
-
-
-def _pooling_engine(config: EngineConfig, device: torch.device, precision: Precision) -> PlainEngine:
-    """It has the plain path whatever the options are, which a server's other models may need."""
-    return _plain_engine(config, device, replace(precision, bits=None) if device.type == "cuda" else precision)
 
 
 def _plain_engine(config: EngineConfig, device: torch.device, precision: Precision) -> PlainEngine:

@@ -18,6 +18,7 @@ from infercore.cluster.weights.origins import Origin
 from infercore.contract import ConfigError, ModelError
 from infercore.engine.checksums import Checker, publish
 from infercore.engine.sizes import format_size
+from infercore.engine.store import folder_name
 from infercore.models.headers import PREFIX_BYTES, Entry, header_length, parse_header
 from infercore.models.source import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX
 from infercore.models.tensors import read_index
@@ -38,7 +39,7 @@ class Mirror:
     """
 
     def __init__(self, cache_dir: Path, label: str, revision: str, config: bytes) -> None:
-        name = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\]", label)[-1], flags=re.ASCII).strip(".-")[:64] or "model"
+        name = folder_name(re.split(r"[/\\]", label)[-1])  # the head node may write paths either way
         self.folder = cache_dir / "weights" / f"v{FORMAT_VERSION}" / f"{name}-{revision}"
         self._original = self.folder / "original"
         self._headers: dict[str, dict[str, Entry]] = {}
