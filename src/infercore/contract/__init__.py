@@ -15,6 +15,7 @@ from infercore.contract.errors import (
     RequestError,
     UnavailableError,
 )
+from infercore.contract.group import Collective, Group
 from infercore.contract.logprobs import TokenLogprob
 from infercore.contract.params import SamplingParams
 from infercore.contract.sampler import Sampler, SamplerSettings
@@ -28,11 +29,13 @@ __all__ = [
     "CacheLayout",
     "CachePart",
     "Capabilities",
+    "Collective",
     "ConfigError",
     "Costs",
     "DeviceFigures",
     "EngineError",
     "Fork",
+    "Group",
     "InfercoreError",
     "InferenceEngine",
     "LayerCosts",

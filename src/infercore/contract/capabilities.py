@@ -14,6 +14,7 @@ class ModelInfo:
     Attributes:
         has_logits: False if the last shard returns something that only its own `sample` understands.
         chat_template: Jinja source, as in a `tokenizer_config.json`.
+        max_group_size: How many members can share each of its layers.
     """
 
     n_layers: int
@@ -22,6 +23,7 @@ class ModelInfo:
     eos_token_ids: frozenset[int] = frozenset()
     has_logits: bool = True
     chat_template: str = PLAIN_CHAT_TEMPLATE
+    max_group_size: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)

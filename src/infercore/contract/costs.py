@@ -52,6 +52,7 @@ class Costs:
         bandwidth: The measured bytes of weights that it can read in a second. None has the host measured.
         layers: Each of the model's layers. Without them, all are alike, as `layer_bytes`, `idle_bytes` and
             `cache_bytes` describe. With them, those three describe a layer that is as large as any.
+        exchange_bytes: What a member of a group sends of one position's partial sum. 0 is the hidden state in float32.
     """
 
     layer_bytes: int
@@ -66,6 +67,7 @@ class Costs:
     device_memory: int | None = None
     bandwidth: float | None = None
     layers: tuple[LayerCosts, ...] = ()
+    exchange_bytes: int = 0
 
     def with_layers(self, layers: Iterable[LayerCosts]) -> "Costs":
         """Return a copy that has these `layers`."""

@@ -69,6 +69,13 @@ class InferenceEngine(ABC):
         """
         raise EngineError(f"{type(self).__name__} must override import_cache, since it has a cache_format.")
 
+    async def measure_speed(self) -> float | None:
+        """Time its own kernels without loading the model, and return the bytes of weights that they read in a second.
+
+        A cluster is planned by it, where `Costs.bandwidth` is None. With None here too, a plain read is timed.
+        """
+        return None
+
     async def measure_device(self) -> DeviceFigures | None:
         """Measure the loaded engine's device while it is idle, for benchmarks. None means that it is the host."""
         return None

@@ -66,7 +66,7 @@ class BlockSizes:
         for name in filter(layer.names.parts, names):
             experts = layer.ffn.experts if name in OF_EACH_EXPERT else None
             for part in self.checkpoint.weights.blocks(name, index, 0 if experts else None):
-                yield (part, experts.count, experts.count - experts.chosen) if experts else (part, 1, 0)
+                yield (part, len(experts.held), experts.idle) if experts else (part, 1, 0)
 
 
 def _fate(size: float) -> str:

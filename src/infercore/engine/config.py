@@ -1,12 +1,14 @@
 """What an engine is given when it is made."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from infercore.contract import ConfigError
+from infercore.contract import ConfigError, Group
 from infercore.engine.sizes import format_size
 from infercore.models import AttentionSpec, Checkpoint
+from infercore.models.checkpoint import largest_block, sliced
+from infercore.models.slices import Slicer
 
 SHORTEST_USEFUL_CONTEXT = 256
 
@@ -29,6 +31,7 @@ class EngineConfig:
         options: The `--engine-option` values whose names the plugin declared.
         snapshots: Whether the caller asks for snapshots, as the scheduler does. If not, an engine keeps every
             position of its windows, and neither forks nor rewinds recurrent state.
+        group: This engine's place in a stage that several share. Only one that declares `tensor_parallel` has any.
     """
 
     model_id: str
@@ -46,6 +49,22 @@ class EngineConfig:
     cache_dir: Path
     options: Mapping[str, str] = field(default_factory=dict)
     snapshots: bool = False
+    group: Group | None = None
+
+    @property
+    def is_follower(self) -> bool:
+        """Whether it is in a group that another member leads."""
+        return self.group is not None and self.group.rank > 0
+
+    def sliced(self, *, deals_experts: bool = True) -> "EngineConfig":
+        """Return the config whose checkpoint has only this member's slice. Outside a group, that is this one.
+
+        Its layers are narrower, and give parts of a sum. Unless it `deals_experts` out whole, each is cut as an MLP is.
+        """
+        if self.group is None or self.checkpoint is None:
+            return self
+        slicer = Slicer(self.group.rank, self.group.shares, largest_block(self.checkpoint), deals_experts)
+        return replace(self, checkpoint=sliced(self.checkpoint, slicer))
 
     @property
     def is_encoder(self) -> bool:

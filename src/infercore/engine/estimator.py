@@ -50,6 +50,8 @@ class Footprint:
         table, blocks = int(spec.vocab_size * spec.hidden_size * self.table_size), self._blocks(config)
         head, embedding = (blocks.table(name) if blocks else table for name in ("head", "embedding"))
         head *= not spec.pools
+        if spec.head_rows and config.group and not blocks:
+            head = head * len(spec.head_rows[config.group.rank]) // spec.vocab_size
         weights = map(blocks.layer, range(spec.n_layers)) if blocks else map(self._weights, spec.layers)
         tokens = min(self.chunk(config) + config.max_sequences, config.max_context * config.max_sequences)
         width = 2 * (max(layer.activation_width for layer in spec.layers) + spec.hidden_size)
@@ -58,7 +60,7 @@ class Footprint:
             head_bytes=head,
             first_bytes=embedding,
             last_bytes=4 * tokens * spec.output_size,
-            tied_bytes=head * (spec.names.head == spec.names.embedding),
+            tied_bytes=head * (spec.names.head == spec.names.embedding and not spec.head_rows),
             stage_bytes=4 * tokens * width,  # one step's activations
         ).with_layers(self._layer(*each, config) for each in zip(spec.layers, weights, strict=True))
 

@@ -70,7 +70,7 @@ class TunedEngine(InferenceEngine):
 
         The last shard returns float logits `[len(wanted), V]`, where `wanted` holds ascending indexes
         into the batch's `T` positions. The others return hidden states `[T, H]`. A model that pools has
-        its final hidden states, `[len(wanted), H]`, in place of logits.
+        its final hidden states, `[len(wanted), H]`, in place of logits. What a group's follower returns is unused.
         """
 
     @abstractmethod
@@ -132,6 +132,10 @@ class TunedEngine(InferenceEngine):
         """What `estimate` returns."""
         return None
 
+    def probe_speed(self) -> float | None:
+        """What `measure_speed` returns."""
+        return None
+
     def probe_device(self) -> DeviceFigures | None:
         """What `measure_device` returns."""
         return None
@@ -182,6 +186,9 @@ class TunedEngine(InferenceEngine):
 
     async def import_cache(self, sequence_id: str, part: CachePart, data: Array, length: int) -> None:
         await self.__call(self.__import, sequence_id, part, data, length)
+
+    async def measure_speed(self) -> float | None:
+        return await self.__call(self.probe_speed)
 
     async def measure_device(self) -> DeviceFigures | None:
         return await self.__call(self.probe_device)
@@ -244,6 +251,9 @@ class TunedEngine(InferenceEngine):
             return StepResult()
         if not batch.shard.is_last_layer():
             return StepResult(hidden=self.__checked(self.forward, batch, np.empty(0, np.int64)))
+        if self.config.is_follower:
+            self.__checked(self.forward, batch, _wanted(batch))
+            return StepResult()
         if self.config.checkpoint is not None and self.config.checkpoint.spec.pools:
             return StepResult(outputs=_sums(batch, self.__checked(self.forward, batch, _pooled(batch))))
         is_own = self.answers_drafts or not any(row.drafts for row in batch.rows)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from importlib import import_module
 from io import FileIO
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -147,6 +148,12 @@ def row_indexes(rows: int | tuple[int, ...]) -> Array:
     indexes = np.arange(rows) if isinstance(rows, int) else np.array(rows)
     indexes.flags.writeable = False
     return indexes
+
+
+def rows_by_part(rows: Array, heights: Iterable[int]) -> list[Array]:
+    """Given ascending rows of a matrix whose parts have these `heights`, return each part's own."""
+    ends = pairwise(accumulate(heights, initial=0))
+    return [rows[(start <= rows) & (rows < end)] - start for start, end in ends]
 
 
 def _fill(file: FileIO, into: memoryview) -> None:

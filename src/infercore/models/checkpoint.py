@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ from infercore.models.pooler import MODES, read_pooler
 from infercore.models.random_weights import RandomWeights
 from infercore.models.repacked import RepackedWeights
 from infercore.models.schemes import read_scheme
+from infercore.models.sliced_weights import SlicedWeights
+from infercore.models.slices import SLICES_VERSION, Slicer
 from infercore.models.source import (
     CONFIG,
     GENERATION_CONFIG,
@@ -266,6 +268,20 @@ def for_context(checkpoint: Checkpoint, length: int) -> Checkpoint:
     longer = copy.copy(checkpoint)
     longer.spec = spec
     return longer
+
+
+def largest_block(checkpoint: Checkpoint) -> int:
+    """For the core alone: the most weights of a row that are stored as one."""
+    return max((each.size for each in checkpoint.block_formats), default=1)
+
+
+def sliced(checkpoint: Checkpoint, slicer: Slicer) -> Checkpoint:
+    """For the core alone: a member's slice. It has a revision of its own, since what is made from it differs."""
+    own = copy.copy(checkpoint)
+    own.spec = slicer.spec(checkpoint.spec)
+    own.weights = SlicedWeights(checkpoint.weights, own.spec, slicer)
+    own._amendments = checkpoint._amendments | {"slice": (SLICES_VERSION, *astuple(slicer))}
+    return own
 
 
 def own_tokenizer(checkpoint: Checkpoint, template: str | None) -> HuggingFaceTokenizer:

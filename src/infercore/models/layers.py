@@ -24,6 +24,8 @@ class ExpertsSpec:
     All of them read `mlp_norm(x)`, unless the layer has an `experts_norm`. Then the router reads `router_norm(x)` and
     the experts `experts_norm(x)`. Their sum goes through `experts_post_norm`, and the shared MLP's result through
     `shared_post_norm`, before the two are added.
+
+    A member of a group may have only the experts that are `dealt` to it. It ranks them all, and adds up its own.
     """
 
     count: int
@@ -34,6 +36,16 @@ class ExpertsSpec:
     groups: int = 1
     chosen_groups: int = 1
     scale: float = 1
+    dealt: range | None = None
+
+    @property
+    def held(self) -> range:
+        return self.dealt or range(self.count)
+
+    @property
+    def idle(self) -> int:
+        """How many of those held one position leaves unused."""
+        return len(self.held) * (self.count - self.chosen) // self.count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,14 +160,14 @@ class LayerSpec:
     @property
     def parameters(self) -> int:
         """How many numbers its matrices hold."""
-        shapes, mlps = self.shapes, self.ffn.experts.count if self.ffn.experts else 1
+        shapes, mlps = self.shapes, len(self.ffn.experts.held) if self.ffn.experts else 1
         present = filter(self.names.parts, MATRICES)
         return sum(math.prod(shapes[name]) * (mlps if name in OF_EACH_EXPERT else 1) for name in present)
 
     @property
     def idle_parameters(self) -> int:
         """How many of those are in the experts that one position does not use."""
-        idle = self.ffn.experts.count - self.ffn.experts.chosen if self.ffn.experts else 0
+        idle = self.ffn.experts.idle if self.ffn.experts else 0
         return idle * self.hidden_size * (self.ffn.in_size + self.ffn.size)
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 from infercore.contract import ConfigError, InferenceEngine, ModelInfo, Shard, Tokenizer
 from infercore.models.checkpoint import Checkpoint, for_context, own_tokenizer
 from infercore.models.pooler import Pooler, Task
+from infercore.models.slices import max_group_size
 from infercore.models.spec import DecoderSpec
 from infercore.models.vocabulary import read_tokenizer
 from infercore.tokenization.engine import EngineTokenizer
@@ -25,6 +26,7 @@ class Model(ABC):
         hidden_size: The width of what passes between stages, if that is known.
         features: What an engine must have declared to run it.
         joined_layers: Those at which no stage may begin.
+        max_group_size: How many members can share each layer.
         pooler: None if it generates.
     """
 
@@ -33,6 +35,7 @@ class Model(ABC):
     hidden_size: int | None = None
     features: frozenset[str] = frozenset()
     joined_layers: frozenset[int] = frozenset()
+    max_group_size: int
     pooler: Pooler | None = None
     has_logits = True
 
@@ -91,6 +94,7 @@ class CheckpointModel(Model):
         self.description = self.checkpoint = checkpoint
         self.hidden_size, self.features = checkpoint.spec.hidden_size, checkpoint.spec.features
         self.joined_layers, self.pooler = checkpoint.spec.joined_layers, checkpoint.pooler
+        self.max_group_size = max_group_size(checkpoint.spec)
 
     def for_context(self, length: int) -> "CheckpointModel":
         longer = for_context(self.checkpoint, length)
@@ -140,6 +144,7 @@ class EngineModel(Model):
     def __init__(self, model_id: str, info: ModelInfo, file: Path | None = None) -> None:
         super().__init__(model_id, info)
         self.description, self.has_logits, self._file = info, info.has_logits, file
+        self.max_group_size = info.max_group_size
 
     @property
     def fingerprint(self) -> str:

@@ -33,6 +33,9 @@ class RandomWeights(DecoderWeights):
         weight = self._matrix(name, layer, expert).floats().reshape(shape) if shape[1:] else np.ones(shape, np.float16)
         return Affine(weight, self.bias(name, layer, expert))
 
+    def read_rows(self, name: str, layer: int | None, expert: int | None, rows: Array) -> Array:
+        return self._matrix(name, layer, expert)[rows].floats()
+
     def blocks(self, name: str, layer: int | None = None, expert: int | None = None) -> list[BlockMatrix]:
         return [self._matrix(name, layer, expert)] if self._scheme.formats else []
 

@@ -46,7 +46,7 @@ class RepackedWeights(DecoderWeights):
         locate = partial(self._locate, part)
         if part.transposed_heads:  # its rows cut across the stored ones
             floats = partial(self._of_whole, part, shape, expert)
-            return RepackedMatrix(FLOATS[0], shape[1], row_indexes(shape[0]), locate, _as_bytes(floats), floats)
+            return RepackedMatrix(FLOATS[0], shape[1], row_indexes(shape[0]), locate, as_bytes(floats), floats)
         block_format = self._format(part, shape, expert, is_large)
         encoding = partial(self._encoding, part, shape, expert)
         blocks, floats = partial(_blocks, encoding, block_format, part.name), partial(_floats, encoding)
@@ -72,7 +72,7 @@ def _floats(encoding: Callable[[], Encoding], rows: Array) -> Array:
     return encoding().floats(rows)
 
 
-def _as_bytes(floats: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def as_bytes(floats: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda rows: np.ascontiguousarray(floats(rows), np.float32).view(np.uint8)
 
 
@@ -81,4 +81,4 @@ def _blocks(encoding: Callable[[], Encoding], block_format: BlockFormat, name: s
         return opened.blocks(rows)
     if block_format != FLOATS[0]:
         raise ModelError(f"{name} is not {block_format.name}, as config.json implied before it was fetched. Try again.")
-    return _as_bytes(opened.floats)(rows)
+    return as_bytes(opened.floats)(rows)

@@ -53,6 +53,7 @@ class DecoderSpec:
         joined_layers: Those that must be in the same stage as the layer before them.
         long_context: What `for_context` can give beyond `context_length`.
         token_types: How many rows the table of that name has.
+        head_rows: In the spec of a group's member, the rows of the LM head that each member has.
     """
 
     n_layers: int
@@ -73,6 +74,7 @@ class DecoderSpec:
     pools: bool = False
     normed_stream: bool = False
     token_types: int = 0
+    head_rows: tuple[range, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.unlike_layers) not in (0, self.n_layers):

@@ -1,14 +1,15 @@
 """A checkpoint's weights in one layout, whatever the family."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from io import FileIO
 
 import numpy as np
 
 from infercore.contract import Array, ModelError
-from infercore.models.blocks import BlockMatrix, row_indexes
+from infercore.models.blocks import BlockMatrix, row_indexes, rows_by_part
 from infercore.models.encodings import Encoding, Float8, Floats, MlxAffine, Mxfp4
 from infercore.models.integer_encodings import Awq, CompressedIntegers, Gptq
 from infercore.models.mixers import AttentionSpec, LatentAttentionSpec
@@ -57,6 +58,13 @@ class DecoderWeights:
         else:
             weights = [adjusted(self._vector(part, part.suffix, expert), part) for part in parts]
         return Affine(_stack(parts, weights, shape), self.bias(name, layer, expert))
+
+    def read_rows(self, name: str, layer: int | None, expert: int | None, rows: Array) -> Array:
+        """Read only these ascending rows of a matrix, which has no `transposed_heads`."""
+        readers = self._row_readers(name, layer, expert)
+        wanted = rows_by_part(rows, (height for height, _ in readers))
+        pieces = [read(own) for (_, read), own in zip(readers, wanted, strict=True) if len(own)]
+        return np.concatenate(pieces, dtype=np.float32) if pieces[1:] else pieces[0]
 
     def table(self, name: str) -> Table:
         """Open `embedding` or `layer_embedding` where it lies, to read rows as they are needed."""
@@ -120,6 +128,21 @@ class DecoderWeights:
     def head(self) -> dict[str, Affine]:
         """`final_norm` and `head`."""
         return {name: self.read(name) for name in ("final_norm", "head")}
+
+    def _row_readers(
+        self, name: str, layer: int | None, expert: int | None
+    ) -> list[tuple[int, Callable[[Array], Array]]]:
+        """Return each part's height, and what reads some of its rows."""
+        if matrices := self.blocks(name, layer, expert):
+            return [(len(each), partial(_floats_at, each)) for each in matrices]
+        parts, columns = self._parts(name, layer, expert), self.shape(name, layer)[1]
+
+        def read(part: Stored, height: int, rows: Array) -> Array:
+            stored = self._encoding(part, (height, columns), expert)
+            return adjusted(stored.floats(row_indexes(part.order or height)[rows]), part)
+
+        heights = self._rows_of(name, layer, parts)
+        return [(height, partial(read, part, height)) for part, height in zip(parts, heights, strict=True)]
 
     def _parts(self, name: str, layer: int | None, expert: int | None) -> list[Stored]:
         names = self._spec.layers[layer or 0].names if name in OF_A_LAYER else self._spec.names
@@ -191,6 +214,10 @@ def adjusted(weight: Array, part: Stored) -> Array:
     if heads := part.transposed_heads:
         weight = weight.reshape(heads, len(weight) // heads, -1).swapaxes(1, 2).reshape(-1, len(weight) // heads)
     return weight
+
+
+def _floats_at(matrix: BlockMatrix, rows: Array) -> Array:
+    return matrix[rows].floats()
 
 
 def _encoding_of(tensors: Mapping[str, Tensor], scheme: Scheme) -> type[Encoding]:

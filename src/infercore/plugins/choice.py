@@ -21,6 +21,7 @@ class EngineRequirements:
     quantize: str | None = None
     kv_cache: str | None = None
     options: Collection[str] = ()
+    tensor_parallel: bool = False
 
     def unmet_by(self, engine: EngineSpec) -> str | None:
         """Say what the engine lacks, if anything. It raises an EngineError if the engine cannot run here at all."""
@@ -30,6 +31,8 @@ class EngineRequirements:
         if self.kv_cache not in (None, *engine.kv_caches):
             advice = f"It has: {', '.join(engine.kv_caches)}." if engine.kv_caches else "Leave out --kv-cache."
             return f"The {engine.name} engine has no KV cache in {self.kv_cache!r}. {advice}"
+        if self.tensor_parallel and not engine.tensor_parallel:
+            return f"The {engine.name} engine has no tensor parallelism. Leave out --tensor-parallel, or --engine."
         devices = usable_devices(engine)
         if self.device is not None and self.device.partition(":")[0] not in devices:
             return f"The {engine.name} engine has no device {self.device!r} here. It has: {', '.join(devices)}."

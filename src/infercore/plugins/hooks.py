@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pluggy
 
@@ -44,6 +44,8 @@ class EngineSpec:
         models: Models that it runs without a checkpoint, by id. The first is its default model.
         reads_checkpoints: False if it runs nothing but `models`.
         reads_weights: False if the weights are elsewhere, as on a server, so that a node fetches none for it.
+        tensor_parallel: Where the members of an `EngineConfig.group` may be: on any `machines`, or on the `devices` of
+            one machine, which the core then starts a node for. None is for an engine that cannot be a member.
     """
 
     name: str
@@ -60,6 +62,7 @@ class EngineSpec:
     models: Mapping[str, ModelInfo] = field(default_factory=dict, kw_only=True)
     reads_checkpoints: bool = field(default=True, kw_only=True)
     reads_weights: bool = field(default=True, kw_only=True)
+    tensor_parallel: Literal["machines", "devices"] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

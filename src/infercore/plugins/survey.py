@@ -1,9 +1,11 @@
 """Works out what this machine can offer for a model, without loading it."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from infercore.contract import Costs, EngineError
+from infercore.contract import Costs, EngineError, InferenceEngine
 from infercore.engine import EngineConfig, Footprint
 from infercore.plugins import EngineSpec
 from infercore.plugins.configs import DeviceConfig, ModelConfig
@@ -18,6 +20,7 @@ class Offer:
     memory: int
     bandwidth: float
     costs: Costs
+    tensor_parallel: str | None = None
 
 
 async def survey(spec: EngineSpec, model_config: ModelConfig, device_config: DeviceConfig) -> Offer:
@@ -26,18 +29,17 @@ async def survey(spec: EngineSpec, model_config: ModelConfig, device_config: Dev
     return Offer(
         engine=spec.name,
         memory=usable_memory(costs, config),
-        bandwidth=costs.bandwidth or await asyncio.to_thread(lambda: device_config.host_bandwidth),
+        bandwidth=costs.bandwidth
+        or await _speed(spec, config)
+        or await asyncio.to_thread(lambda: device_config.host_bandwidth),
         costs=costs,
+        tensor_parallel=spec.tensor_parallel,
     )
 
 
 async def estimate(spec: EngineSpec, config: EngineConfig) -> Costs:
-    with blamed_on(spec):
-        engine = await asyncio.to_thread(spec.create, config)  # this imports its framework
-        try:
-            costs = await engine.estimate() or _guess(config)
-        finally:
-            await engine.close()
+    async with _unloaded(spec, config) as engine:
+        costs = await engine.estimate() or _guess(config)
     if not isinstance(costs, Costs) or costs.layer_bytes < 1:
         raise EngineError(f"The {spec.name} engine's estimate must be Costs with a layer's size, not {costs!r}.")
     if config.checkpoint is not None and len(costs.layers) not in (0, n_layers := config.checkpoint.spec.n_layers):
@@ -48,6 +50,21 @@ async def estimate(spec: EngineSpec, config: EngineConfig) -> Costs:
 def usable_memory(costs: Costs, config: EngineConfig) -> int:
     free = config.free_memory if costs.device_memory is None else costs.device_memory
     return free if config.memory is None else min(free, config.memory)
+
+
+async def _speed(spec: EngineSpec, config: EngineConfig) -> float | None:
+    async with _unloaded(spec, config) as engine:
+        return await engine.measure_speed()
+
+
+@asynccontextmanager
+async def _unloaded(spec: EngineSpec, config: EngineConfig) -> AsyncIterator[InferenceEngine]:
+    with blamed_on(spec):
+        engine = await asyncio.to_thread(spec.create, config)  # this imports its framework
+        try:
+            yield engine
+        finally:
+            await engine.close()
 
 
 def _guess(config: EngineConfig) -> Costs:
