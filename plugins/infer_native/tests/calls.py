@@ -15,21 +15,7 @@ from infercore.models import BlockMatrix
 from infercore.testing.rig import rigged
 from infercore_native.layout import Entry
 from infercore_native.libraries import choose_instructions, load_block_kernels, load_kernels, usable_instructions
-from infercore_native.structures import Matrix, fields
-
-
-class Matmul(ctypes.Structure):
-    _fields_ = (
-        ("matrix", ctypes.POINTER(Matrix)),
-        *fields(ctypes.c_void_p, "x y"),
-        *fields(ctypes.c_int, "count width"),
-        ("blocks", ctypes.c_void_p),
-        ("activation", ctypes.c_int),
-        *fields(ctypes.c_bool, "is_gated scales_y"),
-        *fields(ctypes.c_int, "x_stride y_stride first_tile"),
-        ("cap", ctypes.c_float),
-        ("sources", ctypes.c_void_p),
-    )
+from infercore_native.structures import Matmul
 
 
 @cache

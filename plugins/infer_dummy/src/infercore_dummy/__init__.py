@@ -21,6 +21,7 @@ def infercore_engines() -> list[EngineSpec]:
             options=(*stateful.OPTIONS, *recurrent.OPTIONS),
             models={"dummy": counting.MODEL, **stateful.MODELS, **recurrent.MODELS},
             reads_checkpoints=False,
+            tensor_parallel="machines",
         )
     ]
 

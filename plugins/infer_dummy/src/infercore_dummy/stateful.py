@@ -11,13 +11,17 @@ from typing import TypeVar
 import numpy as np
 
 from infercore import Batch, Capabilities, ConfigError, EngineConfig, EngineError, ModelInfo, Row, Shard, TunedEngine
-from infercore.contract import Array, CacheLayout, CachePart, Costs
+from infercore.contract import Array, CacheLayout, CachePart, Costs, Group
 
 _Number = TypeVar("_Number", int, float)
 
 END = 256  # the ids below it are bytes
 MODEL = ModelInfo(n_layers=8, context_length=32_768, vocab_size=END + 1, eos_token_ids=frozenset({END}))
-MODELS = {"dummy-stateful": MODEL, "dummy-deep": replace(MODEL, n_layers=32)}
+MODELS = {
+    "dummy-stateful": MODEL,
+    "dummy-deep": replace(MODEL, n_layers=32),
+    "dummy-wide": replace(MODEL, max_group_size=8),
+}
 OPTIONS = ("delay", "kv_tokens", "load_delay", "prefill_chunk", "reply", "shared_blocks", "spare_sequences")
 
 MODULUS = 2**31 - 1
@@ -69,12 +73,17 @@ class StatefulEngine(TunedEngine):
         )
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
+        group = self.config.group
         if self._delay:
-            time.sleep(self._delay * batch.shard.get_layer_count())
+            part = group.shares[group.rank] / sum(group.shares) if group else 1
+            time.sleep(self._delay * batch.shard.get_layer_count() * part)
         inputs = (batch.tokens if batch.hidden is None else batch.hidden[:, 0]).tolist()
         states = [state for row, span in batch.spans() for state in self._run(row, batch.shard, inputs[span])]
         self._check_capacity()
         hidden = np.array(states, dtype=np.int64)[:, None]
+        if group:
+            for _ in batch.shard.layers:
+                hidden = self._exchanged(group, hidden)
         if not batch.shard.is_last_layer():
             return hidden
         logits = np.full((len(states), MODEL.vocab_size), _UNLIKELY, np.float32)
@@ -106,6 +115,14 @@ class StatefulEngine(TunedEngine):
         positions = data.view(np.int64).reshape(part.end - part.start, -1).tolist()
         self.caches.setdefault(sequence_id, [])[part.start :] = positions
         self._check_capacity()
+
+    def _exchanged(self, group: Group, hidden: Array) -> Array:
+        """Each member works out every state but gives only some of its bits, so a wrong member shows in the result."""
+        parts = np.zeros((group.size, *hidden.shape), np.int64)
+        parts[group.rank] = hidden & sum(1 << bit for bit in range(group.rank, MODULUS.bit_length(), group.size))
+        group.collective.all_gather([part.data.cast("B") for part in parts])
+        total: Array = parts.sum(0)
+        return total
 
     def _run(self, row: Row, shard: Shard, inputs: list[int]) -> list[int]:
         cache = self.caches.setdefault(row.sequence_id, [])

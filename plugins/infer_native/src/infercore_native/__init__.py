@@ -19,6 +19,7 @@ def infercore_engines() -> list[EngineSpec]:
             quantizations=("none", "int8", "int4"),
             kv_caches=("int8",),
             options=("instructions",),
+            tensor_parallel="machines",
             features=(
                 *("attention_gate", "embedding_scale", "experts", "gated_delta_net", "head_norms", "local_layers"),
                 *("parallel", "post_norms", "shared_expert", "tiled_value_heads", "unlike_layers"),

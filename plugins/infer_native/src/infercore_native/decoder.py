@@ -12,6 +12,7 @@ from infercore.contract import Array
 from infercore.models import DecoderSpec
 from infercore_native import memory, structures
 from infercore_native.cache import Cache
+from infercore_native.exchange import Exchange
 from infercore_native.layers import Mixer, Settings, ffn, mixer_of
 from infercore_native.layout import OF_EACH_EXPERT, Part
 from infercore_native.rope import RopeTables
@@ -35,6 +36,12 @@ def workspace_widths(spec: DecoderSpec, settings: Settings) -> dict[str, int]:
     return {"blocks": -(-widest // ROOM_MULTIPLE) * ROOM_BYTES} | {name: 4 * n for name, n in floats.items()}
 
 
+def head_size(spec: DecoderSpec, settings: Settings) -> int:
+    """The rows of the LM head that this engine has."""
+    group = settings.config.group
+    return spec.vocab_size if group is None else len(spec.head_rows[group.rank])
+
+
 class Decoder:
     def __init__(
         self,
@@ -44,9 +51,10 @@ class Decoder:
         parts: Sequence[Part],
         read: Reader,
         settings: Settings,
+        exchange: Exchange | None = None,
     ) -> None:
         self._kernels, self._widths = kernels, workspace_widths(spec, settings)
-        self._block_kernels = block_kernels
+        self._block_kernels, self._exchange, self._head_rows = block_kernels, exchange, spec.head_rows
         self._weights = memory.zeros(sum(part.size for part in parts), huge=True)
         self._rope = RopeTables()
         self._buffers: dict[str, Array] = {}
@@ -60,7 +68,7 @@ class Decoder:
             loaded.get(None, {}),
             layers=self._describe(spec, mixers, layers),
             layer_count=len(layers),
-            vocab_size=0 if spec.pools else spec.vocab_size,
+            vocab_size=0 if spec.pools else head_size(spec, settings),
             last_writer=max(place for place, mixer in enumerate(mixers.values()) if mixer.kv_source is None),
             logit_cap=spec.logit_cap or 0,
         )
@@ -87,10 +95,11 @@ class Decoder:
         if inputs:
             work.embedded, work.layer_inputs = (each.ctypes.data for each in inputs)
         if not self._kernels.run_pass(self._model, work):
-            raise MemoryError("There is no room for the attention's work.")
+            fault = self._exchange and self._exchange.take_fault()
+            raise fault or MemoryError("There is no room for the attention's work.")
         self.cache.trim(rows)
         if self._model.head.data:
-            return logits
+            return self._exchange.whole_logits(logits, self._head_rows) if self._exchange and len(wanted) else logits
         if not self._model.final_norm.gain:
             return stream
         return self._buffers["normed"].view(np.float32)[: stream.size].reshape(stream.shape)[: len(wanted)].copy()
@@ -126,4 +135,6 @@ class Decoder:
             self._buffers = {name: memory.zeros(room * width) for name, width in self._widths.items()}
             for name, buffer in self._buffers.items():
                 setattr(self._pass, name, buffer.ctypes.data)
+            if self._exchange:
+                self._pass.group = self._exchange.described(room)
             self._pass.room = room

@@ -15,11 +15,13 @@ from infercore_native.block_loader import load_blocks
 from infercore_native.cache import CacheKind
 from infercore_native.compiler import BLOCK_FORMATS
 from infercore_native.convert import Converter
-from infercore_native.decoder import Decoder, Reader, workspace_widths
+from infercore_native.decoder import Decoder, Reader, head_size, workspace_widths
+from infercore_native.exchange import Exchange, encoded_size
 from infercore_native.layers import Settings, mixer_of
 from infercore_native.layers.attention import VALUE_MULTIPLE
 from infercore_native.layout import FORMAT_VERSION, Part
 from infercore_native.libraries import choose_instructions, load_block_kernels, load_kernels
+from infercore_native.probe import read_speed
 from infercore_native.structures import FLOAT_BITS, PAGE
 
 logger = logging.getLogger("infercore.native")
@@ -27,6 +29,7 @@ logger = logging.getLogger("infercore.native")
 _PREFILL_CHUNK = 128  # as fast as a longer one, since its inputs stay in the cache, and it holds up other answers less
 _FEWEST_TO_AN_EXPERT = 32  # positions, below which reading its weights takes much of the time
 _BITS = {"none": FLOAT_BITS, "int8": 8, "int4": 4}
+_EXCHANGE_BITS = {FLOAT_BITS: FLOAT_BITS, 8: 16, 4: 8}  # by those of the weights
 _SPARE_SEQUENCES = 4096
 
 
@@ -36,6 +39,7 @@ class NativeEngine(TunedEngine):
     _layer_inputs: LayerInputs | None = None
 
     def __init__(self, config: EngineConfig) -> None:
+        self._whole, config = config, config.sliced()
         super().__init__(config)
         self._instructions = choose_instructions(config.options.get("instructions", "best"), config.cache_dir)
         self._bits = _BITS[config.quantize or "int8"]
@@ -62,16 +66,25 @@ class NativeEngine(TunedEngine):
         position = sum(workspace_widths(spec, self._settings).values())
         if inputs := sum(layer.input_size for layer in spec.layers):
             position += 4 * (spec.hidden_size + 2 * inputs)  # all the layers' are read, and the stage's copied
+        if config.group:
+            position += 4 * spec.hidden_size * config.group.size
         pages = config.is_encoder * (chunk // PAGE + config.max_sequences)  # of one step, which all its layers share
         return replace(
             estimated.with_layers(self._exact(index, layer) for index, layer in enumerate(estimated.layers)),
             head_bytes=self._parts[None].size,
             first_bytes=0,  # the embedding stays on disk
             tied_bytes=0,
+            exchange_bytes=encoded_size(_EXCHANGE_BITS[self._bits], spec.hidden_size),
             last_bytes=4 * chunk * spec.output_size,
             stage_bytes=(chunk + config.max_sequences) * position
             + pages * mixer_of(spec.layers[0], self._settings).cache.size,
         )
+
+    def probe_speed(self) -> float:
+        kernels = load_kernels(self._instructions, self.config.cache_dir)
+        block_kernels = load_block_kernels(self._instructions, self.config.cache_dir, [*self._packed][:1])
+        size = sum(part.size for part in self._parts.values())
+        return read_speed(kernels, block_kernels, self._bits, self.config, size)
 
     def prepare(self, shard: Shard) -> Capabilities:
         config, spec = self.config, self.checkpoint.spec
@@ -83,11 +96,13 @@ class NativeEngine(TunedEngine):
         kernels = load_kernels(self._instructions, config.cache_dir)
         block_kernels = load_block_kernels(self._instructions, config.cache_dir, self._packed)
         read = self._reader(Converter(self.checkpoint, kernels, block_kernels, config.threads), store, parts)
-        if shard.is_first_layer():
-            self._embeddings = Embeddings(self.checkpoint, store)
+        if shard.is_first_layer() and not config.is_follower:
+            self._embeddings = Embeddings(self.checkpoint, Store.for_model(self._whole, FORMAT_VERSION))
         if spec.names.layer_embedding:
             self._layer_inputs = LayerInputs(self.checkpoint, shard)
-        self._decoder = Decoder(kernels, block_kernels, spec, parts, read, self._settings)
+        group = config.group
+        exchange = Exchange(kernels, group, _EXCHANGE_BITS[self._bits], spec.hidden_size) if group else None
+        self._decoder = Decoder(kernels, block_kernels, spec, parts, read, self._settings, exchange)
         del self._parts  # it has every expert of every layer
         chosen = max(layer.ffn.experts.chosen if layer.ffn.experts else 1 for layer in spec.layers)
         return replace(
@@ -100,7 +115,7 @@ class NativeEngine(TunedEngine):
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
         self.check_inputs(batch)
-        stream = self._embeddings.of(batch) if batch.hidden is None else np.array(batch.hidden, np.float32, order="C")
+        stream = self._embedded(batch) if batch.hidden is None else np.array(batch.hidden, np.float32, order="C")
         inputs = self._layer_inputs.of(batch.tokens) if self._layer_inputs else None
         return self._decoder.run(batch.rows, stream, wanted, inputs)
 
@@ -133,10 +148,19 @@ class NativeEngine(TunedEngine):
             if (held := vars(self).pop(name, None)) is not None:
                 held.close()
 
+    def _embedded(self, batch: Batch) -> Array:
+        """In a group, only the leader has the table."""
+        shape = len(batch.tokens), self.checkpoint.spec.hidden_size
+        stream = np.empty(shape, np.float32) if self.config.is_follower else self._embeddings.of(batch)
+        if self.config.group:
+            self.config.group.collective.broadcast((stream := np.ascontiguousarray(stream)).data.cast("B"))
+        return stream
+
     @cached_property
     def _parts(self) -> dict[int | None, Part]:
         spec, blocks = self.checkpoint.spec, self.checkpoint.weights if self.checkpoint.block_formats else None
-        return {layer: Part(spec, layer, self._bits, blocks) for layer in (*range(spec.n_layers), None)}
+        rows = head_size(spec, self._settings)
+        return {layer: Part(spec, layer, self._bits, blocks, head_size=rows) for layer in (*range(spec.n_layers), None)}
 
     @property
     def _precision(self) -> str:

@@ -103,7 +103,8 @@ class Entry:
 class Part:
     """One file: a layer, or with no `layer` the LM head. It does not depend on the split, so any split reuses it.
 
-    Given the weights that have `blocks`, matrices that are not held as floats come from those.
+    Given the weights that have `blocks`, matrices that are not held as floats come from those. A member of a group has
+    an LM head of only `head_size` rows.
     """
 
     def __init__(
@@ -113,6 +114,7 @@ class Part:
         bits: int,
         blocks: DecoderWeights | None = None,
         int4_version: int = INT4_VERSION,
+        head_size: int | None = None,
     ) -> None:
         self.layer, self.size, self.idle_size = layer, 0, 0
         self._blocks, self._version = blocks, int4_version
@@ -123,7 +125,7 @@ class Part:
             bits = max(bits, 6)  # an error in the LM head goes straight into the logits
             self._add(("final_norm", None), spec.names.final_norm, spec.hidden_size)
             if not spec.pools:
-                self._add(("head", None), spec.names.head, spec.vocab_size, spec.hidden_size, bits)
+                self._add(("head", None), spec.names.head, head_size or spec.vocab_size, spec.hidden_size, bits)
         else:
             self._add_layer(spec.layers[layer], bits)
         version = f".v{int4_version}" if bits == 4 and int4_version > 1 else ""
@@ -135,14 +137,14 @@ class Part:
         for name in filter(parts, _VECTORS):
             self._add((name, None), parts(name)[0], math.prod(shapes[name]))
         keys: list[tuple[str, int | None]] = [(name, None) for name in filter(parts, _MATRICES)]
-        keys += [(name, expert) for expert in (range(experts.count) if experts else [None]) for name in OF_EACH_EXPERT]
+        keys += [(name, expert) for expert in (experts.held if experts else [None]) for name in OF_EACH_EXPERT]
         for name, expert in keys:
             rows, columns = shapes[name]
             own_bits = FLOAT_BITS if name in _UNQUANTISED or (self._is_guarded and name == "qkv") else bits
             is_gated = layer.ffn.gated and name in ("mlp_in", "shared_in")
             heads = layer.mixer.heads if isinstance(layer.mixer, LatentAttentionSpec) and name in _OF_EACH_HEAD else 1
             size = self._add((name, expert), parts(name)[0], rows, columns, own_bits, is_gated=is_gated, heads=heads)
-            if experts and expert is not None and expert >= experts.chosen:
+            if experts and expert is not None and expert >= experts.held.stop - experts.idle:
                 self.idle_size += size
 
     def _add(

@@ -39,6 +39,20 @@ Matrix._fields_ = (
 )
 
 
+class Matmul(Structure):
+    _fields_ = (
+        ("matrix", POINTER(Matrix)),
+        *fields(c_void_p, "x y"),
+        *fields(c_int, "count width"),
+        ("blocks", c_void_p),
+        ("activation", c_int),
+        *fields(c_bool, "is_gated scales_y"),
+        *fields(c_int, "x_stride y_stride first_tile"),
+        ("cap", c_float),
+        ("sources", c_void_p),
+    )
+
+
 class Norm(Structure):
     _fields_ = fields(c_void_p, "gain bias")
 
@@ -68,6 +82,7 @@ class Ffn(Structure):
         *fields(Matrix, "router shared_in shared_out shared_gate"),
         *fields(Norm, "choice_bias expert_scales router_norm experts_norm experts_post_norm shared_post_norm"),
         *fields(c_int32, "activation is_gated experts chosen renormalise is_sigmoid groups chosen_groups"),
+        *fields(c_int32, "first_held end_held"),
         ("scale", c_float),
     )
 
@@ -93,6 +108,13 @@ class Model(Structure):
     )
 
 
+AllGather = ctypes.CFUNCTYPE(c_bool, c_int64)
+
+
+class Group(Structure):
+    _fields_ = (("all_gather", AllGather), ("parts", c_void_p), *fields(c_int32, "rank size bits"))
+
+
 class Pass(Structure):
     _fields_ = (
         ("pool", c_void_p),
@@ -100,6 +122,7 @@ class Pass(Structure):
         *fields(c_void_p, "wanted logits embedded layer_inputs stream blocks normed update mixed scratch"),
         *fields(c_int32, "row_count count room wanted_count hidden_size is_centred is_stream_normed"),
         ("epsilon", c_float),
+        ("group", Group),
     )
 
 
@@ -108,7 +131,10 @@ def declare(library: ctypes.CDLL) -> ctypes.CDLL:
         ("open_pool", c_void_p, c_int),
         ("close_pool", None, c_void_p),
         ("pack", None, POINTER(Matrix), c_int, c_int, c_void_p, c_void_p),
+        ("multiply", None, c_void_p, c_int, POINTER(Matmul)),
         ("run_pass", c_bool, POINTER(Model), POINTER(Pass)),
+        ("encode_row", None, c_int, c_int, c_void_p, c_void_p),
+        ("add_row", None, c_int, c_int, c_void_p, c_void_p),
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

@@ -18,6 +18,7 @@ from infercore_onnx.convert import convert
 from infercore_onnx.decoder import Decoder
 from infercore_onnx.layout import FLOAT_MATRICES, FORMAT_VERSION, Layout
 from infercore_onnx.precision import PRECISIONS
+from infercore_onnx.probe import read_speed
 from infercore_onnx.session import WINDOW_EXCESS, open_session
 
 logger = logging.getLogger("infercore.onnx")
@@ -54,6 +55,9 @@ class OnnxEngine(TunedEngine):
         costs = costs.with_layers(map(self._with_float_matrices, costs.layers, spec.layers))
         # The embedding stays on disk.
         return replace(costs, first_bytes=0, tied_bytes=0, device=self.config.device or "cpu")
+
+    def probe_speed(self) -> float | None:
+        return read_speed(self.checkpoint.spec, self.costs(), self._precision, self.config)
 
     def prepare(self, shard: Shard) -> Capabilities:
         config, spec, costs = self.config, self.checkpoint.spec, self.costs()

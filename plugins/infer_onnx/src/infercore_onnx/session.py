@@ -1,5 +1,6 @@
 """Opens a graph in ONNX Runtime."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import onnxruntime
@@ -23,9 +24,9 @@ def providers() -> dict[str, str]:
 
 
 def open_session(
-    graph: Path, device: str, threads: int, *, shares_cores: bool, is_fused: bool = True
+    graph: Path, device: str, threads: int, *, shares_cores: bool, is_fused: bool = True, is_brief: bool = False
 ) -> onnxruntime.InferenceSession:
-    """`device` is a name from `providers`, perhaps with an index, as in `cuda:1`."""
+    """`device` is a name from `providers`, perhaps with an index, as in `cuda:1`. A brief one gets no huge pages."""
     name, _, index = device.partition(":")
     provider = providers().get(name)
     if provider is None or (index and (provider == _CPU or not index.isdecimal())):
@@ -40,7 +41,7 @@ def open_session(
     chosen = [(provider, {"device_id": index} if index else {})]
     if provider != _CPU:
         chosen.append((_CPU, {}))  # for the operators that the device lacks
-    with huge_pages():
+    with nullcontext() if is_brief else huge_pages():
         session = onnxruntime.InferenceSession(str(graph), options, providers=chosen, enable_fallback=False)
     if provider not in session.get_providers():  # ONNX Runtime would carry on without it
         raise EngineError(f"ONNX Runtime could not start {provider}. Check its driver and libraries.")

@@ -25,6 +25,7 @@ def infercore_engines() -> list[EngineSpec]:
             dtypes=("float32", "float16", "bfloat16"),
             quantizations=("none", "int8", "int4"),
             options=("kernels", "graphs"),
+            tensor_parallel="devices",
             features=(
                 *("attention_gate", "embedding_scale", "experts", "gated_delta_net", "head_norms", "local_layers"),
                 *("parallel", "post_norms", "shared_expert", "tiled_value_heads", "unlike_layers"),

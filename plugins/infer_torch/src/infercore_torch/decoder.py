@@ -10,6 +10,7 @@ from torch import Tensor
 from infercore import Shard
 from infercore.models import AttentionSpec, LatentAttentionSpec, LayerSpec
 from infercore_torch.devices import return_unused_memory
+from infercore_torch.group import ProcessGroup
 from infercore_torch.kernels import Kernels
 from infercore_torch.layers import Caches
 from infercore_torch.layers.attention import AttentionLayer
@@ -38,10 +39,13 @@ class _Layer:
 class Decoder:
     """One shard's weights, and the pass through them."""
 
-    def __init__(self, loader: Loader[Any], shard: Shard, kernels: Kernels) -> None:
+    def __init__(self, loader: Loader[Any], shard: Shard, kernels: Kernels, group: ProcessGroup | None = None) -> None:
         self.spec, self._kernels = loader.checkpoint.spec, kernels
+        self._summed: Callable[[Tensor], Tensor] = group.all_reduce if group else lambda whole: whole
         # The largest tensors come first, while there is the most room for the copy that is read from disk.
         self.ends = loader.ends(shard)
+        if group and (head := self.ends.head):
+            self.ends = replace(self.ends, head=(head[0], group.gathering(head[1], self.spec.head_rows)))
         self._layers = [
             _layer(self.spec.layers[index], place, LayerLoader(loader, index), kernels)
             for place, index in enumerate(shard.layers)
@@ -68,13 +72,14 @@ class Decoder:
         update = None  # each block's result joins the stream inside the next norm
         for layer in self._layers:
             x = add_norm(residual, update, layer.mixer_norm)
-            update = self._after(layer.mixer(x, caches), layer.mixer_post_norm)
+            update = self._after(self._summed(layer.mixer(x, caches)), layer.mixer_post_norm)
             if layer.ffn_norm is None:
                 residual.add_(update)
             else:
                 x = add_norm(residual, update, layer.ffn_norm)
             ffn = layer.ffn
-            update = self._after(ffn(x, residual) if isinstance(ffn, Moe) else ffn(x), layer.ffn_post_norm)
+            update = ffn(x, residual, self._summed) if isinstance(ffn, Moe) else self._summed(ffn(x))
+            update = self._after(update, layer.ffn_post_norm)
             if layer.input_block is not None:
                 assert inputs is not None
                 update = layer.input_block(residual.add_(update), inputs)

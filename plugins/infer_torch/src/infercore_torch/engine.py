@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from infercore.models import AttentionSpec, LatentAttentionSpec
 from infercore_torch import devices
 from infercore_torch.arena import Arena
 from infercore_torch.decoder import Decoder
+from infercore_torch.group import ProcessGroup
 from infercore_torch.kernels import Kernels
 from infercore_torch.layers.latent_attention import PER_HEAD, per_head_dtype
 from infercore_torch.mixers import Mixers, cached_mixer
@@ -35,9 +36,10 @@ class TorchEngine(TunedEngine):
     """A subclass brings the caches, and amends `footprint`. Whatever touches a tensor runs inside `guarded`."""
 
     decoder: Decoder
+    _group: ProcessGroup | None = None
 
     def __init__(self, config: EngineConfig, device: torch.device, precision: Precision, kernels: Kernels) -> None:
-        super().__init__(config)
+        super().__init__(config.sliced(deals_experts=False))  # a routed matmul has every expert
         self.device, self.precision, self.kernels = device, precision, kernels
         self.spec = self.checkpoint.spec
         self.attention_specs = {each for each in map(cached_mixer, self.spec.layers) if isinstance(each, AttentionSpec)}
@@ -96,7 +98,13 @@ class TorchEngine(TunedEngine):
 
     def forward(self, batch: Batch, wanted: Array) -> Array:
         self.check_inputs(batch)
-        return self.guarded(lambda: self.compute(batch, wanted).to("cpu", copy=True).float().numpy())
+        kept = slice(0 if self.config.is_follower else None)
+        return self.guarded(lambda: self.run_pass(batch, wanted)[kept].to("cpu", copy=True).float().numpy())
+
+    def run_pass(self, batch: Batch, wanted: Array) -> Tensor:
+        """`compute`, in step with any group."""
+        with self._group.in_step() if self._group else nullcontext():
+            return self.compute(batch, wanted)
 
     def read_cache(self, name: str, part: CachePart) -> Array:
         def read() -> Array:
@@ -125,6 +133,8 @@ class TorchEngine(TunedEngine):
         with devices.lock(self.device), suppress(RuntimeError):
             if "decoder" in vars(self):
                 vars(self).pop("decoder").close()
+            if self._group is not None:
+                self._group.close()
             devices.return_unused_memory(self.device)
 
     def guarded(self, work: Callable[..., _Result], *arguments: object) -> _Result:
@@ -143,7 +153,8 @@ class TorchEngine(TunedEngine):
         )
 
     def _load(self, shard: Shard, capabilities: Capabilities) -> Capabilities:
-        self.decoder = Decoder(self.loader(Arena(self.device)), shard, self.kernels)
+        self._group = ProcessGroup(self.config.group, self.device) if self.config.group else None
+        self.decoder = Decoder(self.loader(Arena(self.device)), shard, self.kernels, self._group)
         mixers = Mixers.of(self.spec, shard, self.config, self.device)
         devices.return_unused_memory(self.device)
         kept = [group.kept for group in mixers.attention]

@@ -41,6 +41,8 @@ def create_engine(config: EngineConfig) -> TorchEngine:
         if graphs == "on":
             raise ConfigError("An MoE has CUDA graphs only with kernels=experimental. Leave out graphs=on.")
         can_record = False
+    if config.group is not None and graphs != "on":  # NCCL inside a graph has never been run
+        can_record = False
     if kernels is not None:
         from infercore_torch.proven.engine import ProvenEngine
 

@@ -88,7 +88,7 @@ class Loader(ABC, Generic[_Matrix]):
         if shard.is_last_layer() and spec.pools:
             head = replace(self.norm("final_norm", None), dtype=torch.float32), lambda states: states
         elif shard.is_last_layer():
-            is_shared = spec.names.head == spec.names.embedding
+            is_shared = spec.names.head == spec.names.embedding and not spec.head_rows
             matrix = table if is_shared and table is not None else self.matrix("head", None, bits)
             head = self.norm("final_norm", None), self.matmul(matrix)
         return Ends(embedding, positions, types, head)

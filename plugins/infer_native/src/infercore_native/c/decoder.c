@@ -123,7 +123,8 @@ static void narrow(Pass *pass, int mixed_size, Row *rows) {
     pass->rows = rows, pass->row_count = count, pass->count = pass->wanted_count;
 }
 
-// Returns false if the memory has run out. A model that pools has no LM head, and leaves its results in `normed`.
+// Returns false if the memory has run out, or an exchange has failed. A model that pools has no LM head, and leaves
+// its results in `normed`.
 EXPORT bool run_pass(const Model *model, const Pass *given) {
     Pass pass = *given;
     const bool narrows = model->final_norm.gain && pass.wanted_count < pass.count;
@@ -138,8 +139,9 @@ EXPORT bool run_pass(const Model *model, const Pass *given) {
             narrow(&pass, layer->attention_out.columns, wanted_rows);
         }
         project(&pass, &layer->attention_out, pass.mixed, pass.update, pass.hidden_size, PLAIN);
+        if (!all_reduce(&pass, pass.update)) return false;
         join(&pass, &layer->attention_post_norm, &layer->mlp_norm, NULL);
-        feed_forward(&pass, &layer->ffn);
+        if (!feed_forward(&pass, &layer->ffn)) return false;
         if (layer->input_out.data) {
             const float *inputs = pass.layer_inputs + (size_t)index * given->count * layer->input_out.columns;
             join(&pass, last, NULL, NULL);

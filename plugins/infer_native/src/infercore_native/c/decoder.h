@@ -9,14 +9,23 @@ typedef struct {
     const float *gain, *bias;
 } Norm;
 
-// There is a pair of MLP matrices for each expert, or one pair.
+// There is a pair of MLP matrices for each expert from `first_held` up to `end_held`, or one pair.
 typedef struct {
     const Matrix *mlp_in, *mlp_out;
     Matrix router, shared_in, shared_out, shared_gate;
     Norm choice_bias, expert_scales, router_norm, experts_norm, experts_post_norm, shared_post_norm;
     int32_t activation, is_gated, experts, chosen, renormalise, is_sigmoid, groups, chosen_groups;
+    int32_t first_held, end_held;
     float scale;
 } Ffn;
+
+// Tensor parallelism, unless `size` is 0. `parts` has room for each member's numbers, in so many `bits`. `all_gather`
+// takes the bytes of one part, and fills in the others'. It returns false if that fails.
+typedef struct {
+    bool (*all_gather)(int64_t part_bytes);
+    char *parts;
+    int32_t rank, size, bits;
+} Group;
 
 // `stream` is [count, hidden_size], and is changed in place. The buffers after it have room for `room` positions.
 typedef struct {
@@ -31,14 +40,18 @@ typedef struct {
     float *scratch;  // for each mixer and feed-forward network to divide as it likes
     int32_t row_count, count, room, wanted_count, hidden_size, is_centred, is_stream_normed;
     float epsilon;
+    Group group;
 } Pass;
 
 // Reads `normed`, updates the cache, and writes the input of `attention_out` to `mixed`. `weights` is a structure of
 // its own kind. Returns false if the memory has run out.
 typedef bool Mixer(const Pass *pass, const void *weights);
 
-// Reads `normed` and `stream`, and writes `update`.
-void feed_forward(const Pass *pass, const Ffn *ffn);
+// Replaces a hidden state for each position by the sum of the group's. Returns false if the exchange fails.
+bool all_reduce(const Pass *pass, float *x);
+
+// Reads `normed` and `stream`, and writes `update`. Returns what `all_reduce` does.
+bool feed_forward(const Pass *pass, const Ffn *ffn);
 
 // `slot` is its place once all the choices of a pass are sorted by expert.
 typedef struct {

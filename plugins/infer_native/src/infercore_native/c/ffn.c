@@ -82,14 +82,16 @@ static void run_experts(Moe *moe) {
     Matmul list[ffn->experts];
     const Matrix *outs[ffn->experts];
     sort_choices(moe, ends);
-    for (int expert = 0; moe->end_slot < pass->count * ffn->chosen;) {
+    moe->end_slot = ffn->first_held ? ends[ffn->first_held - 1] : 0;
+    for (int expert = ffn->first_held; moe->end_slot < ends[ffn->end_held - 1];) {
         int count = 0;
         moe->first_slot = moe->end_slot;
-        for (; expert < ffn->experts && ends[expert] - moe->first_slot <= pass->room; moe->end_slot = ends[expert++]) {
+        for (; expert < ffn->end_held && ends[expert] - moe->first_slot <= pass->room; moe->end_slot = ends[expert++]) {
             if (ends[expert] == moe->end_slot) continue;
-            list[count] = (Matmul){ffn->mlp_in + expert, moe->inputs, .count = ends[expert] - moe->end_slot,
+            const int own = expert - ffn->first_held;
+            list[count] = (Matmul){ffn->mlp_in + own, moe->inputs, .count = ends[expert] - moe->end_slot,
                                    .sources = moe->tokens + moe->end_slot};
-            outs[count++] = ffn->mlp_out + expert;
+            outs[count++] = ffn->mlp_out + own;
         }
         run_mlps(pass, ffn, count, list, outs, moe->results);
         in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, add_wave, moe);
@@ -109,7 +111,7 @@ static void finish_rows(const void *context, int first, int end) {
     }
 }
 
-static void run_moe(const Pass *pass, const Ffn *ffn) {
+static bool run_moe(const Pass *pass, const Ffn *ffn) {
     const size_t room = pass->room, size = pass->hidden_size;
     const bool has_norms = ffn->experts_norm.gain;
     Moe moe = {pass, ffn, .results = pass->scratch + room * MAX(ffn->mlp_out->columns, ffn->shared_out.columns)};
@@ -123,10 +125,15 @@ static void run_moe(const Pass *pass, const Ffn *ffn) {
     run_experts(&moe);
     if (ffn->shared_gate.data) project(pass, &ffn->shared_gate, pass->normed, moe.logits, 1, SIGMOID);
     if (ffn->shared_in.data) run_mlp(pass, ffn, &ffn->shared_in, &ffn->shared_out, moe.results);
+    if (has_norms) {  // a norm needs the whole sum, so the two parts are exchanged apart
+        if (!all_reduce(pass, pass->update) || (ffn->shared_in.data && !all_reduce(pass, moe.results))) return false;
+    }
     if (ffn->shared_in.data || has_norms) in_parallel(pass->pool, pass->count, FEWEST_POSITIONS, finish_rows, &moe);
+    return has_norms || all_reduce(pass, pass->update);
 }
 
-void feed_forward(const Pass *pass, const Ffn *ffn) {
-    if (ffn->experts) run_moe(pass, ffn);
-    else run_mlp(pass, ffn, ffn->mlp_in, ffn->mlp_out, pass->update);
+bool feed_forward(const Pass *pass, const Ffn *ffn) {
+    if (ffn->experts) return run_moe(pass, ffn);
+    run_mlp(pass, ffn, ffn->mlp_in, ffn->mlp_out, pass->update);
+    return all_reduce(pass, pass->update);
 }

@@ -27,5 +27,6 @@ def described(spec: MlpSpec, weights: Mapping[str, Any]) -> Ffn:
     if experts := spec.experts:
         ffn.experts, ffn.chosen, ffn.renormalise = experts.count, experts.chosen, experts.renormalise
         ffn.groups, ffn.chosen_groups = experts.groups, experts.chosen_groups
+        ffn.first_held, ffn.end_held = experts.held.start, experts.held.stop
         ffn.is_sigmoid, ffn.scale = experts.scoring == "sigmoid", experts.scale
     return ffn

@@ -1,5 +1,6 @@
 """A mixture of experts (MoE), with any shared expert."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
@@ -28,17 +29,20 @@ class Moe:
             name: load.wide_norm(name) for name in filter(load.has, ("experts_post_norm", "shared_post_norm"))
         }
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        """`x` is the layer's norm of `residual`."""
+    def __call__(self, x: Tensor, residual: Tensor, summed: Callable[[Tensor], Tensor]) -> Tensor:
+        """`x` is the layer's norm of `residual`. `summed` adds up a group's parts, which must come before any norm."""
         wide, own = [self._kernels.add_norm(residual, None, norm) for norm in self._own_norms] or (x.float(), x)
-        mixed = self._after(self._experts(own, functional.linear(wide, *self._router)), "experts_post_norm")
-        if self._shared is None:
-            return mixed
-        shared = self._after(self._shared(x), "shared_post_norm")
-        if self._shared_gate is None:
-            return mixed.add_(shared)
-        return mixed.addcmul_(shared, ((x.float() if self._own_norms else wide) @ self._shared_gate.T).sigmoid_())
 
-    def _after(self, result: Tensor, name: str) -> Tensor:
-        norm = self._post_norms.get(name)
-        return result if norm is None else self._kernels.add_norm(result.float(), None, norm)
+        def after(part: Tensor, name: str) -> Tensor:
+            return (
+                self._kernels.add_norm(summed(part).float(), None, self._post_norms[name]) if self._post_norms else part
+            )
+
+        mixed = after(self._experts(own, functional.linear(wide, *self._router)), "experts_post_norm")
+        if self._shared is not None:
+            shared = after(self._shared(x), "shared_post_norm")
+            if self._shared_gate is None:
+                mixed.add_(shared)
+            else:
+                mixed.addcmul_(shared, ((x.float() if self._own_norms else wide) @ self._shared_gate.T).sigmoid_())
+        return mixed if self._post_norms else summed(mixed)

@@ -154,7 +154,7 @@ class PagedEngine(TorchEngine):
             capabilities,
             draft_cost=_MOE_DRAFT_COST if "experts" in self.spec.features else _POSITION_COST,
             prompt_cost=_POSITION_COST,
-            runs_ahead=shard.is_first_layer() and shard.is_last_layer(),
+            runs_ahead=shard.is_first_layer() and shard.is_last_layer() and self.config.group is None,
         )
 
     def compute(self, batch: Batch, wanted: Array) -> Tensor:
@@ -205,7 +205,7 @@ class PagedEngine(TorchEngine):
         super().unload()
 
     def _answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
-        logits, places = self._take_ahead(batch, wanted) or (self.compute(batch, wanted), range(len(wanted)))
+        logits, places = self._take_ahead(batch, wanted) or (self.run_pass(batch, wanted), range(len(wanted)))
         answers = Answers(batch, logits, places, self._sampler)
         self._ahead = self._run_ahead(batch, answers.tokens)
         outputs = answers.read()
@@ -226,6 +226,8 @@ class PagedEngine(TorchEngine):
 
     def _run_ahead(self, batch: Batch, tokens: Tensor) -> _RunAhead | None:
         if not (len(tokens) == len(batch.tokens) == len(batch.rows) and batch.shard.is_first_layer()):
+            return None
+        if self.config.group is not None:  # only its leader has the tokens
             return None
         rows = [Ahead(row.sequence_id, row.start + 1) for row in batch.rows]
         if max([row.start for row in rows]) >= self.config.max_context:
