@@ -10,31 +10,36 @@ from itertools import takewhile
 
 import pytest
 
-from tests.support.cluster import DUMMY, Cluster, Stream, layout, node_status, requests
+from tests.support.cluster import DUMMY, WIDE, Cluster, Stream, groups, node_status, requests
 from tests.support.network import Network
 from tests.support.processes import STATEFUL, wait_until
 
 pytestmark = pytest.mark.slow
 
 SLOW = [word for each in ("delay=0.004", "load_delay=0.1", "prefill_chunk=32") for word in ("--engine-option", each)]
-SPLIT = [("local", 0, 1), ("a", 2, 3), ("b", 4, 5), ("c", 6, 7)]
+LAYOUTS = [  # the head node's options, and the members of each stage that they give
+    ([*STATEFUL, "--split", "2,2,2,2"], [["local"], ["a"], ["b"], ["c"]]),
+    ([*WIDE, "--tensor-parallel", 2, "--split", "3,5"], [["local", "a"], ["b", "c"]]),
+    ([*STATEFUL, "--split", "2,2,2,2"], [["local"], ["a"], ["b"], ["c"]]),
+    ([*WIDE, "--tensor-parallel", 4], [["local", "a", "b", "c"]]),
+]
 HOSTS = {"a": "10.0.0.2", "b": "10.0.0.3", "c": "10.0.0.4"}
 MEBIBYTES = {"a": 2, "b": 3, "c": 4}  # beside the head node's 2. The model takes 8, so it needs c, and a or b.
 FAULTS = {"kill": 6, "kill two": 3, "kill all": 1, "stop": 3, "stutter and kill": 2, "freeze": 1, "cut": 1, "part": 1}
 MOMENTS = ("decoding", "prefill", "loading")
 TOKENS = 40
-CLUSTERS = 4  # side by side, since most of a fault's time is spent waiting
+CLUSTERS = len(LAYOUTS)  # side by side, since most of a fault's time is spent waiting
 
 
 class Chaos:
-    def __init__(self, network, cluster, dice):
+    def __init__(self, network, cluster, dice, options, stages):
         self.network, self.dice, self.seen = network, dice, Counter()
+        self.stages = stages
         self.nodes = [
             cluster.node(name, *DUMMY, *SLOW, "--memory", f"{MEBIBYTES[name]}MiB", host=network.host(address))
             for name, address in HOSTS.items()
         ]
-        own = ["--memory", "2MiB", "--split", "2,2,2,2"]
-        self.head = cluster.head(self.nodes, *STATEFUL, *SLOW, *own, host=network.host("10.0.0.1"))
+        self.head = cluster.head(self.nodes, *options, *SLOW, "--memory", "2MiB", host=network.host("10.0.0.1"))
         self._cut = self._parted = None
 
     def strike(self, fault):
@@ -114,7 +119,7 @@ class Chaos:
         answers = [stream.result() for stream in streams]
         assert head.cluster()["recoveries"] > before
         self.heal()
-        wait_until(lambda: layout(head) == SPLIT, pause=0.1)
+        wait_until(lambda: groups(head) == self.stages, pause=0.1)
         return answers
 
     def load(self):
@@ -133,7 +138,7 @@ def test_every_answer_outlives_random_faults(alone, request):
 
     def work(index):
         with Network() as network, Cluster() as cluster:
-            chaos = Chaos(network, cluster, random.Random(f"{seed} {index}"))
+            chaos = Chaos(network, cluster, random.Random(f"{seed} {index}"), *LAYOUTS[index])
             for number in takewhile(lambda _: not is_over.is_set(), range(index, count, CLUSTERS)):
                 fault, moment = deck[number], MOMENTS[number % len(MOMENTS)]
                 words = chaos.dice.randrange(30, 40) if moment == "prefill" else chaos.dice.randrange(6)

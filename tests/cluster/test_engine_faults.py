@@ -12,8 +12,11 @@ import pytest
 import infercore_dummy
 from infercore import AsyncLLM, ConfigError, EngineError, SamplingParams, hookimpl
 from infercore.cluster.head import member, roster, route, supervisor
+from infercore.cluster.net.addresses import Address
+from infercore.cluster.net.dialing import Connection
 from infercore.cluster.node.admission import JobAcceptor
 from infercore.cluster.node.lifetime import lend
+from infercore.contract import UnavailableError
 from infercore.engine import machine
 from infercore.llm.options import Options
 from infercore.partitioning import Share, Strategy
@@ -98,6 +101,75 @@ async def test_an_engine_that_hangs_in_a_live_process_is_replaced(lent, expected
             assert "has not finished a step" in absent["reason"]
     finally:
         released.set()
+
+
+def grouped(peers, engine_class=StatefulEngine):
+    return Stateful(engine_class, "dummy-wide", peers=peers, tensor_parallel=1 + len(peers))
+
+
+def absent(llm):
+    return {node["name"]: node["reason"] for node in llm.status()["nodes"] if node["state"] == "absent"}
+
+
+@pytest.mark.parametrize("name", ["local", "a", "b"])
+async def test_a_step_that_fails_on_one_member_names_it_and_leaves_the_group_whole(lent, expected, name):
+    kinds = dict.fromkeys(("local", "a", "b"), StatefulEngine) | {name: Allergic}
+    async with grouped([await lent(each, kinds[each]) for each in "ab"], kinds["local"]) as llm:
+        for _ in range(6):
+            with pytest.raises(EngineError, match=rf"^On {name}: [^:]*(failed: )?no exclamations"):
+                await llm.generate("hello!", PARAMS)
+        assert (await llm.generate("hello", PARAMS))[0].text == expected
+        assert llm.status()["recoveries"] == 0
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(None, "has not finished a step"), (UnavailableError, "Gone")])
+async def test_a_follower_that_hangs_or_loses_its_device_is_the_one_dropped(
+    lent, expected, monkeypatch, no_return, fault, reason
+):
+    monkeypatch.setattr(route, "STALL_S", 1)
+    released = threading.Event()
+
+    class Failing(StatefulEngine):
+        def forward(self, batch, wanted):
+            if batch.rows[0].start >= 20:
+                if fault:
+                    raise fault("Gone")
+                released.wait()
+            return super().forward(batch, wanted)
+
+    try:
+        async with grouped([await lent("a"), await lent("b", Failing)]) as llm:
+            assert (await llm.generate("hello", PARAMS))[0].text == expected
+            assert list(absent(llm)) == ["b"]
+            assert reason in absent(llm)["b"]
+    finally:
+        released.set()
+
+
+async def test_so_is_a_follower_that_fails_every_step(lent, expected, no_return):
+    class Broken(StatefulEngine):
+        def forward(self, batch, wanted):
+            raise MemoryError
+
+    async with grouped([await lent("a", Broken), await lent("b")]) as llm:
+        for _ in range(5):
+            with pytest.raises(EngineError, match="On a: MemoryError"):
+                await llm.generate("hello", PARAMS)
+        assert (await llm.generate("hello", PARAMS))[0].text == expected
+        assert list(absent(llm)) == ["a"]
+
+
+async def test_a_shut_port_rules_a_group_out_and_is_explained_if_one_was_asked_for(lent, expected, monkeypatch):
+    monkeypatch.setattr(Connection, "group_address", Address("127.0.0.1", 0))
+    peers = [await lent("a")]
+    async with Stateful(model="dummy-wide", peers=peers, delay=0.002) as llm:
+        assert (await llm.generate("hello", PARAMS))[0].text == expected
+        assert "group" not in llm.status()["stages"][0]
+    starting = asyncio.create_task((llm := grouped(peers)).start())
+    await until(lambda: "See --group-port" in llm.waiting_for)
+    starting.cancel()
+    await asyncio.gather(starting, return_exceptions=True)
+    await llm.close()
 
 
 async def test_a_node_that_cannot_load_its_layers_is_planned_around(lent, expected):

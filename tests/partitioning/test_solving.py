@@ -1,6 +1,6 @@
 from itertools import permutations
 
-from infercore.cluster.head.planner import Layout
+from infercore.cluster.head.layout import Layout
 from infercore.contract import Costs
 from infercore.partitioning import Link, Machine, Problem, Share
 from infercore.partitioning.solving import solve

@@ -19,6 +19,7 @@ from tests.support import llama_cpp
 from tests.support.families import CASES, FAMILIES, save_random
 from tests.support.gguf_conversion import convert
 from tests.support.gguf_edits import edited, read_gguf
+from tests.support.groups import group_logits
 from tests.support.reference import TOLERANCE
 
 pytestmark = pytest.mark.slow
@@ -323,3 +324,11 @@ def test_an_older_deepseek_file_has_one_matrix_for_its_keys_and_values(converted
     sizes = {"key_length_mla": None, "value_length_mla": None, "key_length": 48, "value_length": 24, "head_count_kv": 4}
     own = {f"deepseek2.attention.{key}": value for key, value in sizes.items()}
     assert_gives(edited(folder / "f32.gguf", tmp_path / "older.gguf", own, changes), expected)
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text plain", "qwen3_5_moe fused", "deepseek_v3 yarn", "gpt_oss yarn"])
+def test_a_group_follows_the_files_own_order_of_heads(converted, case):
+    folder, expected = converted[case]
+    factory = EngineFactory(folder / "f32.gguf", **EXACT)
+    for shares in ((1, 1), (1, 2, 4)):
+        assert np.abs(group_logits(factory, shares, [TEXT[:98], TEXT[98:]]) - expected).max() < TOLERANCE

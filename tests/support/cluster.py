@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from tests.support.processes import STATEFUL, running, serving, wait_until
 
 DUMMY = ["--engine", "dummy"]
+WIDE = [*DUMMY, "--model", "dummy-wide"]
+"""It writes what the stateful dummy does, and a group can share its layers."""
 
 
 class Node:
@@ -62,6 +64,11 @@ def peers(nodes):
 
 def layout(server):
     return [(stage["node"], stage["start_layer"], stage["end_layer"]) for stage in server.cluster()["stages"]]
+
+
+def groups(server):
+    """The names of each stage's members."""
+    return [[each["node"] for each in stage.get("group", [stage])] for stage in server.cluster()["stages"]]
 
 
 def node_status(server, name):

@@ -33,7 +33,7 @@ def engine_config(folder, cache_dir, **settings):
 class Stateful(AsyncLLM):
     """`engines` has one engine for each stage. Keyword arguments that are engine options are passed as such."""
 
-    def __init__(self, engine_class=StatefulEngine, **options):
+    def __init__(self, engine_class=StatefulEngine, model="dummy-stateful", **options):
         self.engines = []
 
         def create(config):
@@ -43,7 +43,7 @@ class Stateful(AsyncLLM):
         (spec,) = infercore_dummy.infercore_engines()
         own = {name: options.pop(name) for name in spec.options if name in options}
         registry = registry_of(replace(spec, create=create))
-        super().__init__("dummy-stateful", engine="dummy", registry=registry, engine_options=own, **options)
+        super().__init__(model, engine="dummy", registry=registry, engine_options=own, **options)
 
 
 class Poisoned(StatefulEngine):

@@ -77,7 +77,7 @@ def create_paged(config):
     if config.device == "cuda":
         return create_engine(replace(config, options={"kernels": "experimental", **config.options}))
     cpu = torch.device("cpu")
-    return PagedEngine(config, cpu, precision_of(config, cpu), TapedKernels(), TapeRecorder)
+    return PagedEngine(config, cpu, precision_of(config, cpu), TapedKernels(), None if config.group else TapeRecorder)
 
 
 def paged_registry():

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.cluster import complete_all, layout, requests, streamed_through
+from tests.support.cluster import complete_all, groups, layout, requests, streamed_through
 from tests.support.processes import STATEFUL, error_of, infercore, serving, wait_until
 from tests.support.raylets import LAUNCH, Ray
 
@@ -63,6 +63,15 @@ def test_a_real_model_over_two_actors_gives_the_tokens_of_one_process(ray):
         head.process.send_signal(signal.SIGTERM)
         assert head.process.wait(60) == 0
         assert "ic1-" not in head.log.read_text()
+
+
+def test_two_actors_are_a_group_that_outlives_a_kill(ray, expected):
+    with ray.serving(*SLOW, "--model", "dummy-wide", "--tensor-parallel", 2) as head:
+        assert list(map(len, groups(head))) == [2]
+        with streamed_through(head, BODIES, expected):
+            ray.actors()[0].kill()
+        wait_until(lambda: list(map(len, groups(head))) == [2])
+        assert complete_all(head, BODIES) == expected
 
 
 def test_answers_wait_for_the_only_actor_to_be_restarted(ray, expected):

@@ -17,6 +17,9 @@ def node(
     listen: Annotated[
         str | None, option("listen", "By default port 7411, on every interface if there is a token.", "HOST:PORT")
     ] = None,
+    group_port: Annotated[
+        int | None, option("group-port", "The port for tensor parallelism. By default, any free one.", "PORT")
+    ] = None,
     discover: Annotated[bool, option("discover", "Let head nodes on the local network find this node.")] = False,
     name: Annotated[str | None, option("name", "By default, the host's name and the port.", "NAME")] = None,
     model: Annotated[
@@ -32,7 +35,7 @@ def node(
         loop, leaving = asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(leaving.set))
-        async with lend(listen=listen, name=name, discover=discover, model=model, **settings):
+        async with lend(listen=listen, group_port=group_port, name=name, discover=discover, model=model, **settings):
             await leaving.wait()
         logger.info("The node has left.")
         sys.stderr.flush()

@@ -141,9 +141,23 @@ def cluster_settings(
     split: Annotated[
         str | None, option("split", "The layers of this machine, and then of each peer, like 10,10,10.", "COUNTS")
     ] = None,
+    tensor_parallel: Annotated[
+        int | None, option("tensor-parallel", "How many machines, or GPUs here, share each layer.", "N")
+    ] = None,
+    tensor_split: Annotated[
+        str | None, option("tensor-split", "Their shares, like 3,1. By default, by speed and memory.", "SHARES")
+    ] = None,
 ) -> dict[str, Any]:
+    shares = None if tensor_split is None else integers("tensor-split", tensor_split)
     counts = None if split is None else integers("split", split)
-    return {"peers": peer, "discover": discover, "strategy": strategy, "split": counts}
+    return {
+        "peers": peer,
+        "discover": discover,
+        "strategy": strategy,
+        "split": counts,
+        "tensor_parallel": tensor_parallel,
+        "tensor_split": shares,
+    }
 
 
 def fleet_settings(

@@ -11,11 +11,10 @@ def plan(settings: dict[str, Any]) -> None:
     """Show how 'serve' would split the model, with its memory and speed, and load nothing."""
     import asyncio
 
-    from infercore.cluster.head.preview import preview
-    from infercore.llm.cluster import setup_of
+    from infercore.llm.cluster import describe_plan
     from infercore.llm.options import Options
     from infercore.llm.placement import place
 
     model = settings.pop("model", None)
     options = Options(**settings)
-    print(printable(asyncio.run(preview(setup_of(place(model, options, dry_run=True), options)))))
+    print(printable(asyncio.run(describe_plan(place(model, options, dry_run=True), options))))

@@ -78,6 +78,7 @@ def _lines(cluster: dict[str, Any]) -> Iterator[str]:
             yield f"Replica {index} is {replica['state']}. {replica['waiting_for'] or ''}".strip()
         stages, nodes = ([each for each in cluster[kind] if each["replica"] == index] for kind in ("stages", "nodes"))
         named = {node["name"]: node for node in nodes}
+        stages = [stage | member for stage in stages for member in stage.get("group", [{}])]
         rows = [_row(named.get(stage["node"], {}), stage) for stage in stages]
         rows += [_row(node, {}) for node in nodes if all(stage["node"] != node["name"] for stage in stages)]
         yield from table([("NODE", "STATE", "ENGINE", "DEVICE", "LAYERS", "MEMORY", "A STEP", "LINK", ""), *rows])
@@ -111,7 +112,8 @@ def _row(node: dict[str, Any], stage: dict[str, Any]) -> tuple[str, ...]:
         node.get("state"),
         (stage or node).get("engine"),
         (stage or node).get("device"),
-        stage and f"{stage['start_layer']}-{stage['end_layer']}",
+        stage
+        and f"{stage['start_layer']}-{stage['end_layer']}" + (f" ({stage['share']:.0%})" if "share" in stage else ""),
         " of ".join(sizes),
         stage.get("steps") and f"{1000 * stage['busy_seconds'] / stage['steps']:.1f} ms",
         node.get("link_seconds") and f"{1000 * node['link_seconds']:.2f} ms",

@@ -20,7 +20,8 @@ class Step:
     """Each new wiring of the stages is an `epoch`, and steps are numbered from 1 within it.
 
     A failed step travels on, so that the later stages get its releases and the order of steps holds.
-    `failed_at` counts the stages that it had passed before. If it `is_fatal`, that stage has lost its caches.
+    `failed_at` counts the stages that it had passed before, and `failed_rank` is the member of that stage at fault.
+    If it `is_fatal`, that stage has lost its caches.
     """
 
     epoch: int
@@ -35,6 +36,7 @@ class Step:
     tallies: tuple[Tally, ...] = ()
     failed_at: int = 0
     is_fatal: bool = False
+    failed_rank: int = 0
 
     def failed(self, error: str) -> "Step":
         kept = Step(self.epoch, self.number, releases=self.releases, tallies=self.tallies)

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from infercore.cluster.errors import NodeError
+from infercore.cluster.group.mesh import Mesh
+from infercore.cluster.group.stages import LeaderStage, follow
 from infercore.cluster.step import Step, Tally
 from infercore.contract import Batch, Capabilities, ConfigError, EngineError, Shard, UnavailableError
 from infercore.engine import EngineConfig, machine
@@ -26,16 +28,18 @@ _Result = TypeVar("_Result")
 MAX_STAGES = 256
 """A head node has one step in flight for each stage, so no more than this many can be waiting anywhere."""
 
+_EVERY_STEP = 2**63
+
 
 class Worker:
     """Does one thing at a time, in order, and never abandons an engine halfway through a call.
 
-    Attributes:
-        finished: The number of the last step that has left in this epoch.
+    An engine in a group lasts no longer than its mesh, which is closed first so that the engine waits for nobody.
     """
 
     def __init__(self, name: str, spec: EngineSpec, config: EngineConfig, vocab_size: int) -> None:
-        self.finished = 0
+        self._finished = 0
+        self._mesh: Mesh | None = None
         self._name, self._spec, self._config, self._vocab_size = name, spec, config, vocab_size
         self._stage: Stage | None = None
         self._resources = AsyncExitStack()
@@ -51,13 +55,27 @@ class Worker:
     def is_loaded(self) -> bool:
         return self._stage is not None
 
-    async def load(self, shard: Shard) -> Capabilities:
-        """Load `shard`, unless that is the one that is loaded."""
-        self._epoch = None
-        return await self._in_turn(partial(self._load, shard))
+    @property
+    def finished(self) -> int:
+        """The number of the last step that has left in this epoch. One that waits for its group holds up none."""
+        return _EVERY_STEP if self._mesh is not None and self._mesh.is_waiting else self._finished
+
+    async def load(self, shard: Shard, mesh: Mesh | None = None) -> Capabilities:
+        """Load `shard`, or this member's slice of it, unless that is what is loaded."""
+        self._stop(keep=mesh)
+        return await self._in_turn(partial(self._load, shard, mesh))
+
+    async def follow(self, step: Step) -> None:
+        """Take part in a step of the group's leader."""
+
+        async def run() -> None:
+            if self._stage is not None and self._mesh is not None:
+                await follow(self._stage, self._mesh, step)
+
+        await self._in_turn(run)
 
     async def unload(self) -> None:
-        self._epoch = None
+        self._stop()
         await self._in_turn(self._unload)
 
     async def begin(self, epoch: int, sink: Callable[[Step], None]) -> None:
@@ -69,7 +87,7 @@ class Worker:
             await self._stage.release((*self._cached, *self._snapshots))
             self._cached.clear()
             self._snapshots.clear()
-            self._epoch, self._sink, self._busy_seconds, self.finished = epoch, sink, 0.0, 0
+            self._epoch, self._sink, self._busy_seconds, self._finished = epoch, sink, 0.0, 0
 
         self._epoch = None
         await self._in_turn(reset)
@@ -81,9 +99,14 @@ class Worker:
 
     async def close(self) -> None:
         """Free the engine, once it has finished what it is doing."""
-        self._epoch = None
+        self._stop()
         self._queue.put_nowait(None)
         await asyncio.shield(self._task)
+
+    def _stop(self, keep: Mesh | None = None) -> None:
+        self._epoch = None
+        if self._mesh is not None and self._mesh is not keep:
+            self._mesh.close()
 
     async def _work(self) -> None:
         while (job := await self._queue.get()) is not None:
@@ -111,15 +134,18 @@ class Worker:
         result: _Result = await future
         return result
 
-    async def _load(self, shard: Shard) -> Capabilities:
+    async def _load(self, shard: Shard, mesh: Mesh | None) -> Capabilities:
         shard = replace(shard, model_id=self._config.model_id)
-        if self._stage is None or self._stage.shard != shard:
+        if self._stage is None or self._stage.shard != shard or self._mesh is not mesh:
             await self._unload()
-            config = replace(self._config, free_memory=machine.free_memory())
+            self._mesh = mesh
+            config = replace(self._config, free_memory=machine.free_memory(), group=mesh.group if mesh else None)
             try:
                 self._stage = await open_stage(self._spec, config, shard, self._resources)
                 if self._stage.capabilities.generates is not None:
                     raise ConfigError("This model generates by itself, so it cannot be part of a cluster.")
+                if mesh is not None and not config.is_follower:
+                    self._stage = LeaderStage(**vars(self._stage), mesh=mesh)
             except Exception:
                 await self._unload()
                 raise
@@ -152,9 +178,9 @@ class Worker:
         else:
             step = await self._compute(stage, step)
         self._busy_seconds += time.perf_counter() - started
-        if step.epoch == self._epoch:
+        if step.epoch == self._epoch and not (self._mesh and self._mesh.is_broken):  # the head node hears of that
             self._sink(replace(step, tallies=(*step.tallies, Tally(self._busy_seconds, len(self._cached)))))
-            self.finished = step.number
+            self._finished = step.number
 
     async def _compute(self, stage: Stage, step: Step) -> Step:
         batch = Batch(stage.shard, step.rows, step.tokens, step.hidden, step.forks, step.releases)
@@ -162,6 +188,8 @@ class Worker:
             result = await stage.step(batch, self._vocab_size)
         except EngineError as error:
             logger.debug("A step failed.", exc_info=True)
+            if self._mesh is not None and self._mesh.culprit:  # whose own words name it
+                return replace(step.failed(str(error.__cause__ or error)), failed_rank=self._mesh.culprit)
             return step.failed(f"On {self._name}: {error}")
         except UnavailableError as error:
             return replace(step.failed(str(error)), is_fatal=True)

@@ -11,6 +11,7 @@ from infercore.plugins import Registry
 async def lend(
     *,
     listen: str | None = None,
+    group_port: int | None = None,
     name: str | None = None,
     token: str | None = None,
     discover: bool = False,
@@ -36,5 +37,7 @@ async def lend(
         device=device, threads=threads, memory=memory, engine_options=engine_options or {}
     ).device_config
     acceptor = JobAcceptor(registry or Registry.installed(), engine, model, device_config)
-    async with lifetime.lend(acceptor, trust, listen=listen, name=name, discover=discover) as address:
+    async with lifetime.lend(
+        acceptor, trust, listen=listen, name=name, discover=discover, group_port=group_port
+    ) as address:
         yield str(address)

@@ -15,9 +15,10 @@ from infercore.plugins.configs import MAX_SEQUENCES, DeviceConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-MAX_REPLICAS, MAX_NODES = 256, 255
+MAX_REPLICAS, MAX_NODES, MAX_GROUP_SIZE = 256, 255, 64
 
 _DAY_S = 86_400
+_MOST_SHARES = 1000
 _PREFIX_CACHE_SIZE = "10GiB"
 
 
@@ -44,6 +45,9 @@ class Options:
         discover: Find nodes on the local network.
         strategy: How to share the layers among the nodes, where there is no `split`. By default `latency`, but a
             launcher's nodes get equal shares.
+        tensor_parallel: How many machines, this one first, share each layer of a stage. With no nodes, they are this
+            machine's GPUs. A `split` then counts for each group. By default the strategy chooses, and 1 rules it out.
+        tensor_split: The shares of a group's members, such as `[3, 1]`, in place of those by speed and memory.
         replicas: How many pipelines serve the model. The peers are dealt out to them in order.
         launcher: The name of a plugin's way to start nodes, in place of peers. The settings of a machine, from
             `engine` to `engine_options`, are then each node's, and this one runs no layers.
@@ -77,6 +81,8 @@ class Options:
     peers: Sequence[str] = ()
     discover: bool = False
     strategy: str | None = None
+    tensor_parallel: int | None = None
+    tensor_split: Sequence[int] | None = None
     replicas: int = 1
     launcher: str | None = None
     launcher_options: Mapping[str, str] = field(default_factory=dict)
@@ -97,9 +103,10 @@ class Options:
             ("max_queue", 0, 2**31),
             ("replicas", 1, MAX_REPLICAS),
             ("nodes", 1, MAX_NODES),
+            ("tensor_parallel", 1, MAX_GROUP_SIZE),
         ):
             value = getattr(self, name)
-            is_optional = name in ("threads", "max_context")
+            is_optional = name in ("threads", "max_context", "tensor_parallel")
             if not (value is None and is_optional) and (type(value) is not int or not low <= value <= high):
                 raise ConfigError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
         for name in ("tokenizer", "chat_template", "lora", "draft_model", "prefix_cache_dir"):
@@ -126,8 +133,19 @@ class Options:
             raise ConfigError(f"recovery_timeout must be above 0 and at most {_DAY_S}, not {self.recovery_timeout!r}.")
         if self.has_nodes and (self.random_weights or not isinstance(self.engine, str | None)):
             raise ConfigError("With nodes, a model has real weights, and this machine has one engine.")
+        self._check_tensor_split()
         self._check_fleet()
         self._check_prefix_cache()
+
+    def _check_tensor_split(self) -> None:
+        if (shares := self.tensor_split) is None:
+            return
+        if not isinstance(shares, Sequence) or not all(
+            type(each) is int and 0 < each <= _MOST_SHARES for each in shares
+        ):
+            raise ConfigError(f"tensor_split must be a list of numbers from 1 to {_MOST_SHARES}, not {shares!r:.60}.")
+        if not 1 < len(shares) == self.tensor_parallel:
+            raise ConfigError("--tensor-split has one share for each member. Give --tensor-parallel their number.")
 
     def _check_prefix_cache(self) -> None:
         if self.prefix_cache_dir is None:
@@ -139,7 +157,8 @@ class Options:
             raise ConfigError("The prefix cache needs a folder and a size above 0. Or leave out --prefix-cache-dir.")
         elif self.has_nodes:
             raise ConfigError(
-                "--prefix-cache-dir does not work in a cluster. Leave it out, or --peer, --discover and --launcher."
+                "--prefix-cache-dir does not work in a cluster. Leave it out, or --peer, --discover, --launcher and "
+                "--tensor-parallel."
             )
         elif self.random_weights:
             raise ConfigError("--prefix-cache-dir needs real weights, since its files are keyed by them.")
@@ -151,17 +170,19 @@ class Options:
             raise ConfigError("--nodes and --launcher-option are for a launcher. Name one with --launcher.")
         if self.launcher is not None and (self.peers or self.discover):
             raise ConfigError("A launcher starts its own nodes, so it cannot go with --peer or --discover.")
-        if self.replicas > 1 and (self.discover or not self.has_nodes):
+        if self.replicas > 1 and (self.discover or not self.has_other_machines):
             raise ConfigError("Replicas need their nodes from --peer or --launcher, and cannot use --discover.")
         if self.split and self.split[0] and (self.replicas > 1 or self.launcher is not None):
             raise ConfigError("With replicas or a launcher, the split's first count, this machine's, must be 0.")
-        if self.split and self.launcher is not None and len(self.split) != 1 + self.nodes:
-            raise ConfigError(f"For {self.nodes} nodes, the split needs a 0 and then {self.nodes} counts.")
+        if self.split and self.launcher is not None and len(self.split) != 1 + self.launched_stages:
+            raise ConfigError(f"For {self.nodes} nodes, the split needs a 0 and then {self.launched_stages} counts.")
 
     def for_another_model(self) -> "Options":
         """Return those of a further model that runs whole on this machine, without what belongs to the first."""
         own = ("tokenizer", "chat_template", "lora", "pooling", "draft_model", "prefix_cache_dir", "prefix_cache_size")
-        unset: dict[str, Any] = dict.fromkeys((*own, "split", "strategy", "launcher"))
+        unset: dict[str, Any] = dict.fromkeys(
+            (*own, "split", "strategy", "launcher", "tensor_parallel", "tensor_split")
+        )
         unset |= {"peers": (), "discover": False, "launcher_options": {}, "replicas": 1, "nodes": 1}
         if self.launcher is not None:  # those settings are the nodes'
             unset |= dict.fromkeys(("engine", "device", "threads", "memory")) | {"engine_options": {}}
@@ -170,8 +191,22 @@ class Options:
         return replace(self, **unset)
 
     @property
-    def has_nodes(self) -> bool:
+    def has_other_machines(self) -> bool:
         return bool(self.peers or self.discover or self.launcher is not None)
+
+    @property
+    def has_nodes(self) -> bool:
+        """A group of this machine's own devices has a node for each but the first."""
+        return self.has_other_machines or self.group_size > 1
+
+    @property
+    def group_size(self) -> int:
+        return self.tensor_parallel or 1
+
+    @property
+    def launched_stages(self) -> int:
+        """How many groups, or single nodes, a launcher's nodes make in each replica."""
+        return -(-self.nodes // self.group_size)
 
     @property
     def prefix_cache_bytes(self) -> int:

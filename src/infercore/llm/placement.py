@@ -13,6 +13,7 @@ from infercore.contract import ConfigError, EngineError, ModelError, Shard, Toke
 from infercore.llm.options import DEFAULT_MODEL, Options
 from infercore.llm.tokenizer import chosen_tokenizer
 from infercore.models.model import CheckpointModel, EngineModel, Model
+from infercore.models.slices import fault_in_group
 from infercore.models.spec import fault_in_cuts
 from infercore.plugins import EngineSpec, Registry
 from infercore.plugins.choice import EngineRequirements, EngineSelector
@@ -77,6 +78,7 @@ def place(model_id: str | None, options: Options, *, dry_run: bool = False, may_
             model = EngineModel(model_id, owner.files[file.suffix.lower()](file, options.max_context), file)
     _check_task(model, options)
     engines = _local_engines(selector, model_id, options, partial(selector.choose, model)) if likely else []
+    _check_group(model, engines, options)
     for engine in engines:
         if options.lora is not None and not engine.reads_weights:
             raise ConfigError(f"The {engine.name} engine reads no weights, so --lora has none to merge into.")
@@ -132,6 +134,7 @@ def _selector(registry: Registry, options: Options, owner: EngineSpec | None) ->
         quantize=options.quantize,
         kv_cache=options.kv_cache,
         options=options.engine_options,
+        tensor_parallel=options.group_size > 1,
     )
     return EngineSelector(registry, [named] if isinstance(named, str) else named or [], requirements)
 
@@ -149,7 +152,7 @@ def _local_engines(
     try:
         return select()
     except (EngineError, ModelError) as error:
-        if selector.names or is_built_in or not options.has_nodes or (options.split and options.split[0]):
+        if selector.names or is_built_in or not options.has_other_machines or (options.split and options.split[0]):
             raise
         logger.info("This machine will run no layers. %s", error)
         return []
@@ -164,6 +167,19 @@ def _check_task(model: Model, options: Options) -> None:
         )
     if model.pooler is not None and not (options.draft_model is None and options.prefix_cache_dir is None):
         raise ConfigError(f"{model.id} does not generate, so it takes no --draft-model or --prefix-cache-dir.")
+
+
+def _check_group(model: Model, engines: list[EngineSpec], options: Options) -> None:
+    if (size := options.group_size) > model.max_group_size:
+        fault = model.checkpoint and fault_in_group(model.checkpoint.spec, size)
+        raise ConfigError(fault or f"The layers of {model.id} cannot be shared by {size}. Lower --tensor-parallel.")
+    if size > 1 and os.name != "posix":
+        raise ConfigError("Tensor parallelism needs Linux or macOS. Leave out --tensor-parallel.")
+    if size > 1 and not options.has_other_machines and engines[0].tensor_parallel != "devices":
+        raise ConfigError(
+            f"On the {engines[0].name} engine, --tensor-parallel {size} needs {size} machines. Give the others with "
+            "--peer or --discover. On one machine, --threads uses its cores, and --engine torch its GPUs."
+        )
 
 
 def _open(model_id: str, engines: list[EngineSpec], registry: Registry, options: Options, dry_run: bool) -> Model:

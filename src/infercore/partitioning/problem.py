@@ -1,7 +1,7 @@
 """What a strategy is given, and what it returns."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -31,6 +31,11 @@ class Machine:
             read = layers * max(self.costs.layer_bytes - self.costs.idle_bytes, 1)
         return (read + last * self.costs.head_bytes) / self.bandwidth
 
+    def layer_seconds(self, n_layers: int) -> Array:
+        """The same for each of the model's layers."""
+        read = [float(layer.read_bytes) for layer in self.costs.layers or [self.costs.layer(0)]]
+        return np.broadcast_to(np.divide(read, self.bandwidth), n_layers)
+
 
 @dataclass(frozen=True)
 class Link:
@@ -38,6 +43,10 @@ class Link:
 
     latency: float
     bandwidth: float
+
+    @classmethod
+    def worst(cls, links: Collection["Link"]) -> "Link":
+        return cls(max(link.latency for link in links), min(link.bandwidth for link in links))
 
 
 @dataclass(frozen=True)

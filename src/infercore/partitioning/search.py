@@ -38,9 +38,7 @@ def cheapest(problem: Problem, combine: np.ufunc = np.add, ceiling: float = math
 def _stage_table(problem: Problem, index: int, evenness: Array) -> Array:
     """`[start, end]` is the time for the layers from `start` up to `end`, or infinity if they do not fit."""
     machine, total = problem.machines[index], problem.n_layers
-    read = [float(layer.read_bytes) for layer in machine.costs.layers or [machine.costs.layer(0)]]
-    seconds = _spans(np.broadcast_to(read, total))
-    seconds /= machine.bandwidth
+    seconds = _spans(machine.layer_seconds(total))
     seconds *= evenness
     seconds[:, total] += machine.seconds(0, last=True)
     seconds[~problem.fits(index)] = math.inf

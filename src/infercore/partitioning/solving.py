@@ -17,11 +17,15 @@ TOLERANCE = 1.05
 
 @dataclass(frozen=True)
 class Solution:
-    """Stages that work. `cost` is by the strategy's own measure, if it has one."""
+    """Stages that work. `cost` is by the strategy's own measure, if it has one.
+
+    If some of the problem's machines are groups, `teams` has the indexes of the real ones that each stands for.
+    """
 
     problem: Problem
     shares: tuple[Share, ...]
     cost: float | None = None
+    teams: tuple[tuple[int, ...], ...] = ()
 
 
 def solve(problem: Problem, strategy: Strategy, more_tokens: Sequence[int] = ()) -> Solution | None:

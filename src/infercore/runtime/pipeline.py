@@ -5,11 +5,12 @@ import math
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
-from infercore.contract import Batch, CacheLayout, EngineError, RowOutput, StepResult, UnavailableError
+from infercore.contract import Batch, CacheLayout, Capabilities, EngineError, RowOutput, StepResult, UnavailableError
 from infercore.runtime.plan import Limits, Plan
 from infercore.runtime.stage import Stage, StageInfo
 
@@ -89,6 +90,21 @@ def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: i
         runs_ahead=len(able) == 1 and able[0].runs_ahead,
         whole_prompts=any(each.whole_prompts for each in able),
         cache=_common_layout([each.cache for each in able]),
+    )
+
+
+def common_capabilities(members: Sequence[Capabilities]) -> Capabilities:
+    """Return those of a group, whose members have the same engine and slices of the same layers."""
+    leader, *followers = members
+    if not followers:
+        return leader
+    return replace(
+        leader,
+        kv_tokens=min(filter(None, (each.kv_tokens for each in members)), default=None),
+        max_sequences=min(filter(None, (each.max_sequences for each in members)), default=None),
+        prefill_chunk=min(each.prefill_chunk for each in members),
+        draft_cost=max(filter(None, (each.draft_cost for each in members)), default=leader.draft_cost),
+        cache=_common_layout([each.cache for each in members]),
     )
 
 

@@ -24,11 +24,14 @@ from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.jobs import bounds_of, encode_job
 from infercore.cluster.worker import Worker
 from infercore.contract import ConfigError, InfercoreError, UnavailableError
+from infercore.models.checkpoint import largest_block
 from infercore.models.model import Model
 from infercore.partitioning import Strategy
+from infercore.partitioning.groups import Grouping
+from infercore.partitioning.portions import Portions
 from infercore.plugins import EngineSpec
 from infercore.plugins.configs import DeviceConfig, ModelConfig
-from infercore.plugins.survey import Offer, survey
+from infercore.plugins.survey import Offer, estimate, survey
 from infercore.runtime.stage import LOCAL
 
 logger = logging.getLogger(__name__)
@@ -58,6 +61,8 @@ class Setup:
     trust: Trust | None
     strategy: Strategy
     split: Sequence[int] | None
+    tensor_parallel: int | None = None
+    tensor_split: Sequence[int] | None = None
     replicas: int = 1
     may_compute: bool = True
 
@@ -108,6 +113,7 @@ async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: boo
         least_tokens=model_config.max_context if setup.context_is_set else min(model_config.max_context, LEAST_TOKENS),
         strategy=setup.strategy,
         split=setup.split,
+        grouping=_grouping(setup),
         joined_layers=model.joined_layers,
     )
 
@@ -123,14 +129,16 @@ async def open_heads(setup: Setup, resources: AsyncExitStack, *, looks_only: boo
             may_compute=may_compute,
             vocab_size=model.vocab_size,
             roster=roster,
-            planner=Planner(brief, roster, lambda: head.local),
+            planner=Planner(brief, roster, lambda: head.local, setup.trust),
         )
         if may_compute and setup.engine is not None and offer is not None:
             worker = Worker(
                 LOCAL, setup.engine, setup.device_config.configure(setup.engine, model_config), model.vocab_size
             )
             resources.push_async_callback(worker.close)
-            means = Means(worker, partial(survey, setup.engine, model_config, setup.device_config), weight_server)
+            means = Means(
+                worker, partial(survey, setup.engine, model_config, setup.device_config), weight_server, setup.trust
+            )
             resources.push_async_callback(tasks.stop, [asyncio.create_task(_keep_local(head, means, offer))])
         resources.push_async_callback(roster.close)
         roster.open(addresses, discover=setup.discover)
@@ -152,12 +160,46 @@ def _checked_peers(setup: Setup) -> list[list[Address]]:
         raise ConfigError(f"{replicas} replicas need at least {needed} peers, and there are {len(addresses)}.")
     cuts = [len(addresses) * index // replicas for index in range(replicas + 1)]
     groups = [addresses[start:end] for start, end in pairwise(cuts)]
-    if setup.split is not None and not setup.discover and len(setup.split) > 1 + len(groups[0]):
+    if (size := setup.tensor_parallel or 1) > 1 and not setup.discover:
+        _check_group_peers(setup, size, groups)
+    elif setup.split is not None and not setup.discover and len(setup.split) > 1 + len(groups[0]):
         raise ConfigError(
             f"The split has {len(setup.split)} counts, for this machine and {len(groups[0])} peers. "
             "Give one for this machine, which may be 0, and then one for each --peer of one replica."
         )
     return groups
+
+
+def _check_group_peers(setup: Setup, size: int, peers: list[list[Address]]) -> None:
+    """`peers` has each replica's."""
+    split = setup.split or ()
+    computes = setup.may_compute and setup.engine is not None and (not split or split[0] > 0)
+    fewest = min(len(own) + (computes and not index) for index, own in enumerate(peers))
+    if fewest < size:
+        raise ConfigError(
+            f"--tensor-parallel {size} needs {size} machines{' for each replica' * (len(peers) > 1)}, and there "
+            f"{'is' if fewest == 1 else 'are'} {fewest}. Give more with --peer."
+        )
+    if len(split) - (not computes) > (groups := -(-fewest // size)):
+        raise ConfigError(
+            f"The split has {len(split)} counts, and the machines make {groups} group{'s' * (groups > 1)} of {size}. "
+            "Give one count for each group, after a 0 if this machine is in none."
+        )
+
+
+def _grouping(setup: Setup) -> Grouping:
+    model, shares = setup.model, tuple(setup.tensor_split or ())
+    if (checkpoint := model.checkpoint) is None:
+        portions = Portions(model.n_layers)
+    else:
+        portions = Portions(model.n_layers, checkpoint.spec, largest_block(checkpoint))
+    return Grouping(
+        portions=portions,
+        vocab_size=model.vocab_size,
+        max_size=model.max_group_size,
+        size=setup.tensor_parallel,
+        shares=shares,
+    )
 
 
 async def _settle_precision(setup: Setup) -> tuple[ModelConfig, Offer | None]:
@@ -167,19 +209,17 @@ async def _settle_precision(setup: Setup) -> tuple[ModelConfig, Offer | None]:
     """
     model_config, engine, device_config = setup.model_config, setup.engine, setup.device_config
 
-    async def offer() -> Offer | None:
-        return None if engine is None else await survey(engine, model_config, device_config)
-
     checkpoint = model_config.checkpoint
     if checkpoint and model_config.dtype is None and (model_config.quantize or not checkpoint.block_formats):
-        is_cpu = (own.costs.device if (own := await offer()) else device_config.device or "cpu") == "cpu"
+        costs = None if engine is None else await estimate(engine, device_config.configure(engine, model_config))
+        is_cpu = (costs.device if costs else device_config.device or "cpu") == "cpu"
         has_int8 = engine is None or "int8" in engine.quantizations
         model_config = replace(
             model_config, quantize=model_config.quantize or ("int8" if is_cpu and has_int8 else "none")
         )
         if model_config.quantize == "none" and is_cpu and (engine is None or "float32" in engine.dtypes):
             model_config = replace(model_config, dtype="float32")
-    return model_config, await offer()
+    return model_config, None if engine is None else await survey(engine, model_config, device_config)
 
 
 async def _keep_local(head: Head, means: Means, offer: Offer) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError, NodeError
 from infercore.cluster.step import Step
+from infercore.cluster.wire import node_pb2 as pb
 from infercore.contract import Capabilities, InfercoreError, Shard
 from infercore.plugins.survey import Offer
 
@@ -66,10 +67,15 @@ class Member(ABC):
         await self._ended.wait()
         raise self._loss()
 
-    async def load(self, shard: Shard) -> Capabilities:
+    async def join(self, wiring: pb.GroupWiring, listener: Listener) -> None:
+        """Link it to the rest of a group. A failure raises a NodeError, and does not end it."""
+        await tasks.first_of(self.ended(), self._join(wiring, listener))
+
+    async def load(self, shard: Shard, *, in_group: bool = False) -> Capabilities:
         self.loaded = shard
-        capabilities = await self._guarded(tasks.first_of(self._load(shard), self._stalled(shard)))
-        self.warmed.add(shard)
+        capabilities = await self._guarded(tasks.first_of(self._load(shard, in_group), self._stalled(shard)))
+        if not in_group:
+            self.warmed.add(shard)
         return capabilities
 
     async def unload(self) -> None:
@@ -91,6 +97,10 @@ class Member(ABC):
         if self.loaded is None:
             self.offer = await self._guarded(self._survey())
 
+    async def speed(self) -> float:
+        """Measure again how fast it reads weights, and leave its offer as it is."""
+        return (await self._guarded(self._survey())).bandwidth
+
     @abstractmethod
     async def finished(self) -> int:
         """The number of the last step that has left it."""
@@ -99,7 +109,14 @@ class Member(ABC):
     def send(self, step: Step) -> None: ...
 
     @abstractmethod
-    async def _load(self, shard: Shard) -> Capabilities: ...
+    def disband(self, epoch: int) -> None:
+        """Have it let go of its group, even in the middle of an exchange. It does not wait for that."""
+
+    @abstractmethod
+    async def _join(self, wiring: pb.GroupWiring, listener: Listener) -> None: ...
+
+    @abstractmethod
+    async def _load(self, shard: Shard, in_group: bool) -> Capabilities: ...
 
     @abstractmethod
     async def _unload(self) -> None: ...

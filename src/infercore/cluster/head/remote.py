@@ -40,6 +40,7 @@ class Remote(Member):
     ) -> None:
         super().__init__(name, on_end)
         self.id, self.address, self.link = connection.node.id, connection.address, link
+        self.group_address = connection.group_address
         self._addresses = list(dict.fromkeys([str(self.address), *connection.node.addresses]))[:MAX_ADDRESSES]
         self._stub, self._job, self._bounds = connection.stub, job, bounds
         self._key = secrets.token_hex(16)
@@ -67,28 +68,33 @@ class Remote(Member):
 
             await tasks.first_of(self._until_ended(), follow(), send_all(self._outbox, call))
 
-    async def measure(self, other: "Remote") -> tuple[str, Link] | None:
-        """Return the address at which this node best reaches `other`, with that link. None if it cannot."""
+    async def measure(self, other: "Remote", *, for_group: bool = False) -> tuple[str, Link]:
+        """Return the address at which this node best reaches `other`, with that link, or raise a NodeError."""
 
-        async def ask() -> tuple[str, Link] | None:
+        async def ask() -> tuple[str, Link] | NodeError:
             try:
                 with explained():
-                    path = await self._stub.Measure(pb.Whereabouts(id=other.id, addresses=other._addresses))
+                    path = await self._stub.Measure(
+                        pb.Whereabouts(id=other.id, addresses=other._addresses, for_group=for_group)
+                    )
             except LinkError:
                 raise
             except NodeError as error:
-                logger.debug("%s cannot reach %s. %s", self.name, other.name, error)
-                return None
+                return error  # which must not end this member
             return path.address, facts.decode_link(path)
 
-        return await self._guarded(ask())
+        if isinstance(result := await self._guarded(ask()), NodeError):
+            raise result
+        return result
+
+    def wiring(self, epoch: int, address: str) -> pb.Wiring:
+        """Return what another node needs to call it at this address."""
+        return pb.Wiring(epoch=epoch, next_id=self.id, next_session=self._key, next_address=address)
 
     async def connect(self, epoch: int, listener: Listener, onward: "tuple[Remote, str] | None") -> None:
         """`onward` is the next stage, with the address at which this node reaches it."""
         self._listener = listener
-        wiring = pb.Wiring(epoch=epoch)
-        if onward is not None:
-            wiring.next_id, wiring.next_session, wiring.next_address = onward[0].id, onward[0]._key, onward[1]
+        wiring = pb.Wiring(epoch=epoch) if onward is None else onward[0].wiring(epoch, onward[1])
         await self._guarded(self._call(self._stub.Connect, wiring))
 
     async def finished(self) -> int:
@@ -98,8 +104,15 @@ class Remote(Member):
     def send(self, step: Step) -> None:
         self._outbox.put_nowait(pb.ToNode(step=steps.encode(step, LOCAL)))
 
-    async def _load(self, shard: Shard) -> Capabilities:
-        return facts.decode_capabilities(await self._call(self._stub.Load, _layers(shard)))
+    def disband(self, epoch: int) -> None:
+        self._outbox.put_nowait(pb.ToNode(disband=epoch))
+
+    async def _join(self, wiring: pb.GroupWiring, listener: Listener) -> None:
+        self._listener = listener
+        await self._call(self._stub.Join, wiring)
+
+    async def _load(self, shard: Shard, in_group: bool) -> Capabilities:
+        return facts.decode_capabilities(await self._call(self._stub.Load, _layers(shard, in_group)))
 
     async def _unload(self) -> None:
         await self._call(self._stub.Unload, pb.Nothing())
@@ -129,6 +142,8 @@ class Remote(Member):
                     self.activity = plain(report.activity)
                     if self.activity:
                         logger.info("%s is %s.", self.name, self.activity)
+                case "fault":
+                    raise NodeError(plain(report.fault))
                 case "leaving":
                     raise LinkError("It has left.")
         raise LinkError(CLOSED)
@@ -145,8 +160,8 @@ class Remote(Member):
         raise LinkError(CLOSED)
 
 
-def _layers(shard: Shard) -> pb.Layers:
-    return pb.Layers(start=shard.start_layer, end=shard.end_layer)
+def _layers(shard: Shard, in_group: bool = False) -> pb.Layers:
+    return pb.Layers(start=shard.start_layer, end=shard.end_layer, in_group=in_group)
 
 
 async def _next(reports: AsyncIterator[pb.ToHead]) -> pb.ToHead:

@@ -77,7 +77,7 @@ class Roster:
         self._claims: dict[str, Remote] = {}  # members, and those that are joining
         self._faults: dict[str, tuple[int, float]] = {}  # how often each node's engine has failed, and when it last did
         self._tasks: set[asyncio.Task[None]] = set()
-        self._discovers = False
+        self.discovers = False
 
     def open(self, peers: Sequence[Address], *, discover: bool) -> None:
         self.static = [Peer((address,)) for address in peers]
@@ -85,7 +85,7 @@ class Roster:
         if discover:
             from infercore.cluster.net.discovery import browse
 
-            self._discovers = True
+            self.discovers = True
             self._tasks.add(asyncio.create_task(browse(require_token(self._dialer.trust).cluster_id, self._on_found)))
 
     async def close(self) -> None:
@@ -108,7 +108,7 @@ class Roster:
             is_late = peer in self.static and isinstance(peer.fault, LinkError) and waited < patience
             return peer.is_joining or peer.fault is None or is_late
 
-        while (waited := time.monotonic() - started) < _DISCOVERY_S * self._discovers or any(map(is_due, self.absent)):  # noqa: ASYNC110
+        while (waited := time.monotonic() - started) < _DISCOVERY_S * self.discovers or any(map(is_due, self.absent)):  # noqa: ASYNC110
             await asyncio.sleep(_TICK_S)
 
     def _on_found(self, service: str, addresses: tuple[Address, ...]) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError, NodeError
-from infercore.cluster.head.links import Links
+from infercore.cluster.head.layout import Layout
 from infercore.cluster.head.local import Local
 from infercore.cluster.head.member import Member
-from infercore.cluster.head.planner import Layout
+from infercore.cluster.head.planner import Planner
 from infercore.cluster.head.remote import Remote
+from infercore.cluster.head.wiring import open_planned
 from infercore.cluster.step import Step, Tally
 from infercore.contract import EngineError, Row, RowOutput, SamplerSettings
 from infercore.runtime.plan import Plan
@@ -29,6 +30,7 @@ _STALL_FACTOR = 10  # of the time that the step's tokens would take one by one, 
 _CHECK_EVERY_S = 1
 # Bad requests fail too. So after this many failures in a row, it is a canary that tells whether an engine is broken.
 _FAILURES_IN_A_ROW = 5
+_DEATH_NOTICE_S = 0.25  # a group sees a member's death first. If the head node sees it too, it can name the member.
 _CANARY = "canary-"
 
 
@@ -49,13 +51,15 @@ class Route:
     """
 
     def __init__(
-        self, layout: Layout, links: Links, epoch: int, vocab_size: int, submit: Callable[[Sequence], None]
+        self, layout: Layout, planner: Planner, epoch: int, vocab_size: int, submit: Callable[[Sequence], None]
     ) -> None:
         self._submit = submit
         self.layout = layout
         self.stages: list[StageInfo] = []
         self.tallies = (Tally(),) * len(layout.stages)
-        self._members, self._links, self._epoch, self._vocab_size = layout.members, links, epoch, vocab_size
+        self._members, self._leaders = layout.members, layout.leaders
+        self._links, self._group_links = planner.links, planner.group_links
+        self._epoch, self._vocab_size = epoch, vocab_size
         self._flights: deque[_Flight] = deque()
         self._sent = self.steps = self._failures = 0
         self._moved_at = time.monotonic()
@@ -67,12 +71,16 @@ class Route:
 
     async def open(self) -> None:
         """Load every stage, and wire them together."""
-        loaded = await tasks.all_of(member.load(shard) for member, shard in self.layout.stages)
-        self.stages = [
-            StageInfo(engine_name=member.offer.engine, shard=shard, capabilities=capabilities, node=member.name)
-            for (member, shard), capabilities in zip(self.layout.stages, loaded, strict=True)
-        ]
-        await tasks.all_of(map(self._connect, self._members, [*self._members[1:], None]))
+        self.stages = await tasks.all_of(
+            open_planned(stage, self._epoch, self._group_links, self) for stage in self.layout.stages
+        )
+        await tasks.all_of(map(self._connect, self._leaders, [*self._leaders[1:], None]))
+
+    def close(self) -> None:
+        """Have the members of its groups let go of each other."""
+        for stage in self.layout.stages:
+            for member in stage.members if stage.is_group else ():
+                member.disband(self._epoch)
 
     async def broken(self) -> NoReturn:
         """Raise a NodeError as soon as a member or a link fails."""
@@ -84,7 +92,7 @@ class Route:
             self._moved_at = time.monotonic()
         self._flights.append(flight := _Flight(self._sent, plan, asyncio.Future()))
         tokens = np.array(plan.tokens, np.int64)
-        self._members[0].send(Step(self._epoch, flight.number, plan.rows, tokens, None, plan.forks, plan.releases))
+        self._leaders[0].send(Step(self._epoch, flight.number, plan.rows, tokens, None, plan.forks, plan.releases))
         step = await flight.outcome
         self.steps += bool(plan.rows)
         if step.error is not None:
@@ -95,7 +103,7 @@ class Route:
         if step.epoch != self._epoch or any(member.fault for member in self._members):
             return
         if not self._flights or self._flights[0].number != step.number:
-            self._members[-1].end(NodeError(f"It returned step {step.number} out of turn."))
+            self._leaders[-1].end(NodeError(f"It returned step {step.number} out of turn."))
             return
         if step.is_fatal:  # as if its machine had gone, so the answers are replayed and not failed
             self._culprit(step).end(LinkError(step.error))
@@ -117,7 +125,7 @@ class Route:
     def _checked(self, step: Step, rows: tuple[Row, ...]) -> Step:
         if step.error is not None:
             return step
-        source = f"On {self._members[-1].name}"
+        source = f"On {self.layout.stages[-1].name}"
         try:
             return replace(step, outputs=checked_outputs(rows, step.outputs, self._vocab_size, source))
         except EngineError as error:
@@ -129,7 +137,7 @@ class Route:
             if any(output.tokens or output.scores for output in step.outputs):  # a prompt's chunk proves nothing
                 self._failures = 0
         elif rows[0].sequence_id.startswith(_CANARY):
-            culprit = self._members[-1] if step.error is None else self._culprit(step)
+            culprit = self._leaders[-1] if step.error is None else self._culprit(step)
             culprit.end(NodeError(f"It fails even a plain step. {step.error or step.outputs[0].error}"))
         else:
             self._failures += 1
@@ -137,7 +145,8 @@ class Route:
                 self._submit(_canary(self._vocab_size))
 
     def _culprit(self, step: Step) -> Member:
-        return self._members[min(step.failed_at, len(self._members) - 1)]
+        members = self.layout.stages[min(step.failed_at, len(self._leaders) - 1)].members
+        return members[min(step.failed_rank, len(members) - 1)]
 
     async def _connect(self, member: Member, following: Member | None) -> None:
         if isinstance(member, Local):
@@ -151,7 +160,13 @@ class Route:
     async def _any_cut(self) -> NoReturn:
         sender = await self._cut.get()
         self._links.forget(sender)
-        raise LinkError(f"{sender.name} lost its link to the next stage.")
+        stage = next(stage for stage in self.layout.stages if sender in stage.members)
+        if not stage.is_group:
+            raise LinkError(f"{sender.name} lost its link to the next stage.")
+        for member in stage.members:
+            self._group_links.forget(member)
+        await asyncio.sleep(_DEATH_NOTICE_S)
+        raise LinkError(f"The group of {stage.name} lost a link.")
 
     async def _watch(self) -> NoReturn:
         while True:
@@ -165,7 +180,7 @@ class Route:
         finished = await tasks.all_of(member.finished() for member in self._members)
         if self._flights and self._flights[0].number == number:
             stuck = (member for member, last in zip(self._members, finished, strict=True) if last < number)
-            next(stuck, self._members[-1]).end(NodeError(f"It has not finished a step in {waited:.0f} s."))
+            next(stuck, self._leaders[-1]).end(NodeError(f"It has not finished a step in {waited:.0f} s."))
 
 
 def _canary(vocab_size: int) -> Sequence:

@@ -1,12 +1,25 @@
-"""The machines of a cluster, as `GET /cluster` shows them."""
+"""The stages and machines of a cluster, as `GET /cluster` shows them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from infercore.cluster.head.head import Head
 from infercore.cluster.head.member import Member
 from infercore.cluster.head.remote import Remote
+from infercore.cluster.head.route import Route
 from infercore.runtime.stage import LOCAL
+
+
+def describe_stages(route: Route) -> Iterator[dict[str, Any]]:
+    """Yield what a cluster knows of each stage, beyond what its scheduler does."""
+    for stage, needs, tally in zip(route.layout.stages, route.layout.needs(), route.tallies, strict=True):
+        described: dict[str, Any] = {"cached_sequences": tally.sequences, "memory_bytes": sum(needs)}
+        if stage.is_group:
+            described["group"] = [
+                {"node": member.name, "share": share / sum(stage.shares), "memory_bytes": needed}
+                for member, share, needed in zip(stage.members, stage.shares, needs, strict=True)
+            ]
+        yield described
 
 
 def describe_nodes(head: Head, active: Collection[Member]) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -13,9 +13,10 @@ from infercore.cluster import tasks
 from infercore.cluster.errors import NodeError
 from infercore.cluster.head import links
 from infercore.cluster.head.head import Head
-from infercore.cluster.head.planner import Layout, waiting_for
+from infercore.cluster.head.layout import Layout
+from infercore.cluster.head.planner import waiting_for
 from infercore.cluster.head.route import Route
-from infercore.cluster.head.status import describe_nodes
+from infercore.cluster.head.status import describe_nodes, describe_stages
 from infercore.cluster.head.upkeep import await_better
 from infercore.cluster.wire.steps import MAX_PREFILL_CHUNK
 from infercore.contract import ConfigError, InfercoreError, UnavailableError
@@ -80,9 +81,8 @@ class Supervisor:
     def status(self) -> dict[str, Any]:
         status: dict[str, Any] = self._driver.status() if self._driver else {"stages": [], "running": 0, "waiting": 0}
         if route := self._route:
-            needs = route.layout.solution.problem.memory(route.layout.solution.shares)
-            for stage, tally, needed in zip(status["stages"], route.tallies, needs, strict=False):
-                stage.update(cached_sequences=tally.sequences, memory_bytes=needed)
+            for stage, more in zip(status["stages"], describe_stages(route), strict=False):
+                stage.update(more)
         layout = self._route.layout if self._route else self._loading
         return status | {
             "state": "serving" if self._route else "waiting" if self.waiting_for else "recovering",
@@ -119,6 +119,7 @@ class Supervisor:
             return route
         self._route, paused_at = None, time.monotonic()
         driver.pause()
+        route.close()
         too_long = f"The cluster has not recovered within the limit of {self._timeout:g} s."
         deadline = asyncio.get_running_loop().call_later(self._timeout, driver.refuse, too_long)
         try:
@@ -155,10 +156,15 @@ class Supervisor:
             head.roster.changed.clear()
             try:
                 is_first = self._driver is None
-                layout = layout or await head.planner.choose(only_split=is_first, live_tokens=self._live_tokens())
+                layout = layout or await head.planner.choose(
+                    insist=is_first, is_idle=is_first, live_tokens=self._live_tokens()
+                )
                 self._loading, self._lack = layout, ""
-                route = Route(layout, head.planner.links, next(self._epochs), head.vocab_size, self._take)
-                await tasks.first_of(route.broken(), route.open())
+                route = Route(layout, head.planner, next(self._epochs), head.vocab_size, self._take)
+                with ExitStack() as undo:
+                    undo.callback(route.close)
+                    await tasks.first_of(route.broken(), route.open())
+                    undo.pop_all()
                 return route
             except UnavailableError as error:
                 self._hold(str(error))

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 from infercore.cluster import tasks
 from infercore.cluster.errors import NodeError
 from infercore.cluster.head import links
 from infercore.cluster.head.head import Head
+from infercore.cluster.head.layout import Layout
 from infercore.cluster.head.local import Local
 from infercore.cluster.head.member import Member
-from infercore.cluster.head.planner import Layout
 from infercore.contract import Shard, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -36,9 +36,14 @@ async def _review(head: Head, current: Layout, idle: Callable[[], Awaitable[None
     retry_after = None
     try:
         if not current.is_split and (candidate := await head.planner.choose()).improves_on(current):
-            await tasks.all_of(_ready(member, [shard], current) for member, shard in candidate.stages)
+            await tasks.all_of(
+                _ready(member, {stage.shard: not stage.is_group}, current)
+                for stage in candidate.stages
+                for member in stage.members
+            )
             await idle()
-            return candidate
+            if not candidate.group_links or (candidate := await head.planner.choose(is_idle=True)).improves_on(current):
+                return candidate
     except UnavailableError:
         pass
     except NodeError as error:
@@ -47,17 +52,21 @@ async def _review(head: Head, current: Layout, idle: Callable[[], Awaitable[None
     if spares := [member for member in head.members if member not in current.members]:
         shards = await head.planner.contingencies(current)
         with suppress(NodeError):
-            await tasks.all_of(_ready(spare, shards.get(spare, []), current) for spare in spares)
-    retry_after = retry_after or (links.RETRY_S if head.planner.links.any_failed else None)
+            await tasks.all_of(_ready(spare, shards.get(spare, {}), current) for spare in spares)
+    retry_after = retry_after or (links.RETRY_S if head.planner.lacks_links else None)
     await (asyncio.sleep(retry_after) if retry_after else asyncio.Future())
     return None
 
 
-async def _ready(member: Member, shards: list[Shard], current: Layout) -> None:
-    """A spare node loads each shard once, since converting weights can take longer than fetching them."""
+async def _ready(member: Member, shards: Mapping[Shard, bool], current: Layout) -> None:
+    """A spare node loads each shard once, since converting weights can take longer than fetching them.
+
+    It can load a slice only with its group, so it just fetches a shard that `shards` does not say is whole.
+    """
     is_active = member in current.members
-    for shard in shards:
+    for shard, is_whole in shards.items():
         if shard not in member.warmed:
-            await (member.fetch(shard) if is_active or isinstance(member, Local) else member.load(shard))
+            can_load = is_whole and not is_active and not isinstance(member, Local)
+            await (member.load(shard) if can_load else member.fetch(shard))
     if not is_active and member.loaded not in shards:
         await member.unload()

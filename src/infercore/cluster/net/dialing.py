@@ -31,6 +31,10 @@ class Connection:
     stub: NodeStub
     node: pb.Greeting
 
+    @property
+    def group_address(self) -> Address:
+        return Address(self.address.host, self.node.group_port % 2**16)
+
     async def close(self) -> None:
         await self.channel.close()
 

@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager, suppress
 
 from infercore.cluster import tasks
 from infercore.cluster.errors import LinkError
+from infercore.cluster.group import probe
+from infercore.cluster.group.sockets import GroupListener
 from infercore.cluster.net.addresses import DEFAULT_PORT, Address, reachable_at
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.transport import open_server
@@ -32,16 +34,20 @@ async def lend(
     listen: str | None = None,
     name: str | None = None,
     discover: bool = False,
+    group_port: int | None = None,
 ) -> AsyncIterator[Address]:
     """Be a node for as long as the block lasts. It is given the address, with the port that was taken."""
     if name is not None and not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
         raise ConfigError(f"A node's name must have 1 to {_LONGEST_NAME} printable characters, not {name!r:.120}.")
+    if group_port is not None and not (type(group_port) is int and 0 <= group_port < 2**16):
+        raise ConfigError(f"The group port must be from 0 to 65535, not {group_port!r:.20}.")
     cluster_id = require_token(trust).cluster_id if discover else None
     address = await _listening_address(listen, trust)
     server, port = open_server(address, trust)
     address = Address(address.host, port)
     greeting = facts.greeting(name or f"{socket.gethostname()}:{port}")
-    service = Service(acceptor, Dialer(greeting, trust), address)
+    groups = GroupListener(Address(address.host, group_port or 0), trust, {probe.TICKET: probe.answer})
+    service = Service(acceptor, Dialer(greeting, trust), address, groups)
     add_NodeServicer_to_server(service, server)
     await server.start()
     announcing = []
@@ -58,6 +64,7 @@ async def lend(
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(service.leave(), _FAREWELL_S)
         await server.stop(None)
+        await groups.close()
         await tasks.stop(announcing)
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(service.closed(), _FAREWELL_S)

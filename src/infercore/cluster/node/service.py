@@ -12,6 +12,8 @@ import grpc
 
 from infercore.cluster import tasks
 from infercore.cluster.errors import NodeError, plain
+from infercore.cluster.group import probe
+from infercore.cluster.group.sockets import GroupListener
 from infercore.cluster.net.addresses import MAX_ADDRESSES, Address, reachable_at
 from infercore.cluster.net.dialing import Dialer
 from infercore.cluster.net.transport import messages, send_all
@@ -59,12 +61,13 @@ def _refusing(method: "_Method[_Reply]") -> "_Method[_Reply]":
 class Service:
     """Works for one head at a time. The same head may take over from itself, as after a partition."""
 
-    def __init__(self, acceptor: JobAcceptor, dialer: Dialer, listening: Address) -> None:
-        self._acceptor, self._dialer, self._listening = acceptor, dialer, listening
+    def __init__(self, acceptor: JobAcceptor, dialer: Dialer, listening: Address, groups: GroupListener) -> None:
+        self._acceptor, self._dialer, self._listening, self._groups = acceptor, dialer, listening, groups
         self._lease: _Lease | None = None
         self._closing: asyncio.Task[None] | None = None
         self._admitting = asyncio.Lock()
         self._last_refusal = ""
+        self._described: tuple[pb.Job, AcceptedJob] | None = None
 
     async def leave(self) -> None:
         """Tell the head node, so that it moves on at once, and wait until it has hung up."""
@@ -79,7 +82,7 @@ class Service:
             await asyncio.shield(self._closing)
 
     async def Greet(self, request: pb.Greeting, context: _Context) -> pb.Greeting:
-        greeting = pb.Greeting(addresses=map(str, reachable_at(self._listening)))
+        greeting = pb.Greeting(addresses=map(str, reachable_at(self._listening)), group_port=self._groups.port)
         greeting.MergeFrom(self._dialer.greeting)
         return greeting
 
@@ -91,13 +94,19 @@ class Service:
         addresses = [Address.parse(text) for text in request.addresses[:MAX_ADDRESSES]]
         connection, link = await self._dialer.fastest(addresses, request.id)
         await connection.close()
+        if request.for_group:
+            link = await tasks.detached(probe.measure, connection.group_address, self._dialer.trust)
         return pb.Path(address=str(connection.address), latency=link.latency, bandwidth=link.bandwidth)
 
     @_refusing
     async def Describe(self, request: pb.Job, context: _Context) -> pb.Offer:
         async with self._admitting:
             if self._lease is None:
-                return (await self._consider(request))[1]
+                if self._described is not None and self._described[0] == request:
+                    return await self._offer(self._described[1])  # at once, since a group's members are timed together
+                accepted, offer = await self._consider(request)
+                self._described = request, accepted
+                return offer
             request.head.CopyFrom(self._lease.job.head)
             if request != self._lease.job:  # its free memory now would say nothing of another job
                 raise self._busy(self._lease)
@@ -114,7 +123,10 @@ class Service:
 
         async def obey() -> None:
             async for order in orders:
-                lease.session.receive(order.step)
+                if order.HasField("disband"):
+                    lease.session.disband(order.disband)
+                else:
+                    lease.session.receive(order.step)
 
         try:
             lease.session.outbox.put_nowait(pb.ToHead(offer=lease.offer))
@@ -130,6 +142,11 @@ class Service:
     @_refusing
     async def Fetch(self, request: pb.Layers, context: _Context) -> pb.Nothing:
         await self._held(context).session.fetch(request)
+        return pb.Nothing()
+
+    @_refusing
+    async def Join(self, request: pb.GroupWiring, context: _Context) -> pb.Nothing:
+        await self._held(context).session.join(request, self._groups)
         return pb.Nothing()
 
     @_refusing

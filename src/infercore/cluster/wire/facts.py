@@ -15,7 +15,7 @@ from infercore.contract import CacheLayout, Capabilities, Costs, LayerCosts, Mem
 from infercore.partitioning import Link
 from infercore.plugins.survey import Offer
 
-PROTOCOL = 5
+PROTOCOL = 6
 """Machines work together only if they have the same."""
 
 SESSION_KEY = "infercore-session"
@@ -38,7 +38,13 @@ def check_protocol(caller: pb.Greeting, node: pb.Greeting) -> None:
 
 def encode_offer(offer: Offer) -> pb.Offer:
     costs = pb.Costs(**asdict(offer.costs))
-    return pb.Offer(engine=offer.engine, memory=offer.memory, bandwidth=offer.bandwidth, costs=costs)
+    return pb.Offer(
+        engine=offer.engine,
+        memory=offer.memory,
+        bandwidth=offer.bandwidth,
+        costs=costs,
+        tensor_parallel=offer.tensor_parallel,
+    )
 
 
 def decode_offer(offer: pb.Offer, n_layers: int) -> Offer:
@@ -49,7 +55,13 @@ def decode_offer(offer: pb.Offer, n_layers: int) -> Offer:
     layers = tuple(LayerCosts(**{"weight_bytes": 0} | _fields(layer)) for layer in offer.costs.layers)
     tied_bytes = min(offer.costs.tied_bytes, offer.costs.first_bytes)
     costs = replace(Costs(**_fields(offer.costs)), tied_bytes=tied_bytes, layers=layers)
-    return Offer(engine=plain(offer.engine), memory=offer.memory, bandwidth=offer.bandwidth, costs=costs)
+    return Offer(
+        engine=plain(offer.engine),
+        memory=offer.memory,
+        bandwidth=offer.bandwidth,
+        costs=costs,
+        tensor_parallel=offer.tensor_parallel or None,
+    )
 
 
 def encode_capabilities(capabilities: Capabilities, installed: Collection[str]) -> pb.Capabilities:

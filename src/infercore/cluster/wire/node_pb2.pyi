@@ -11,18 +11,20 @@ class Nothing(_message.Message):
     def __init__(self) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("protocol", "version", "id", "name", "addresses")
+    __slots__ = ("protocol", "version", "id", "name", "addresses", "group_port")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    GROUP_PORT_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     id: str
     name: str
     addresses: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+    group_port: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., group_port: _Optional[int] = ...) -> None: ...
 
 class Padding(_message.Message):
     __slots__ = ("data",)
@@ -31,12 +33,14 @@ class Padding(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Whereabouts(_message.Message):
-    __slots__ = ("id", "addresses")
+    __slots__ = ("id", "addresses", "for_group")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    FOR_GROUP_FIELD_NUMBER: _ClassVar[int]
     id: str
     addresses: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+    for_group: bool
+    def __init__(self, id: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., for_group: _Optional[bool] = ...) -> None: ...
 
 class Path(_message.Message):
     __slots__ = ("address", "latency", "bandwidth")
@@ -90,16 +94,18 @@ class Checkpoint(_message.Message):
     def __init__(self, revision: _Optional[str] = ..., repository: _Optional[str] = ..., config: _Optional[bytes] = ..., small_files: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("engine", "memory", "bandwidth", "costs")
+    __slots__ = ("engine", "memory", "bandwidth", "costs", "tensor_parallel")
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     COSTS_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_PARALLEL_FIELD_NUMBER: _ClassVar[int]
     engine: str
     memory: int
     bandwidth: float
     costs: Costs
-    def __init__(self, engine: _Optional[str] = ..., memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ...) -> None: ...
+    tensor_parallel: str
+    def __init__(self, engine: _Optional[str] = ..., memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., tensor_parallel: _Optional[str] = ...) -> None: ...
 
 class LayerCosts(_message.Message):
     __slots__ = ("weight_bytes", "idle_bytes", "reserved_bytes", "token_bytes", "window", "state_bytes")
@@ -118,7 +124,7 @@ class LayerCosts(_message.Message):
     def __init__(self, weight_bytes: _Optional[int] = ..., idle_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., token_bytes: _Optional[int] = ..., window: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
 
 class Costs(_message.Message):
-    __slots__ = ("layer_bytes", "head_bytes", "first_bytes", "last_bytes", "tied_bytes", "stage_bytes", "cache_bytes", "device", "device_memory", "bandwidth", "idle_bytes", "layers")
+    __slots__ = ("layer_bytes", "head_bytes", "first_bytes", "last_bytes", "tied_bytes", "stage_bytes", "cache_bytes", "device", "device_memory", "bandwidth", "idle_bytes", "layers", "exchange_bytes")
     LAYER_BYTES_FIELD_NUMBER: _ClassVar[int]
     HEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     FIRST_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +137,7 @@ class Costs(_message.Message):
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     IDLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     layer_bytes: int
     head_bytes: int
     first_bytes: int
@@ -143,7 +150,8 @@ class Costs(_message.Message):
     bandwidth: float
     idle_bytes: int
     layers: _containers.RepeatedCompositeFieldContainer[LayerCosts]
-    def __init__(self, layer_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., first_bytes: _Optional[int] = ..., last_bytes: _Optional[int] = ..., tied_bytes: _Optional[int] = ..., stage_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., idle_bytes: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[LayerCosts, _Mapping]]] = ...) -> None: ...
+    exchange_bytes: int
+    def __init__(self, layer_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., first_bytes: _Optional[int] = ..., last_bytes: _Optional[int] = ..., tied_bytes: _Optional[int] = ..., stage_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_memory: _Optional[int] = ..., bandwidth: _Optional[float] = ..., idle_bytes: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[LayerCosts, _Mapping]]] = ..., exchange_bytes: _Optional[int] = ...) -> None: ...
 
 class MemoryPool(_message.Message):
     __slots__ = ("capacity", "token_size", "state_size", "window", "window_token_size")
@@ -212,26 +220,30 @@ class Capabilities(_message.Message):
     def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., draft_cost: _Optional[float] = ..., draft_rows: _Optional[int] = ..., steered_drafts: _Optional[bool] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ..., runs_ahead: _Optional[bool] = ..., prompt_cost: _Optional[float] = ...) -> None: ...
 
 class ToNode(_message.Message):
-    __slots__ = ("job", "step")
+    __slots__ = ("job", "step", "disband")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    DISBAND_FIELD_NUMBER: _ClassVar[int]
     job: Job
     step: Step
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
+    disband: int
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., disband: _Optional[int] = ...) -> None: ...
 
 class ToHead(_message.Message):
-    __slots__ = ("offer", "step", "activity", "link_lost", "leaving")
+    __slots__ = ("offer", "step", "activity", "link_lost", "leaving", "fault")
     OFFER_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     LINK_LOST_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
     offer: Offer
     step: Step
     activity: str
     link_lost: int
     leaving: Nothing
-    def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., activity: _Optional[str] = ..., link_lost: _Optional[int] = ..., leaving: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
+    fault: str
+    def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., activity: _Optional[str] = ..., link_lost: _Optional[int] = ..., leaving: _Optional[_Union[Nothing, _Mapping]] = ..., fault: _Optional[str] = ...) -> None: ...
 
 class Range(_message.Message):
     __slots__ = ("file", "start", "length")
@@ -254,12 +266,14 @@ class Piece(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., sha256: _Optional[bytes] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Layers(_message.Message):
-    __slots__ = ("start", "end")
+    __slots__ = ("start", "end", "in_group")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    IN_GROUP_FIELD_NUMBER: _ClassVar[int]
     start: int
     end: int
-    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+    in_group: bool
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., in_group: _Optional[bool] = ...) -> None: ...
 
 class Wiring(_message.Message):
     __slots__ = ("epoch", "next_id", "next_address", "next_session")
@@ -273,6 +287,30 @@ class Wiring(_message.Message):
     next_session: str
     def __init__(self, epoch: _Optional[int] = ..., next_id: _Optional[str] = ..., next_address: _Optional[str] = ..., next_session: _Optional[str] = ...) -> None: ...
 
+class GroupWiring(_message.Message):
+    __slots__ = ("epoch", "key", "rank", "members")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    key: bytes
+    rank: int
+    members: _containers.RepeatedCompositeFieldContainer[GroupMember]
+    def __init__(self, epoch: _Optional[int] = ..., key: _Optional[bytes] = ..., rank: _Optional[int] = ..., members: _Optional[_Iterable[_Union[GroupMember, _Mapping]]] = ...) -> None: ...
+
+class GroupMember(_message.Message):
+    __slots__ = ("name", "share", "link", "group_port")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    LINK_FIELD_NUMBER: _ClassVar[int]
+    GROUP_PORT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    share: int
+    link: Wiring
+    group_port: int
+    def __init__(self, name: _Optional[str] = ..., share: _Optional[int] = ..., link: _Optional[_Union[Wiring, _Mapping]] = ..., group_port: _Optional[int] = ...) -> None: ...
+
 class Finished(_message.Message):
     __slots__ = ("step",)
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -280,7 +318,7 @@ class Finished(_message.Message):
     def __init__(self, step: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "rows", "tokens", "hidden", "forks", "releases", "outputs", "error", "tallies", "failed_at", "is_fatal")
+    __slots__ = ("epoch", "number", "rows", "tokens", "hidden", "forks", "releases", "outputs", "error", "tallies", "failed_at", "is_fatal", "failed_rank")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +331,7 @@ class Step(_message.Message):
     TALLIES_FIELD_NUMBER: _ClassVar[int]
     FAILED_AT_FIELD_NUMBER: _ClassVar[int]
     IS_FATAL_FIELD_NUMBER: _ClassVar[int]
+    FAILED_RANK_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     rows: _containers.RepeatedCompositeFieldContainer[Row]
@@ -305,7 +344,8 @@ class Step(_message.Message):
     tallies: _containers.RepeatedCompositeFieldContainer[Tally]
     failed_at: int
     is_fatal: bool
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., tokens: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., releases: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error: _Optional[str] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., failed_at: _Optional[int] = ..., is_fatal: _Optional[bool] = ...) -> None: ...
+    failed_rank: int
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., tokens: _Optional[_Iterable[int]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., releases: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error: _Optional[str] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., failed_at: _Optional[int] = ..., is_fatal: _Optional[bool] = ..., failed_rank: _Optional[int] = ...) -> None: ...
 
 class Row(_message.Message):
     __slots__ = ("sequence_id", "start", "length", "sampler", "targets", "logprobs", "target_logprobs", "drafts", "restore", "save")

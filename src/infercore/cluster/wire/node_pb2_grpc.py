@@ -69,6 +69,11 @@ class NodeStub:
                 request_serializer=infercore_dot_cluster_dot_wire_dot_node__pb2.Layers.SerializeToString,
                 response_deserializer=infercore_dot_cluster_dot_wire_dot_node__pb2.Nothing.FromString,
                 _registered_method=True)
+        self.Join = channel.unary_unary(
+                '/infercore.cluster.Node/Join',
+                request_serializer=infercore_dot_cluster_dot_wire_dot_node__pb2.GroupWiring.SerializeToString,
+                response_deserializer=infercore_dot_cluster_dot_wire_dot_node__pb2.Nothing.FromString,
+                _registered_method=True)
         self.Load = channel.unary_unary(
                 '/infercore.cluster.Node/Load',
                 request_serializer=infercore_dot_cluster_dot_wire_dot_node__pb2.Layers.SerializeToString,
@@ -149,6 +154,13 @@ class NodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Join(self, request, context):
+        """Links the node to the rest of a group, in place of any other. The group's own traffic is not gRPC: see cluster/group.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Load(self, request, context):
         """Fetches and loads these layers, in place of any others.
         """
@@ -219,6 +231,11 @@ def add_NodeServicer_to_server(servicer, server):
             'Fetch': grpc.unary_unary_rpc_method_handler(
                     servicer.Fetch,
                     request_deserializer=infercore_dot_cluster_dot_wire_dot_node__pb2.Layers.FromString,
+                    response_serializer=infercore_dot_cluster_dot_wire_dot_node__pb2.Nothing.SerializeToString,
+            ),
+            'Join': grpc.unary_unary_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=infercore_dot_cluster_dot_wire_dot_node__pb2.GroupWiring.FromString,
                     response_serializer=infercore_dot_cluster_dot_wire_dot_node__pb2.Nothing.SerializeToString,
             ),
             'Load': grpc.unary_unary_rpc_method_handler(
@@ -435,6 +452,33 @@ class Node:
             target,
             '/infercore.cluster.Node/Fetch',
             infercore_dot_cluster_dot_wire_dot_node__pb2.Layers.SerializeToString,
+            infercore_dot_cluster_dot_wire_dot_node__pb2.Nothing.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/infercore.cluster.Node/Join',
+            infercore_dot_cluster_dot_wire_dot_node__pb2.GroupWiring.SerializeToString,
             infercore_dot_cluster_dot_wire_dot_node__pb2.Nothing.FromString,
             options,
             channel_credentials,

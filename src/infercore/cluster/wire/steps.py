@@ -49,6 +49,7 @@ def encode(step: Step, sender: str) -> pb.Step:
             tallies=[pb.Tally(busy_seconds=each.busy_seconds, sequences=each.sequences) for each in step.tallies],
             failed_at=step.failed_at,
             is_fatal=step.is_fatal,
+            failed_rank=step.failed_rank,
         )
     except Exception as error:  # an engine may have returned anything
         return encode(step.failed(f"{sender} cannot send its result: {error}"), sender)
@@ -76,6 +77,7 @@ def decode(message: pb.Step, bounds: Bounds, receiver: str) -> Step:
             tallies,
             message.failed_at,
             message.is_fatal,
+            message.failed_rank,
         )
     except NodeError as error:
         bare = Step(message.epoch, message.number, releases=tuple(message.releases), tallies=(Tally(),) * len(tallies))
