@@ -142,7 +142,9 @@ def _shares(problem: Problem, portions: Portions, machines: Sequence[Machine], p
         mixed = (1 - leaning) * speeds / speeds.sum() + leaning * room / room.sum()
         steps = np.maximum(np.rint(_STEPS * mixed / mixed.max()), 1).astype(int)
         shares = tuple((steps // np.gcd.reduce(steps)).tolist())
-        if shares not in tried and tried.setdefault(shares, fullness(shares)) <= 1:
+        if shares not in tried:
+            tried[shares] = fullness(shares)
+        if tried[shares] <= 1:
             break
     return min(tried, key=tried.__getitem__)
 

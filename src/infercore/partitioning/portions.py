@@ -91,10 +91,6 @@ def _held(layer: LayerSpec) -> int:
 def _cached(layer: LayerSpec) -> int:
     """A measure of its cache. That of latent attention is the same for any number of heads."""
     mixer = layer.mixer
-    return (
-        mixer.kv_heads
-        if isinstance(mixer, AttentionSpec)
-        else mixer.state_size
-        if isinstance(mixer, GatedDeltaNetSpec)
-        else 1
-    )
+    if isinstance(mixer, AttentionSpec):
+        return mixer.kv_heads
+    return mixer.state_size if isinstance(mixer, GatedDeltaNetSpec) else 1

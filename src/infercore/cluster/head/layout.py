@@ -25,6 +25,11 @@ class PlannedStage:
         return len(self.members) > 1
 
     @property
+    def fractions(self) -> list[float]:
+        """Each member's share, as a part of 1."""
+        return [share / sum(self.shares) for share in self.shares]
+
+    @property
     def name(self) -> str:
         return " + ".join(member.name for member in self.members)
 

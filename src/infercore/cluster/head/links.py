@@ -39,8 +39,8 @@ class _Measurements(ABC):
         known = self._measured.get((sender, receiver))
         return None if known is None else known[0]
 
-    def forget(self, sender: Member) -> None:
-        self._measured = {pair: known for pair, known in self._measured.items() if pair[0] is not sender}
+    def forget(self, *senders: Member) -> None:
+        self._measured = {pair: known for pair, known in self._measured.items() if pair[0] not in senders}
 
     async def measure(self, sender: Member, receiver: Remote) -> None:
         try:

@@ -52,8 +52,8 @@ def _table(layout: Layout, members: list[Member]) -> list[str]:
     problem, shares = layout.solution.problem, layout.solution.shares
     parts = {}
     for stage, needs, time in zip(layout.stages, layout.needs(), problem.stage_seconds(shares), strict=True):
-        for member, share, memory in zip(stage.members, stage.shares, needs, strict=True):
-            part = f" ({share / sum(stage.shares):.0%})" * stage.is_group
+        for member, share, memory in zip(stage.members, stage.fractions, needs, strict=True):
+            part = f" ({share:.0%})" * stage.is_group
             span = f"{stage.shard.start_layer}-{stage.shard.end_layer}{part}"
             parts[member] = span, format_size(memory), f"{1000 * time:.2f} ms"
     parts |= {member: ("spare", "-", "-") for member in members if member not in parts}

@@ -163,8 +163,7 @@ class Route:
         stage = next(stage for stage in self.layout.stages if sender in stage.members)
         if not stage.is_group:
             raise LinkError(f"{sender.name} lost its link to the next stage.")
-        for member in stage.members:
-            self._group_links.forget(member)
+        self._group_links.forget(*stage.members)
         await asyncio.sleep(_DEATH_NOTICE_S)
         raise LinkError(f"The group of {stage.name} lost a link.")
 

@@ -16,8 +16,8 @@ def describe_stages(route: Route) -> Iterator[dict[str, Any]]:
         described: dict[str, Any] = {"cached_sequences": tally.sequences, "memory_bytes": sum(needs)}
         if stage.is_group:
             described["group"] = [
-                {"node": member.name, "share": share / sum(stage.shares), "memory_bytes": needed}
-                for member, share, needed in zip(stage.members, stage.shares, needs, strict=True)
+                {"node": member.name, "share": share, "memory_bytes": needed}
+                for member, share, needed in zip(stage.members, stage.fractions, needs, strict=True)
             ]
         yield described
 

@@ -21,8 +21,7 @@ async def open_planned(stage: PlannedStage, epoch: int, links: GroupLinks, liste
         try:
             await tasks.all_of(each.join(own, listener) for each, own in zip(stage.members, wirings, strict=True))
         except NodeError:
-            for member in stage.members:
-                links.forget(member)
+            links.forget(*stage.members)
             raise
     loaded = await tasks.all_of(member.load(stage.shard, in_group=stage.is_group) for member in stage.members)
     leader = stage.members[0]
