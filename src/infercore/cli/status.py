@@ -13,6 +13,7 @@ from infercore.cli.terminal import printable, table
 _PATIENCE_S = 10
 _LARGEST_REPLY = 2**26
 _EVENTS_SHOWN = 5
+_NODE_COLUMNS = ("NODE", "STATE", "ENGINE", "DEVICE", "LAYERS", "MEMORY", "A STEP", "LINK", "ADDRESS", "")
 
 
 def status(
@@ -63,9 +64,10 @@ def _lines(cluster: dict[str, Any]) -> Iterator[str]:
 
     cache, replicas = cluster["cache"], cluster["replicas"]
     subject = "The server" if "pool" in cluster else cluster["model"] or "The model"
-    yield f"{subject} is {cluster['state']}. {cluster['waiting_for'] or ''}".strip()
+    yield f"{subject} is {cluster['state']}. {cluster['waiting_for'] or cluster.get('trouble') or ''}".strip()
     yield (
-        f"Answers: {cluster['running']} running, {cluster['waiting']} waiting. Tokens: {cluster['generated_tokens']}. "
+        f"Answers: {cluster['running']} running, {cluster['waiting']} waiting, {cluster['answers']['error']} failed, "
+        f"{cluster['moves']} moved. Tokens: {cluster['generated_tokens']}. "
         f"Cache: {cache['running_tokens'] + cache['idle_tokens']} of {cache['capacity_tokens']}. "
         f"Recoveries: {cluster['recoveries']}."
     )
@@ -81,7 +83,7 @@ def _lines(cluster: dict[str, Any]) -> Iterator[str]:
         stages = [stage | member for stage in stages for member in stage.get("group", [{}])]
         rows = [_row(named.get(stage["node"], {}), stage) for stage in stages]
         rows += [_row(node, {}) for node in nodes if all(stage["node"] != node["name"] for stage in stages)]
-        yield from table([("NODE", "STATE", "ENGINE", "DEVICE", "LAYERS", "MEMORY", "A STEP", "LINK", ""), *rows])
+        yield from table([_NODE_COLUMNS, *rows])
     if events := cluster["events"][-_EVENTS_SHOWN:]:
         yield ""
     for event in events:
@@ -117,5 +119,7 @@ def _row(node: dict[str, Any], stage: dict[str, Any]) -> tuple[str, ...]:
         " of ".join(sizes),
         stage.get("steps") and f"{1000 * stage['busy_seconds'] / stage['steps']:.1f} ms",
         node.get("link_seconds") and f"{1000 * node['link_seconds']:.2f} ms",
+        node.get("address"),
     )
-    return *(cell or "-" for cell in cells), node.get("reason") or node.get("activity") or ""
+    note = node.get("reason") or node.get("activity") or ("slowest" if stage.get("is_slowest") else "")
+    return *(cell or "-" for cell in cells), note

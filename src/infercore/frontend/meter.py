@@ -1,5 +1,6 @@
 """Counts what has been asked and answered, since the start."""
 
+import time
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Durations:
 class Meter:
     """The tokens are counted as in `Usage`. `endings` has each finish reason, and `cancelled` and `error`."""
 
+    started_at: float = field(default_factory=time.time)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from itertools import islice
 from typing import Any
 
-from infercore.contract import EngineError, RowOutput, UnavailableError
+from infercore.contract import EngineError, InfercoreError, RowOutput, UnavailableError
+from infercore.runtime.events import Events
 from infercore.runtime.pipeline import Pipeline
 from infercore.runtime.plan import Limits, Plan
 from infercore.runtime.scheduler import Scheduler
@@ -29,7 +30,8 @@ _SLICE_S = 0.01
 class Driver:
     """Each plan flies in a task of its own, so the event loop turns between steps even if an engine never waits."""
 
-    def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
+    def __init__(self, pipeline: Pipeline, limits: Limits, events: Events | None = None) -> None:
+        self.events = events or Events()
         self._scheduler, self._pipeline = Scheduler(limits), pipeline
         self._is_paused = self._wants_rest = self._waking = self._gives_up = False
         self._refusal: str | None = None
@@ -156,7 +158,9 @@ class Driver:
         self._on_change()
         self.fail((*self._scheduler.running, *self._scheduler.waiting), UnavailableError(reason))
 
-    def fail(self, sequences: Iterable[Sequence], error: Exception) -> None:
+    def fail(self, sequences: Listed[Sequence], error: Exception) -> None:
+        reason = str(error) if isinstance(error, InfercoreError) else "The server's log has the cause."
+        self.events.add_failed(len(sequences), reason)
         for sequence in sequences:
             sequence.notify(Progress(error=error))
             self._scheduler.stop(sequence, keep_cache=False)
@@ -178,6 +182,7 @@ class Driver:
                 for stage, seconds in zip(pipeline.stages, pipeline.busy_seconds, strict=True)
                 if not self._is_paused
             ],
+            "events": list(self.events),
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "preemptions": scheduler.preemptions,

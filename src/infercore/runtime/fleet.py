@@ -108,12 +108,14 @@ class Fleet:
     def _rescue(self) -> None:
         """A paused replica's answers go to one that serves. Those about to be failed go to any that may yet serve."""
         for driver in self.drivers:
+            before = self.moves
             for sequence in driver.waiting if driver.is_paused else driver.outgrown:
                 havens = [each for each in self._serving if each.limits.kv_tokens > len(sequence.tokens)]
                 if havens := havens or [each for each in self.drivers if driver.gives_up and not each.gives_up]:
                     driver.withdraw(sequence)
                     _give(sequence, havens)
                     self.moves += 1
+            driver.events.add_moved(self.moves - before)
 
 
 def _give(sequence: Sequence, drivers: list[Driver]) -> None:

@@ -76,7 +76,7 @@ class _Snapshot:
             (node["replica"], node["name"]): node["link_seconds"] for node in status["nodes"] if "link_seconds" in node
         }
         yield _by(Gauge, "link_seconds", "The delay from the head node to a node, as it joined", "replica node", links)
-        for kind, states in (("nodes", "active spare absent"), ("replicas", "serving recovering waiting")):
+        for kind, states in (("nodes", "active spare joining absent"), ("replicas", "serving recovering waiting")):
             counts = {state: sum(each["state"] == state for each in status[kind]) for state in states.split()}
             yield _by(Gauge, kind, f"How many {kind} are in each state", "state", _keyed(counts))
 

@@ -226,6 +226,7 @@ async def _keep_local(head: Head, means: Means, offer: Offer) -> None:
     def on_end(member: Member) -> None:
         head.local, head.local_fault = None, member.fault
         head.roster.changed.set()
+        head.roster.report(member)
         ended.set()
 
     faults = 0

@@ -57,6 +57,11 @@ class Member(ABC):
         self._on_end = on_end
         self._ended = asyncio.Event()
 
+    @property
+    def label(self) -> str:
+        """Its name, with its address if it has one."""
+        return self.name
+
     def end(self, fault: InfercoreError) -> None:
         if self.fault is None:
             self.fault = fault
@@ -137,7 +142,7 @@ class Member(ABC):
         raise NodeError(f"It has made no progress with loading in {patience:.0f} s.")
 
     def _loss(self) -> NodeError:
-        return NodeError(f"{self.name}: {self.fault}")
+        return NodeError(f"{self.label}: {self.fault}")
 
     async def _guarded(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         """Raise a NodeError if the member ends first, or if `work` fails, which ends it."""

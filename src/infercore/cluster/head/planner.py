@@ -10,7 +10,7 @@ from infercore.cluster.head.layout import Layout
 from infercore.cluster.head.links import RETRY_S, GroupLinks, Links
 from infercore.cluster.head.member import Member
 from infercore.cluster.head.remote import Remote
-from infercore.cluster.head.roster import Peer, Roster
+from infercore.cluster.head.roster import Peer, Roster, waiting_for
 from infercore.cluster.net.trust import Trust
 from infercore.contract import Shard, UnavailableError
 from infercore.partitioning import Machine, Problem, Share, Strategy
@@ -186,10 +186,6 @@ class Planner:
 
     def _layout(self, members: Sequence[Member | None], solution: Solution, *, is_split: bool) -> Layout:
         return Layout.of(self._brief.model_id, members, solution, is_split=is_split, size=self._size)
-
-
-def waiting_for(peers: Sequence[Peer]) -> str:
-    return " ".join(f"Waiting for {peer}. {peer.fault or ''}".strip() for peer in peers)
 
 
 def _machine(member: Member) -> Machine:

@@ -48,6 +48,10 @@ class Remote(Member):
         self._outbox: asyncio.Queue[pb.ToNode] = asyncio.Queue()
         self._listener: Listener | None = None
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} at {self.address}"
+
     async def describe(self) -> None:
         """Learn its offer, and ask nothing of it."""
         self.offer = await self._survey()

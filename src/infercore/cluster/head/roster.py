@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -19,6 +19,7 @@ from infercore.cluster.wire import node_pb2 as pb
 from infercore.cluster.wire.steps import Bounds
 from infercore.cluster.worker import MAX_STAGES
 from infercore.partitioning import Link
+from infercore.runtime.events import listed
 from infercore.runtime.stage import LOCAL
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,21 @@ class Peer:
     def __str__(self) -> str:
         return self.name or str(self.addresses[0])
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} at {self.addresses[0]}" if self.name else str(self)
+
+    @property
+    def state(self) -> str:
+        """A node that has refused is asked again and again. It is not joining until it says something else."""
+        has_refused = self.fault is not None and not isinstance(self.fault, LinkError)
+        return "joining" if self.is_joining and not has_refused else "absent"
+
+    @property
+    def reason(self) -> str:
+        """Why it is not a member."""
+        return "It is joining." if self.state == "joining" else str(self.fault or "It has not answered yet.")
+
 
 class Roster:
     """With `looks_only`, it asks each node for its offer and takes none of them.
@@ -57,6 +73,7 @@ class Roster:
     Attributes:
         members: By their ids.
         changed: Is set when one comes or goes.
+        report: Is given each member that comes, and each that goes, which then has a fault.
     """
 
     def __init__(
@@ -71,6 +88,7 @@ class Roster:
         self.members: dict[str, Remote] = {}
         self.static: list[Peer] = []
         self.changed = asyncio.Event()
+        self.report: Callable[[Member], None] = lambda _: None
         self._dialer, self._job, self._bounds, self._weight_server = dialer, job, bounds, weight_server
         self._looks_only = looks_only
         self._found: dict[tuple[Address, ...], Peer] = {}
@@ -141,7 +159,8 @@ class Roster:
 
     async def _hold(self, peer: Peer, connection: Connection, link: Link) -> None:
         """Return once the node has been a member and is one no longer. Raise if it never became one."""
-        peer.node_id = connection.node.id
+        if peer.node_id != connection.node.id:
+            peer.node_id, peer.fault = connection.node.id, None
         faults, when = self._faults.get(peer.node_id, (0, 0))  # a node that is started again has a new id
         if faults and peer.fault and time.monotonic() - when < rest_after(faults):
             return
@@ -157,6 +176,7 @@ class Roster:
         def joined() -> None:
             self.members[member.id], peer.is_joining, peer.fault = member, False, None
             self.changed.set()
+            self.report(member)
             logger.info("%s is here, at %s, with the %s engine.", member.name, member.address, member.offer.engine)
 
         try:
@@ -182,8 +202,17 @@ class Roster:
                 if peer.node_id == member.id:
                     peer.fault = member.fault
             self.changed.set()
+            self.report(member)
 
     def _unique_name(self, node: pb.Greeting) -> str:
         name = plain(node.name)[:100]
         is_taken = name in (LOCAL, "", *(member.name for member in self._claims.values()))
         return f"{name}#{plain(node.id)[:6]}" if is_taken else name
+
+
+def waiting_for(peers: Sequence[Peer]) -> str:
+    """Say why they are absent: each reason once, with the first few peers that it is true of."""
+    labels: dict[str, list[str]] = {}
+    for peer in peers:
+        labels.setdefault(peer.reason, []).append(peer.label)
+    return " ".join(f"Waiting for {listed(each)}. {reason}" for reason, each in labels.items())

@@ -30,7 +30,6 @@ _STALL_FACTOR = 10  # of the time that the step's tokens would take one by one, 
 _CHECK_EVERY_S = 1
 # Bad requests fail too. So after this many failures in a row, it is a canary that tells whether an engine is broken.
 _FAILURES_IN_A_ROW = 5
-_DEATH_NOTICE_S = 0.25  # a group sees a member's death first. If the head node sees it too, it can name the member.
 _CANARY = "canary-"
 
 
@@ -158,14 +157,17 @@ class Route:
             await member.connect(self._epoch, self, onward)
 
     async def _any_cut(self) -> NoReturn:
+        """A node may see its neighbour die before the head node does. So the link is blamed only if all ends answer."""
         sender = await self._cut.get()
         self._links.forget(sender)
-        stage = next(stage for stage in self.layout.stages if sender in stage.members)
-        if not stage.is_group:
-            raise LinkError(f"{sender.name} lost its link to the next stage.")
-        self._group_links.forget(*stage.members)
-        await asyncio.sleep(_DEATH_NOTICE_S)
-        raise LinkError(f"The group of {stage.name} lost a link.")
+        index, stage = next(each for each in enumerate(self.layout.stages) if sender in each[1].members)
+        if stage.is_group:
+            self._group_links.forget(*stage.members)
+        following = self._leaders[index + 1 : index + 2] if sender is stage.members[0] else []
+        ends = [member for member in (*stage.members, *following) if member is not sender]
+        await tasks.all_of(member.finished() for member in (sender, *ends))
+        others = " or ".join(member.label for member in ends)
+        raise LinkError(f"{sender.label} lost its link to {others}, though each still answers the head node.")
 
     async def _watch(self) -> NoReturn:
         while True:

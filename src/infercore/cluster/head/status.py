@@ -27,9 +27,14 @@ def describe_nodes(head: Head, active: Collection[Member]) -> list[dict[str, Any
     if head.local is None and head.may_compute:
         nodes.insert(0, {"name": LOCAL, "state": "absent", "reason": str(head.local_fault or "It has no engine.")})
     for peer in head.roster.absent:
-        reason = "It is joining." if peer.is_joining or peer.fault is None else str(peer.fault)
-        nodes.append({"name": str(peer), "state": "absent", "address": str(peer.addresses[0]), "reason": reason})
+        nodes.append({"name": str(peer), "state": peer.state, "address": str(peer.addresses[0]), "reason": peer.reason})
     return nodes
+
+
+def missing_nodes(head: Head) -> list[str]:
+    """Return the labels of the absent machines. A head node that never had an engine is not missed."""
+    has_failed = head.local is None and head.local_fault is not None
+    return [*[LOCAL] * has_failed, *(peer.label for peer in head.roster.absent if peer.state == "absent")]
 
 
 def _describe(member: Member, is_active: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import deque
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count
@@ -14,13 +14,15 @@ from infercore.cluster.errors import NodeError
 from infercore.cluster.head import links
 from infercore.cluster.head.head import Head
 from infercore.cluster.head.layout import Layout
-from infercore.cluster.head.planner import waiting_for
+from infercore.cluster.head.member import Member
+from infercore.cluster.head.roster import waiting_for
 from infercore.cluster.head.route import Route
-from infercore.cluster.head.status import describe_nodes, describe_stages
+from infercore.cluster.head.status import describe_nodes, describe_stages, missing_nodes
 from infercore.cluster.head.upkeep import await_better
 from infercore.cluster.wire.steps import MAX_PREFILL_CHUNK
 from infercore.contract import ConfigError, InfercoreError, UnavailableError
 from infercore.runtime.driver import Driver
+from infercore.runtime.events import Events, counted
 from infercore.runtime.pipeline import limits_of
 from infercore.runtime.sequence import Sequence
 
@@ -29,7 +31,6 @@ logger = logging.getLogger(__name__)
 RESURVEY_S = 10
 
 _PEER_PATIENCE_S = 10
-_EVENTS_KEPT = 20
 _OUTGROWN_CHECK_S = 0.5
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.05, 2
 
@@ -42,7 +43,7 @@ class Supervisor:
 
     def __init__(self, head: Head, *, max_queue: int, recovery_timeout: float, label: str = "") -> None:
         self._head, self._max_queue, self._timeout, self._label = head, max_queue, recovery_timeout, label
-        self._events: deque[dict[str, Any]] = deque(maxlen=_EVENTS_KEPT)
+        self._events = Events()
         self._driver: Driver | None = None
         self._route: Route | None = None
         self._loading: Layout | None = None
@@ -50,6 +51,7 @@ class Supervisor:
         self._recoveries = 0
         self._epochs = count(1)
         self._tasks: list[asyncio.Task[None]] = []
+        head.roster.report = self._note_member
 
     async def start(self) -> Driver:
         """Wait, for however long it takes, until the model can be served."""
@@ -88,13 +90,22 @@ class Supervisor:
             "state": "serving" if self._route else "waiting" if self.waiting_for else "recovering",
             "waiting_for": self.waiting_for,
             "nodes": describe_nodes(self._head, layout.members if layout else []),
+            "missing": missing_nodes(self._head),
             "recoveries": self._recoveries,
             "events": list(self._events),
         }
 
-    def _note(self, kind: str, text: str) -> None:
+    def _note(self, kind: str, text: str, members: Iterable[Member] = ()) -> None:
         logger.log(logging.WARNING if kind in ("failure", "shortage") else logging.INFO, "%s%s", self._label, text)
-        self._events.append({"time": time.time(), "kind": kind, "text": text})
+        self._events.add(kind, text, [member.name for member in members])
+
+    def _note_member(self, member: Member) -> None:
+        """The loss of one that is serving is told as the pipeline's failure."""
+        if member.fault is None:
+            if self._driver is not None:
+                self._events.add("join", f"{member.label} has joined.", [member.name])
+        elif self._route is None or member not in self._route.layout.members:
+            self._events.add("loss", f"{member.label} is out of the cluster. {member.fault}", [member.name])
 
     async def _supervise(self, driver: Driver, route: Route) -> None:
         try:
@@ -114,10 +125,13 @@ class Supervisor:
                 route.broken(), await_better(self._head, route.layout, driver.rest), self._roomier(driver, route.layout)
             )
         except NodeError as error:
-            self._note("failure", f"The pipeline is broken, and answers are paused. {error}")
+            lost = [member for member in route.layout.members if member.fault]
+            cause = " ".join(f"{member.label}: {member.fault}" for member in lost) or error
+            affected = f", with {counted(driver.load, 'answer')} in it" * bool(driver.load)
+            self._note("failure", f"The pipeline is broken{affected}. {cause}", lost)
         if better is not None and driver.load and not driver.outgrown:  # a request came in the last moment
             return route
-        self._route, paused_at = None, time.monotonic()
+        self._route, paused_at, failed_before = None, time.monotonic(), self._events.failed
         driver.pause()
         route.close()
         too_long = f"The cluster has not recovered within the limit of {self._timeout:g} s."
@@ -129,7 +143,9 @@ class Supervisor:
         self._adopt(route)
         if better is None:
             self._recoveries += 1
-            self._note("recovery", f"Recovered after {time.monotonic() - paused_at:.1f} s.")
+            failed = self._events.failed - failed_before
+            too_late = f", too late for {counted(failed, 'answer')}" * bool(failed)
+            self._note("recovery", f"Recovered after {time.monotonic() - paused_at:.1f} s{too_late}.")
         return route
 
     async def _roomier(self, driver: Driver, current: Layout) -> Layout:
@@ -210,7 +226,7 @@ class Supervisor:
             logger.warning(
                 "The memory holds a context of %d tokens, not %d.%s", context, model_config.max_context, advice
             )
-        driver = self._driver or Driver(route, limits)
+        driver = self._driver or Driver(route, limits, self._events)
         driver.resume(route, limits)
         self._route = route
         self._note("layout", f"Layers {route.layout}, with a context of {context}.")

@@ -132,6 +132,7 @@ class Member:
         return {
             "name": self.name,
             "task": card and card.task,
+            "context_length": card and card.context_length,
             "state": self.state,
             "error": self.fault,
             "memory_bytes": self.memory,
