@@ -63,7 +63,8 @@ class AccessLog:
         finally:
             if status == _HUNG_UP:
                 self._counts[route, status] += 1
-            if scope["method"] in ("POST", "PUT", "PATCH", "DELETE"):  # pages and probes ask for the rest every second
+            # Pages and probes ask for the rest every second.
+            if scope["method"] in ("POST", "PUT", "PATCH", "DELETE") and not route.startswith("/page/"):
                 seconds = round(time.perf_counter() - started, 3)
                 _log({"request_id": request_id, "route": route, "status": status, "seconds": seconds}, scope)
 

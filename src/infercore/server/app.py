@@ -23,6 +23,7 @@ from infercore.server.access_log import ID_HEADERS, AccessLog
 from infercore.server.dialects import RouteTable
 from infercore.server.endpoint import Endpoint
 from infercore.server.ledger import Ledger
+from infercore.server.page.markdown import Renderer
 from infercore.server.routes import METHODS, Operation, Service, main_name
 
 
@@ -59,11 +60,11 @@ def create_app(
         return table.error_response(error, path)
 
     own = [*state.OPERATIONS, *metrics.OPERATIONS, Operation("GET", "/openapi.json", "This document", describe, dict)]
-    pages = page.routes()
-    reserved = [each.path for each in own] + [each.path for each in pages]
+    pages, markdown = page.routes(), Renderer().operation
+    reserved = [each.path for each in (*own, markdown)] + [each.path for each in pages]
     table = RouteTable((registry or Registry.installed()).dialects.values(), reserved)
     operations, public = [*table.operations, *own], {"/health", *(each.path for each in pages)}
-    routes = [*map(route, operations), *pages]
+    routes = [*map(route, operations), route(markdown), *pages]
     # CORS comes first: a browser's preflight carries no key, and a page must be able to read a 401.
     middleware = [
         Middleware(
