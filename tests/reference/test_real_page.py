@@ -25,7 +25,7 @@ def test_an_answer_outlives_a_node_and_the_cluster_view_shows_how():
             expect(last_answer(page).locator(".answer")).to_have_text(re.compile(r"\w \w"))
             nodes[1].freeze()  # so that the answer cannot end before the picture has been checked
             page.get_by_role("link", name="Cluster").click()
-            expect(page.locator(".pipeline h3 > :first-child")).to_have_text(["first", "second"])
+            expect(page.locator(".pipeline .name")).to_have_text(["first", "second"])
             assert head.cluster()["running"] == 1
             nodes[1].kill()
             expect(page.locator("#events .badge")).to_have_text(["recovery", "layout", "failure", "layout"])

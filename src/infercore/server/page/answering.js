@@ -3,13 +3,18 @@
 import { Refusal, streamChat } from "./api.js";
 import { savedSettings } from "./store.js";
 
-/** Fills in `answer`, and calls `changed` as it grows. A failure becomes its `error`, and what had come is kept. */
-export async function fill(answer, history, signal, changed) {
+const SHORTEST_TIMED_MS = 50; // tokens that came together say nothing of the model's speed
+
+/**
+ * Fills in `answer`, and calls `changed` as it grows. It throws if the server does not accept the request. A later
+ * failure becomes the answer's `error`, and what had come is kept. The reason for an abort is its remark.
+ */
+export async function fill(answer, history, model, signal, changed) {
   const sent = performance.now();
-  let first, last, usage, ending;
-  const { system, sampling } = savedSettings();
+  let chunks, first, last, usage, ending;
   try {
-    for await (const chunk of streamChat({ ...sampling, messages: turns(system, history) }, signal)) {
+    chunks = await streamChat({ ...savedSettings().sampling, model: model?.name, messages: turns(history) }, signal);
+    for await (const chunk of chunks) {
       usage = chunk.usage ?? usage;
       for (const { delta, finish_reason: reason } of chunk.choices) {
         last = performance.now();
@@ -21,23 +26,30 @@ export async function fill(answer, history, signal, changed) {
       }
     }
   } catch (error) {
-    if (signal.aborted) ending = "Stopped";
+    if (signal.aborted) ending = signal.reason;
+    else if (!chunks) throw error;
     else answer.error = error instanceof Refusal ? error.message : "The connection to the server was lost.";
   }
+  if (ending && usage?.total_tokens >= model?.context_length) ending = "Cut short, since this chat is full";
   const tokens = usage?.completion_tokens;
   const remarks = [
     ending,
+    model?.isOneOfSeveral && model.name,
     tokens && `${tokens} token${tokens > 1 ? "s" : ""}`,
-    tokens > 1 && last > first && `${((1000 * (tokens - 1)) / (last - first)).toFixed(1)} tokens/s`,
+    tokens > 1 && last - first > SHORTEST_TIMED_MS && `${((1000 * (tokens - 1)) / (last - first)).toFixed(1)} tokens/s`,
     first && `first after ${((first - sent) / 1000).toFixed(2)} s`,
   ];
   answer.remark = remarks.filter(Boolean).join(" · ");
 }
 
-/** Some templates insist that the roles alternate, so the questions on both sides of an empty answer are joined. */
-function turns(system, history) {
+/**
+ * Returns the messages as the model gets them. Some templates insist that the roles alternate, so the questions on
+ * both sides of an empty or deleted answer are joined.
+ */
+export function turns(history) {
+  const { system } = savedSettings();
   const made = system.trim() ? [{ role: "system", content: system }] : [];
-  for (const { role, content } of history.filter((message) => message.content)) {
+  for (const { role, content } of history.filter((message) => message.content && !message.isLeftOut)) {
     if (made.at(-1)?.role === role) made.at(-1).content += `\n\n${content}`;
     else made.push({ role, content });
   }

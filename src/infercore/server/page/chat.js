@@ -1,154 +1,209 @@
 // The chat view: which conversation is open, and what the user does with it.
 
-import { fill } from "./answering.js";
-import { byId, el, update } from "./dom.js";
-import { copy, drawGrowth, drawMessages, scrollToEnd } from "./messages.js";
+import { drawComposer, focusPrompt, listen } from "./composer.js";
+import { drawMeter, growMeter, oldestToLeaveOut } from "./context.js";
+import { button, byId, el, say, update } from "./dom.js";
+import { exportChat } from "./exporting.js";
+import * as live from "./live.js";
+import { copy, drawGrowth, drawMessages } from "./messages.js";
+import { drawPicker, modelFor } from "./models.js";
+import { drawnNotice, noticeOf } from "./refusals.js";
+import { scrollToEnd } from "./scrolling.js";
+import { openSettings } from "./settings.js";
 import * as store from "./store.js";
+import { branched, reworded, switched, without } from "./versions.js";
 
-const SAVE_EVERY_MS = 1000;
-const prompt = byId("prompt");
-const live = new Map(); // by a chat's id, its answer in the making. It goes on while another chat is open.
-const isTouch = matchMedia("(pointer: coarse)"); // where the keyboard covers the page, and has no Shift+Enter
-let chat;
+const notices = new Map(); // by a draft's id, why the last request failed
+let chat, expiry;
 
-export function focusPrompt() {
-  if (!isTouch.matches) prompt.focus();
-}
+const draftId = () => store.draftIdOf(chat);
+const draft = () => store.savedDraft(draftId());
+const indexOf = (element) => Number(element.closest("article").dataset.index);
 
 function open(id) {
-  chat = live.get(id)?.chat ?? store.savedChats().find((each) => each.id === id) ?? store.newChat();
+  chat = live.liveChat(id) ?? store.savedChat(id) ?? store.newChat();
   store.remember("open", chat.id);
   byId("show-chats").setAttribute("aria-expanded", false);
   byId("messages").replaceChildren();
-  draw();
+  drawChat();
   scrollToEnd();
 }
 
-function draw() {
-  drawMessages(chat.messages, live.get(chat.id)?.answer);
-  update(byId("send"), live.has(chat.id) ? "Stop" : "Send");
+export function drawChat() {
+  const { edit } = draft();
+  if (edit && chat.messages[edit.index]?.content !== edit.original) {
+    store.addToDraft(draftId(), edit.text); // another tab has changed the message that was being edited
+    store.changeDraft(draftId(), { edit: undefined });
+  }
+  const isLive = live.isLive(chat);
+  drawMessages(chat.messages, isLive, draft().edit);
+  drawComposer(draftId(), isLive);
+  drawPicker(chat);
+  drawMeter(isLive ? chat.messages.slice(0, -1) : chat.messages, modelFor(chat), live.tokensSoFar(chat.id));
+  say(byId("refusal"), notices.has(draftId()) && drawnNotice(notices.get(draftId())));
   update(byId("chats"), store.savedChats().map(entry));
+  byId("export").hidden = chat.messages.length === 0;
+  clearTimeout(expiry);
+  if (isLive) expiry = setTimeout(drawChat, live.HEARTBEAT_LASTS_MS); // its tab may have crashed
 }
 
-function entry({ id, messages }) {
-  const title = messages[0].content.trim().slice(0, 80);
-  const button = (attributes, text) => el("button", { type: "button", "data-id": id, ...attributes }, text);
+function entry(listed) {
+  const title = store.titleOf(listed);
   return el(
     "li",
-    {},
-    button({ class: "quiet title", "data-action": "open", "aria-current": id === chat.id }, title),
-    button({ class: "quiet", "data-action": "delete", "aria-label": `Delete: ${title}` }, "×"),
+    { "data-key": listed.id },
+    button("open", title, { class: "quiet title", "aria-current": listed.id === chat.id }),
+    button("delete", "×", { "aria-label": `Delete: ${title}` }),
   );
 }
 
-/** Answers `history`. `replaced` is the answer to improve on. It stays stored meanwhile, and is put back on a failure. */
-async function ask(history, replaced) {
-  const own = chat;
-  const answer = { role: "assistant", content: "", remark: "Interrupted" }; // as it stays if the page is closed
-  const work = { chat: own, answer, stopper: new AbortController(), isDeleted: false };
-  const save = () => work.isDeleted || store.saveChat(own);
-  let frame, savedAt = performance.now();
-  const grown = () => {
-    frame ??= requestAnimationFrame(() => {
-      frame = null;
-      if (chat === own) drawGrowth(answer);
-    });
-    if (!replaced?.content && performance.now() - savedAt > SAVE_EVERY_MS) {
-      savedAt = performance.now();
-      save();
-    }
-  };
-  Object.assign(own, { messages: [...history, answer], updated: Date.now() });
-  live.set(own.id, work);
-  if (!replaced?.content) save();
-  draw();
-  scrollToEnd();
-  await fill(answer, history, work.stopper.signal, grown);
-  cancelAnimationFrame(frame);
-  live.delete(own.id);
-  if (replaced?.content && (answer.error || !answer.content)) {
-    Object.assign(answer, { reasoning: undefined }, replaced, { error: answer.error });
+/** Stores a chat with new messages. If that leaves it none, its draft goes to the next new chat. */
+function commit(own, messages) {
+  own.messages = messages;
+  if (!messages.length) {
+    store.addToDraft(store.draftIdOf(own), store.savedDraft(own.id).text);
+    store.deleteChat(own.id);
   }
-  save();
-  draw();
+  store.saveChat(own);
+  drawChat();
+}
+
+/**
+ * Has the model answer, as a new version of the chat from `index` on, which begins with any `question`. If the server
+ * refuses, the chat is as it was, `giveBack` returns what was typed to a draft, and `again` can repeat the attempt.
+ */
+async function ask(index, { question, giveBack, again }) {
+  const [own, before, model] = [chat, chat.messages, modelFor(chat)];
+  const added = [...(question ? [{ role: "user", content: question }] : []), live.emptyAnswer()];
+  notices.delete(draftId());
+  Object.assign(own, { messages: branched(before, index, added), updated: Date.now(), model: model?.name });
+  const writing = live.write(own, model, () => {
+    if (chat !== own) return;
+    drawGrowth(own.messages);
+    growMeter(model, live.tokensSoFar(own.id));
+  });
+  drawChat();
+  scrollToEnd();
+  const refusal = await writing;
+  if (own.isDeleted) return;
+  const [history, answer] = [own.messages.slice(0, -1), own.messages.at(-1)];
+  const isInVain = !question && index < before.length && !answer.content && !answer.reasoning;
+  if (isInVain && answer.error) notices.set(own.id, { text: answer.error });
+  commit(own, refusal || isInVain ? before : own.messages);
   update(byId("spoken"), answer.error ?? answer.content);
+  if (!refusal) return;
+  const id = store.draftIdOf(own);
+  giveBack?.(id);
+  drawChat();
+  notices.set(id, { ...(await noticeOf(refusal, history, model)), history, again });
+  drawChat();
 }
 
 function send() {
-  if (live.has(chat.id) || !prompt.value.trim()) return;
-  ask([...chat.messages, { role: "user", content: prompt.value }]);
-  prompt.value = "";
-  fitPrompt();
+  const { text } = draft();
+  if (live.isLive(chat) || !text.trim()) return;
+  store.changeDraft(draftId(), { text: "" });
+  ask(chat.messages.length, { question: text, giveBack: (id) => store.addToDraft(id, text), again: send });
 }
 
-function fitPrompt() {
-  prompt.style.height = "auto";
-  prompt.style.height = `${prompt.scrollHeight + 2}px`;
+function saveEdit() {
+  const { edit } = draft();
+  if (live.isLive(chat) || !edit?.text.trim()) return;
+  store.changeDraft(draftId(), { edit: undefined });
+  if (chat.messages[edit.index].role === "user") {
+    ask(edit.index, { question: edit.text, giveBack: (id) => store.changeDraft(id, { edit }), again: saveEdit });
+  } else {
+    commit(chat, reworded(chat.messages, edit.index, { role: "assistant", content: edit.text, remark: "Edited" }));
+  }
 }
 
-const stop = (id) => live.get(id)?.stopper.abort();
-const isComposing = (event) => event.isComposing || event.keyCode === 229; // Safari ends a composition first
+function retry(index) {
+  if (!live.isLive(chat)) ask(index, { again: () => retry(index) });
+}
+
+function leaveOut(count) {
+  commit(chat, chat.messages.map((message, index) => ({ ...message, isLeftOut: index < count || undefined })));
+}
 
 function forget(id) {
-  if (live.has(id)) live.get(id).isDeleted = true;
-  stop(id);
+  if (live.liveChat(id)) live.liveChat(id).isDeleted = true;
+  live.stop(id);
   store.deleteChat(id);
   if (id === chat.id) open(null);
-  else draw();
+  else drawChat();
 }
 
 const actions = {
-  open: (button) => {
-    open(button.dataset.id);
-    focusPrompt();
+  new: () => open(null),
+  open: (pressed) => open(pressed.parentNode.dataset.key),
+  delete: (pressed) => confirm("Delete this chat?") && forget(pressed.parentNode.dataset.key),
+  settings: openSettings,
+  export: (pressed) => exportChat(chat, pressed.dataset.extension),
+  copy: (pressed) => copy(pressed, chat.messages[indexOf(pressed)].content),
+  "copy-code": (pressed) => copy(pressed, pressed.closest(".code").querySelector("code").textContent),
+  retry: (pressed) => retry(indexOf(pressed) + (chat.messages[indexOf(pressed)].role === "user")),
+  earlier: (pressed) => commit(chat, switched(chat.messages, indexOf(pressed), -1)),
+  later: (pressed) => commit(chat, switched(chat.messages, indexOf(pressed), 1)),
+  "delete-message": (pressed) => confirm("Delete this message?") && commit(chat, without(chat.messages, indexOf(pressed))),
+  edit: (pressed) => {
+    const { content } = chat.messages[indexOf(pressed)];
+    store.changeDraft(draftId(), { edit: { index: indexOf(pressed), original: content, text: content } });
+    drawChat();
+    byId("messages").querySelector("textarea").focus();
   },
-  delete: ({ dataset: { id } }) => {
-    if (!confirm("Delete this chat?")) return;
-    forget(id);
-    focusPrompt();
+  "save-edit": saveEdit,
+  "cancel-edit": () => {
+    store.changeDraft(draftId(), { edit: undefined });
+    drawChat();
   },
-  retry: () => {
-    ask(chat.messages.slice(0, -1), chat.messages.at(-1));
-    focusPrompt();
+  "leave-out": async () => {
+    const [own, messages, { history, again }] = [chat, chat.messages, notices.get(draftId())];
+    const count = await oldestToLeaveOut(history, modelFor(own)).catch(() => history.length - 1);
+    if (chat !== own || chat.messages !== messages) return;
+    notices.delete(draftId());
+    leaveOut(count);
+    again();
   },
-  copy: (button) => copy(button, chat.messages[button.closest("article").dataset.index].content),
-  "copy-code": (button) => copy(button, button.closest(".code").querySelector("code").textContent),
+  "put-back": () => leaveOut(0),
+  "move-on": () => {
+    const { text } = draft();
+    notices.delete(draftId());
+    store.changeDraft(draftId(), { text: "" });
+    store.addToDraft("new", text);
+    open(null);
+  },
 };
+const BACK_TO_THE_BOX = ["new", "open", "delete", "retry", "save-edit", "cancel-edit", "leave-out", "move-on"];
 
-byId("chat-view").addEventListener("click", ({ target }) => actions[target.dataset.action]?.(target));
-byId("new-chat").addEventListener("click", actions.open.bind(null, byId("new-chat")));
+byId("chat-view").addEventListener("click", ({ target }) => {
+  if (target.getAttribute("aria-disabled") === "true") return;
+  const { action } = target.dataset;
+  actions[action]?.(target);
+  if (BACK_TO_THE_BOX.includes(action)) focusPrompt();
+});
+byId("messages").addEventListener("input", ({ target }) => {
+  store.changeDraft(draftId(), { edit: { ...draft().edit, text: target.value } });
+});
+byId("picker").addEventListener("change", ({ target: { value } }) => {
+  store.remember("model", (chat.model = value));
+  if (live.isLive(chat)) drawChat();
+  else commit(chat, chat.messages);
+});
 byId("show-chats").addEventListener("click", ({ target }) => {
   target.setAttribute("aria-expanded", target.getAttribute("aria-expanded") !== "true");
 });
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (live.has(chat.id)) stop(chat.id);
-  else send();
-});
-prompt.addEventListener("input", fitPrompt);
-prompt.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || isComposing(event) || isTouch.matches) return;
-  event.preventDefault();
-  send();
-});
-addEventListener("keydown", (event) => {
-  const isInChat = !byId("chat-view").hidden && !document.querySelector("dialog[open]");
-  if (event.key === "Escape" && isInChat && !isComposing(event)) stop(chat.id);
-});
+byId("settings").addEventListener("close", drawChat);
 addEventListener("storage", ({ key, newValue }) => {
-  // Another tab has changed something. If it has written a chat that is being answered here, both are kept.
   const id = store.chatIdOf(key);
-  const work = live.get(id);
-  if (newValue === null && id) return forget(id);
-  if (work) {
-    live.delete(id);
-    work.chat.id = store.newChat().id;
-    live.set(work.chat.id, work);
+  if (id && newValue === null) return forget(id);
+  if (live.liveChat(id)) {
+    live.fork(live.liveChat(id));
     store.remember("open", chat.id);
   } else if (id === chat.id) {
-    chat = store.savedChats().find((each) => each.id === id) ?? chat;
+    chat = store.savedChat(id) ?? chat;
   }
-  draw();
+  drawChat();
 });
 
+listen(send, () => live.stop(chat.id));
 open(store.recall("open"));

@@ -1,63 +1,71 @@
-// The cluster view. The server gives totals, and the rates are their changes between one reading and the next.
+// The cluster view.
 
-import { badge, byId, el, update } from "./dom.js";
+import { badge, byId, el, say, update } from "./dom.js";
 import { replica } from "./pipeline.js";
-import { plot, WINDOW_S } from "./plot.js";
+import { plot } from "./plot.js";
+import { latestReading, now, recentRuns, WINDOW_S } from "./readings.js";
+import { size } from "./units.js";
 
-const EVENTS_SHOWN = 6;
-let previous = null;
-let rates = [];
-let failures = [];
+const EVENTS_SHOWN = 30;
+const MOST_OPEN_CARDS = 6;
 
-export function drawCluster(status) {
-  const now = performance.now() / 1000;
-  const stages = status.stages.map(timed);
-  if (previous) {
-    const rate = Math.max(status.generated_tokens - previous.status.generated_tokens, 0) / (now - previous.time);
-    rates = [...rates.filter(({ time }) => now - time < WINDOW_S), { time: now, rate }];
-    const seen = previous.status.events.at(-1)?.time ?? 0;
-    if (status.events.some(({ kind, time }) => kind === "failure" && time > seen)) failures.push(now);
-    failures = failures.filter((time) => now - time < WINDOW_S);
-  }
-  previous = { time: now, status, stages };
-
+/** With `isStale` the server has stopped answering, and all that is drawn is from its last reading. */
+export function drawCluster(isStale) {
+  if (!latestReading()) return;
+  const { status, time, rate, stages } = latestReading();
+  const age = now() - time;
   const isFleet = status.replicas.length > 1;
+  const view = { isStale, isRoomy: status.nodes.length <= MOST_OPEN_CARDS };
   const replicas = status.replicas.map((each, index) => {
     const own = (items) => items.filter((item) => item.replica === index);
-    return replica(isFleet ? `Replica ${index}` : "Pipeline", each, own(stages), own(status.nodes));
+    const title = isFleet ? `Replica ${index}` : status.models.length > 1 ? `Pipeline of ${status.model}` : "Pipeline";
+    return replica(title, each, own(stages), own(status.nodes), view);
   });
-  const points = rates.map(({ time, rate }) => ({ age: now - time, rate }));
-  update(byId("figures"), figures(status));
+  const runs = recentRuns().map((run) => run.map((point) => ({ age: now() - point.time, rate: point.rate })));
+  const failures = status.events.filter(({ kind }) => kind === "failure").map((each) => age + status.time - each.time);
+  byId("cluster-view").classList.toggle("stale", isStale);
+  say(byId("stale"), isStale && `These figures are stale. The server last answered ${age.toFixed(0)} s ago.`);
+  update(byId("figures"), figures(status, isStale ? null : rate));
   update(byId("replicas"), replicas);
-  update(byId("plot"), plot(points, failures.map((time) => now - time)));
+  update(byId("models"), status.models.map((each) => model(each, isStale)));
+  update(byId("pool"), status.pool?.budget_bytes && `${size(status.pool.used_bytes)} of ${size(status.pool.budget_bytes)}`);
+  update(byId("plot"), plot(runs, failures.filter((each) => each < WINDOW_S)));
   update(byId("events"), status.events.slice(-EVENTS_SHOWN).reverse().map((each) => event(each, isFleet)));
 }
 
-/** Adds the mean time of the stage's latest steps. */
-function timed(stage) {
-  const isSame = (other) => ["replica", "node", "start_layer", "end_layer"].every((name) => other[name] === stage[name]);
-  const before = previous?.stages.find((other) => isSame(other) && other.steps <= stage.steps);
-  const steps = stage.steps - (before?.steps ?? 0);
-  const seconds = steps ? (stage.busy_seconds - (before?.busy_seconds ?? 0)) / steps : before?.step_seconds;
-  return { ...stage, step_seconds: seconds };
-}
-
-function figures(status) {
-  const percent = (part, whole) => `${whole ? Math.round((100 * part) / whole) : 0}%`;
-  const { cache } = status;
+function figures(status, rate) {
+  const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
+  const { cache, answers } = status;
   const shown = {
-    "Tokens a second": (rates.at(-1)?.rate ?? 0).toFixed(0),
+    "Tokens/s": rate?.toFixed(0) ?? "–",
     Running: status.running,
     Waiting: status.waiting,
-    "Cache in use": percent(cache.running_tokens + cache.idle_tokens, cache.capacity_tokens),
+    "KV cache use": percent(cache.running_tokens + cache.idle_tokens, cache.capacity_tokens),
     "Cache hits": percent(status.cached_tokens, status.prompt_tokens),
     Recoveries: status.recoveries,
+    "Moved answers": status.moves,
+    "Failed answers": answers.error,
   };
-  return Object.entries(shown).map(([name, value]) => el("div", { class: "card" }, el("dt", {}, name), el("dd", {}, value)));
+  return Object.entries(shown).map(([name, value]) => {
+    const tone = name === "Failed answers" && value ? "bad" : "";
+    return el("div", { class: "card" }, el("dt", {}, name), el("dd", { class: tone }, value));
+  });
+}
+
+function model({ name, task, state, error, memory_bytes: bytes, context_length: context, expires_in: left }, isStale) {
+  const facts = [
+    task,
+    context && `${context.toLocaleString()} tokens`,
+    bytes && size(bytes),
+    left !== null && `leaves in ${left.toFixed(0)} s`,
+    error,
+  ];
+  const hint = el("span", { class: "hint" }, facts.filter(Boolean).join(" · "));
+  return el("li", {}, el("span", {}, name), badge(isStale ? "unknown" : state), hint);
 }
 
 function event({ time, kind, text, replica: index }, isFleet) {
   const when = new Date(1000 * time);
   const stamp = el("time", { datetime: when.toISOString() }, when.toLocaleTimeString());
-  return el("li", {}, stamp, badge(kind), isFleet && `Replica ${index}: `, text);
+  return el("li", { title: text }, stamp, badge(kind), isFleet && `Replica ${index}: `, text);
 }

@@ -1,12 +1,15 @@
 // Switches between the views, and keeps reading the server's state.
 
-import { fetchCluster, Refusal } from "./api.js";
-import { focusPrompt } from "./chat.js";
+import { explain, fetchCluster } from "./api.js";
+import { drawChat } from "./chat.js";
 import { drawCluster } from "./cluster.js";
-import { byId, say, update } from "./dom.js";
-import "./settings.js";
+import { focusPrompt } from "./composer.js";
+import { byId, el, say, update } from "./dom.js";
+import { setModels } from "./models.js";
+import { record } from "./readings.js";
 
 const READ_EVERY_MS = 1000;
+const LATE_MS = 3000;
 
 function showView() {
   const view = location.hash === "#cluster" ? "cluster" : "chat";
@@ -17,23 +20,35 @@ function showView() {
   }
 }
 
+/** The banner is one line. The cluster view has the rest. */
 function showState(state, trouble) {
   byId("state").className = `badge ${state}`;
   update(byId("state"), state);
-  say(byId("trouble"), trouble);
+  say(byId("trouble"), trouble && [el("span", { title: trouble }, trouble), el("a", { href: "#cluster" }, "Details")]);
+}
+
+function showStatus(status) {
+  const { state, trouble, waiting_for: reason } = status;
+  if (state === "serving") showState(trouble ? "degraded" : state, trouble);
+  else if (state === "recovering") showState(state, `Answers are paused while the pipeline changes. ${trouble ?? ""}`);
+  else showState(state, trouble ? `Not serving. ${trouble}` : reason);
+  record(status);
+  drawCluster(false);
+  if (setModels(status.models)) drawChat();
+}
+
+function showSilence(error) {
+  if (error?.status === 401) showState("locked");
+  else showState("offline", `${explain(error)} Trying again.`);
+  drawCluster(true);
 }
 
 async function watch() {
-  const status = await fetchCluster().catch((error) => {
-    if (error.status === 401) showState("locked");
-    else showState("offline", error instanceof Refusal ? error.message : "The server does not answer. Trying again.");
-  });
+  const late = setTimeout(showSilence, LATE_MS);
+  const status = await fetchCluster().catch(showSilence);
+  clearTimeout(late);
   setTimeout(watch, READ_EVERY_MS);
-  if (!status) return;
-  const pause = status.state === "recovering" && "The pipeline is changing. Answers are paused, and will carry on.";
-  showState(status.state, status.waiting_for || pause);
-  update(byId("model"), status.model);
-  drawCluster(status);
+  if (status) showStatus(status);
 }
 
 addEventListener("hashchange", showView);

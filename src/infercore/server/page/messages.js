@@ -1,70 +1,117 @@
 // Draws a conversation.
 
-import { byId, el, update } from "./dom.js";
-import { markdown } from "./markdown.js";
+import { button, byId, details, el, update } from "./dom.js";
+import { showMarkdown } from "./markdown.js";
 
-const NEAR_THE_END_PX = 60;
 const COPIED_MS = 1500;
+const kept = (key) => ({ class: key, "data-key": key, "data-keep": "", dir: "auto" });
 
-/** `live` is the message that is still growing, if there is one. */
-export function drawMessages(messages, live) {
+/** With `isLive` the last message is still growing. `edit` is the draft of one that is being edited. */
+export function drawMessages(messages, isLive, edit) {
   byId("welcome").hidden = messages.length > 0;
-  following(() => {
-    const drawn = messages.map((each, index) => article(each, index, each === live, index === messages.length - 1));
-    update(byId("messages"), drawn);
-  });
+  const state = { isLive, edit, mayChange: !isLive && !edit };
+  update(byId("messages"), messages.map((_, index) => article(messages, index, state)));
+  for (let index = messages.length - 1; index >= 0; index--) {
+    drawText(index, messages[index], isLive && index === messages.length - 1);
+  }
+  const editor = byId("messages").querySelector("textarea");
+  if (editor && editor.value !== edit.text) editor.value = edit.text;
 }
 
-/** Redraws only what has changed of the last answer. */
-export function drawGrowth(message) {
-  const last = byId("messages").lastChild;
-  following(() => {
-    last.querySelector("details").hidden = !message.reasoning;
-    update(last.querySelector(".reasoning"), message.reasoning);
-    update(last.querySelector(".answer"), markdown(message.content));
-  });
+/** Redraws only the last answer. */
+export function drawGrowth(messages) {
+  const index = messages.length - 1;
+  const element = byId("messages").children[index];
+  update(element, [...article(messages, index, { isLive: true }).childNodes]);
+  drawText(index, messages[index], true);
 }
 
-export function scrollToEnd() {
-  byId("scroller").scrollTop = byId("scroller").scrollHeight;
-}
-
-export async function copy(button, text) {
+export async function copy(pressed, text) {
   try {
     await navigator.clipboard.writeText(text);
   } catch {
     // Over plain HTTP from another machine, only the older way is allowed.
     const field = el("textarea", { class: "unseen" }, text);
-    button.after(field);
+    document.body.append(field);
     field.select();
     document.execCommand("copy");
     field.remove();
-    button.focus();
+    pressed.focus();
   }
-  update(button, "Copied");
-  setTimeout(update, COPIED_MS, button, "Copy");
+  pressed.dataset.keep = "";
+  update(pressed, "Copied");
+  setTimeout(() => {
+    delete pressed.dataset.keep;
+    update(pressed, "Copy");
+  }, COPIED_MS);
 }
 
-/** A reader who has scrolled back is left there. */
-function following(change) {
-  const { scrollHeight, scrollTop, clientHeight } = byId("scroller");
-  change();
-  if (scrollHeight - scrollTop - clientHeight < NEAR_THE_END_PX) scrollToEnd();
+function drawText(index, { content, reasoning = "" }, isGrowing) {
+  const element = byId("messages").children[index];
+  if (!element.querySelector(".answer")) return;
+  showMarkdown(element.querySelector(".answer"), content, isGrowing);
+  showMarkdown(element.querySelector(".reasoning"), reasoning, isGrowing);
 }
 
-function article(message, index, isLive, isLast) {
-  if (message.role === "user") return el("article", { class: "user", "aria-label": "You", dir: "auto" }, message.content);
-  const button = (action, label) => el("button", { type: "button", class: "quiet", "data-action": action }, label);
-  const thoughts = el("details", {}, el("summary", {}, "Reasoning"), el("div", { class: "reasoning" }, message.reasoning));
-  thoughts.hidden = !message.reasoning;
-  thoughts.open = byId("messages").children[index]?.querySelector("details")?.open ?? false;
-  const buttons = [message.content && button("copy", "Copy"), isLast && button("retry", "Retry")];
+function article(messages, index, { isLive, edit, mayChange }) {
+  const message = messages[index];
+  const isGrowing = isLive && index === messages.length - 1;
+  const isUser = message.role === "user";
+  const attributes = {
+    class: [message.role, message.isLeftOut && "left-out"].filter(Boolean).join(" "),
+    "aria-label": isUser ? "You" : "The model",
+    "aria-busy": isGrowing,
+    "data-index": index,
+  };
+  if (edit?.index === index) return el("article", { ...attributes, "data-key": "editor" }, editor(isUser, isLive));
+  const text = isUser ? el("div", { class: "said", dir: "auto" }, message.content) : answer(message, isGrowing);
+  const isLastLeftOut = message.isLeftOut && !messages[index + 1]?.isLeftOut;
   return el(
     "article",
-    { class: "assistant", "aria-label": "The model", "aria-busy": isLive, "data-index": index },
-    thoughts,
-    el("div", { class: "answer", dir: "auto" }, markdown(message.content)),
-    message.error && el("p", { class: "error" }, message.error),
-    !isLive && el("footer", {}, el("span", { class: "remark" }, message.remark), buttons),
+    { ...attributes, "data-key": message.role },
+    text,
+    !isGrowing && footer(messages, index, mayChange),
+    isLastLeftOut &&
+      el("p", { class: "cut" }, "The model no longer sees the messages above.", mayChange && button("put-back", "Undo")),
   );
+}
+
+function answer({ content, reasoning, error }, isGrowing) {
+  const summary = el("summary", {}, isGrowing && !content ? "Reasoning…" : "Reasoning");
+  const thoughts = details(!content, {}, summary, el("div", kept("reasoning")));
+  thoughts.hidden = !reasoning;
+  return [thoughts, el("div", kept("answer")), error && el("p", { class: "error" }, error)];
+}
+
+function footer(messages, index, mayChange) {
+  const { role, content, remark, others, rank } = messages[index];
+  const step = (action, label, sign, isEnd) =>
+    button(action, sign, { "aria-label": label, "aria-disabled": isEnd || !mayChange });
+  const mayRetry = role === "user" ? index === messages.length - 1 : messages[index - 1]?.role === "user";
+  return el(
+    "footer",
+    {},
+    others && el(
+      "span",
+      { class: "versions" },
+      step("earlier", "Earlier version", "‹", rank === 0),
+      `${rank + 1} of ${others.length + 1}`,
+      step("later", "Later version", "›", rank === others.length),
+    ),
+    remark && el("span", { class: "remark" }, remark),
+    content && button("copy", "Copy"),
+    mayChange && [button("edit", "Edit"), button("delete-message", "Delete"), mayRetry && button("retry", "Retry")],
+  );
+}
+
+function editor(isUser, isLive) {
+  return [
+    el("textarea", { ...kept("editor"), rows: 5, "aria-label": "Edited text" }),
+    el(
+      "div",
+      { class: "buttons" },
+      button("cancel-edit", "Cancel", { class: "" }),
+      button("save-edit", isUser ? "Save and answer" : "Save", { class: "primary", "aria-disabled": isLive }),
+    ),
+  ];
 }

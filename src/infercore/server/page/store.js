@@ -1,14 +1,17 @@
 // What the browser keeps. Each record has a key of its own, so that two tabs do not overwrite each other's chats.
 //
-// infercore.chat.ID   {version, id, updated, messages: [{role, content, reasoning?, remark?, error?}]}
-// infercore.settings  {version, system, sampling: {CONTROL: number}}
+// infercore.chat.ID   {version: 2, id, updated, model?, messages}. Version 1 is the same, with fewer fields.
+//   a message         {role, content, reasoning?, remark?, error?, isLeftOut?, heartbeat?, others?, rank?}
+// infercore.draft.ID  {version: 1, text, edit?: {index, original, text}}
+// infercore.settings  {version: 1, system, sampling: {CONTROL: number}}
 //
 // A record that is damaged, or of a later version, is not shown and not touched.
 
 import { byId } from "./dom.js";
 
-const VERSION = 1;
+const VERSIONS = { chat: 2, draft: 1, settings: 1 };
 const CHAT = "infercore.chat.";
+const DRAFT = "infercore.draft.";
 const SETTINGS = "infercore.settings";
 const unsaved = new Map(); // records that the storage refused, by key
 
@@ -17,25 +20,44 @@ export function newChat() {
   return { id, updated: Date.now(), messages: [] };
 }
 
+export function savedChat(id) {
+  const record = read(CHAT + id);
+  return isChat(record) ? record : null;
+}
+
 /** The newest first. */
 export function savedChats() {
   const keys = new Set([...(attempt(() => Object.keys(localStorage)) ?? []), ...unsaved.keys()]);
-  const chats = [...keys].filter((key) => key.startsWith(CHAT)).map(read);
-  return chats.filter(isChat).sort((a, b) => b.updated - a.updated);
+  return [...keys].map(chatIdOf).map(savedChat).filter(Boolean).sort((a, b) => b.updated - a.updated);
 }
 
-export const saveChat = (chat) => write(CHAT + chat.id, chat);
+export const saveChat = (chat) => write(CHAT + chat.id, chat.messages.length ? chat : null);
 export const chatIdOf = (key) => (key?.startsWith(CHAT) ? key.slice(CHAT.length) : null);
+export const titleOf = (chat) => chat.messages[0].content.trim().slice(0, 80) || "Untitled";
+
+export function deleteChat(id) {
+  write(DRAFT + id, null);
+  write(CHAT + id, null);
+}
+
+/** Chats with no message yet are not stored, so they share one draft. */
+export const draftIdOf = (chat) => (chat.messages.length ? chat.id : "new");
+export const savedDraft = (id) => ({ text: "", ...read(DRAFT + id) });
+
+export function changeDraft(id, changes) {
+  const draft = { ...savedDraft(id), ...changes };
+  write(DRAFT + id, draft.text || draft.edit ? draft : null);
+}
+
+/** Puts text before whatever the draft has. */
+export function addToDraft(id, text) {
+  changeDraft(id, { text: [text, savedDraft(id).text].filter(Boolean).join("\n\n") });
+}
+
 export const savedSettings = () => ({ system: "", sampling: {}, ...read(SETTINGS) });
 export const saveSettings = (settings) => write(SETTINGS, settings);
 
-export function deleteChat(id) {
-  unsaved.delete(CHAT + id);
-  attempt(() => localStorage.removeItem(CHAT + id));
-  flush();
-}
-
-/** What lasts only as long as the tab: the API key, and which chat is open. */
+/** What lasts only as long as the tab: the API key, the open chat, and the model last chosen. */
 export const recall = (name) => attempt(() => sessionStorage.getItem(`infercore.${name}`));
 export const remember = (name, text) => attempt(() => sessionStorage.setItem(`infercore.${name}`, text));
 
@@ -45,22 +67,25 @@ function isChat(record) {
 }
 
 const stored = (key) => attempt(() => JSON.parse(localStorage.getItem(key)));
+const versionFor = (key) => VERSIONS[key.split(".")[1]];
 
 function read(key) {
   const record = unsaved.get(key) ?? stored(key);
-  return record?.version === VERSION ? record : null;
+  return record?.version <= versionFor(key) ? record : null;
 }
 
-function write(key, record) {
-  unsaved.set(key, { ...record, version: VERSION });
-  flush();
-}
-
-function flush() {
-  for (const [key, record] of unsaved) {
-    if (stored(key)?.version > VERSION) continue;
+/** With no record, it removes the key. */
+function write(changed, record) {
+  if (record) {
+    unsaved.set(changed, { ...record, version: versionFor(changed) });
+  } else {
+    unsaved.delete(changed);
+    if (read(changed)) localStorage.removeItem(changed);
+  }
+  for (const [key, waiting] of unsaved) {
+    if (stored(key)?.version > waiting.version) continue;
     attempt(() => {
-      localStorage.setItem(key, JSON.stringify(record));
+      localStorage.setItem(key, JSON.stringify(waiting));
       unsaved.delete(key);
     });
   }
