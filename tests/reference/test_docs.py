@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -9,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from infercore import LLM
+from infercore.plugins import hooks
 from tests.support.network import Network
-from tests.support.processes import running
+from tests.support.processes import infercore, running
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +91,27 @@ def test_a_python_example_runs(code, tmp_path):
 )
 def test_the_tutorial_shows_the_example_as_it_is(name):
     assert (ROOT / "examples/numpy_engine" / name).read_text() in (ROOT / "docs/writing-a-plugin.md").read_text("utf-8")
+
+
+def test_the_tutorial_has_an_example_of_each_hook():
+    tutorial = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("writing-a-plugin", "hooks"))
+    declared = {name for name in vars(hooks) if name.startswith("infercore_")}
+    assert set(re.findall(r"def (infercore_\w+)", tutorial)) == declared
+
+
+def test_the_tutorials_command_runs(tiny_llama, capsys):
+    page = (ROOT / "docs/hooks.md").read_text("utf-8")
+    exec(re.search(r"## A command.*?```python\n(.*?)```", page, re.DOTALL)[1], plugin := {})
+    plugin["infercore_commands"]()[0].run([str(tiny_llama)])
+    assert int(capsys.readouterr().out) == json.loads((tiny_llama / "config.json").read_text())["num_hidden_layers"]
+
+
+def test_each_flag_that_other_tools_are_mapped_to_exists():
+    rows = re.findall(r"^\|.*?\|(.*)\|$", (ROOT / "docs/switching.md").read_text("utf-8"), re.MULTILINE)
+    named = set(re.findall(r"--[a-z][\w-]+", "".join(rows)))
+    known = set(re.findall(r"--[a-z][\w-]+", "".join(infercore(each, "--help").stdout for each in ("run", "serve"))))
+    assert len(named) > 20
+    assert named <= known
 
 
 def test_ci_runs_the_readmes_test_command():

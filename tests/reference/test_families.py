@@ -203,8 +203,8 @@ def test_the_tutorials_engine_runs_what_it_can_and_is_refused_the_rest_by_name(t
 
 
 def test_the_family_that_the_docs_add_runs_on_every_engine(tmp_path):
-    page = (ROOT / "docs/writing-a-plugin.md").read_text("utf-8")
-    exec(re.search(r"## Adding a family.*?```python\n(.*?)```", page, re.DOTALL)[1], vars(plugin := ModuleType("mine")))
+    page = (ROOT / "docs/hooks.md").read_text("utf-8")
+    exec(re.search(r"## A model family.*?```python\n(.*?)```", page, re.DOTALL)[1], vars(plugin := ModuleType("mine")))
     (registry := Registry.installed()).register(plugin)
     granite = {"model_type": "granite", "attention_multiplier": 0.05}  # a Llama but for that
     with torch.inference_mode():
