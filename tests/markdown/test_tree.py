@@ -8,7 +8,8 @@ from infercore.markdown.parser import Parser
 from infercore.markdown.tree import render
 
 PARSER = Parser()
-PIECES = [*"ab1 \n\n\n\t#>-*_`|$[]()\\=.", "```", "$$", "\\[", "\\]", "1. ", "- ", "\n\n", "|-|\n", "    ", "\r"]
+PIECES = [*"ab1 \n\n\n\t\r#>-*_`|$[]()\\=.", "```", "1. ", "- ", "\n\n", "|-|\n", "    "]
+PIECES += ["$$", "\\[", "\\]", "\\begin", "\\end"]
 
 
 def blocks(text):
@@ -44,11 +45,14 @@ def found(text, tag):
         "$5 and $10, $5-$10, $HOME/$USER and ${a}${b}",
         "&lt; &amp; &#65; <b>x</b> <!-- a -->",
         "[1]: https://example.com/a%20b",
-        "a[i](x), [a](javascript:alert(1)) and setup.py",
+        "a[i](x), b[0](), [a](javascript:alert(1)) and setup.py",
         "def f():\n    return  1",
         r"$x^$ and \(\def\a{\a\a}\a\)",
         "$$\nx = 1",
         "between $$ signs",
+        "Paul ($$) and Noma ($$), or $$ - $$$",
+        "$ ls\n$ a=1\n$ b",
+        r"$\ce{H2O}$",
     ],
 )
 def test_what_is_not_markup_is_as_it_was_typed(text):
@@ -61,6 +65,17 @@ def test_what_is_not_markup_is_as_it_was_typed(text):
         ("**a *b* c**, (**d**) and **L**arge **Note:** x", "strong", ["a b c", "d", "L", "Note:"]),
         ("*a*, _b_ and ***c***", "em", ["a", "b", "c"]),
         ("**a**/**b**, src/**/*.c", "strong", ["a", "b"]),
+        ("It costs $5. Check `$?` and `exit`.", "code", ["$?", "exit"]),
+        ('Your $PATH is **long**. Run `echo "$HOME"`', "strong", ["long"]),
+        ("$$\nx\n$$ where **x** is\n```\na\n\nb\n```", "code", ["a\n\nb"]),
+        ("$$\na $$\n\n$$b^2\n$$\n\n\\[\nc\n\\].", "math", ["a", "b2", "c"]),
+        ("$$\\begin{aligned} a \\\\[6pt]\n\n- c\n\\end{aligned}$$", "mtr", ["a", "\u2212c"]),
+        (r"$$\begin{matrix}1\\2\end{matrix} = a \\ b$$", "mtr", ["12=a", "1", "2", "b"]),
+        (r"\[a \leq 5\] \[E[X] = 3\] $ x = 5 $", "math", ["a≤5", "E[X]=3", "x=5"]),
+        (r"H$_2$O, 5 $\pi$m, CO\(_3\) and \(a\)/\(b\)", "math", ["2", "π", "3", "a", "b"]),
+        ("**Step 1**(optional) __a b__", "strong", ["Step 1", "a b"]),
+        ("用Python**非常**好。**注意\uff1a**这是", "strong", ["非常", "注意\uff1a"]),
+        ("| a | b |\n|-|-|\n| $|x|$ | 1 |\n| `c || d` | 2 | 3 |", "td", ["|x|", "1", "c || d", "2 | 3"]),
         ("这是**重点**内容", "strong", ["重点"]),
         ("**C:\\temp\\**", "strong", ["C:\\temp\\"]),
         (r"\*a\* costs \$5, a\_b", "p", ["*a* costs $5, a_b"]),

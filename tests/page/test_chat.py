@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from infercore.contract.params import RANGES
-from tests.support.browser import adjust, ask, box, finished_answer, last_answer, press, show, texts, visiting
+from tests.support.browser import adjust, ask, box, delete, finished_answer, last_answer, press, show, texts, visiting
 from tests.support.processes import STATEFUL, serving, wait_until
 
 pytestmark = pytest.mark.slow
@@ -106,14 +106,16 @@ def test_deleting_a_message_takes_only_that_one(page):
     press(articles.nth(3), "Edit")
     page.get_by_label("Edited text").fill("Quatre")
     press(page, "Save")
-    press(articles.nth(1), "Delete")
-    assert texts(page) == ["One", "Three", "Quatre"]
-    press(articles.nth(2), "Delete")
+    delete(articles.nth(1).get_by_role("button", name="Delete"))
+    expect(page.locator(".said, .answer")).to_have_text(["One", "Three", "Quatre"])
+    delete(articles.nth(2).get_by_role("button", name="Delete"))
+    expect(articles.last).to_contain_text("Four")
     page.reload()
     assert texts(page) == ["One", "Three", "Four"]
     box(page).fill("Draft")
-    for _ in range(3):
-        press(articles.first, "Delete")
+    for left in (2, 1, 0):
+        delete(articles.first.get_by_role("button", name="Delete"))
+        expect(articles).to_have_count(left)
     expect(page.locator("#chats li")).to_have_count(0)
     expect(box(page)).to_have_value("Draft")
 
@@ -175,13 +177,24 @@ def test_two_tabs_that_write_one_chat_keep_both_and_a_deletion_holds(page, endle
         localStorage[key] = JSON.stringify({...JSON.parse(localStorage[key]), messages});
     }""")
     expect(page.locator("#chats li")).to_have_count(2)
-    second.on("dialog", lambda dialog: dialog.accept())
-    while second.locator("#chats li").count() < 2:
-        second.reload()
-    for _ in range(2):
-        second.get_by_role("button", name="Delete: ").first.click()
+    second.reload()
+    for title in ("Hi", "Hello"):
+        delete(second.get_by_role("button", name=f"Delete: {title}"))
     wait_until(lambda: endless.cluster()["running"] == 0)
     expect(page.locator("article")).to_have_count(0)
+
+
+def test_a_deletion_keeps_what_another_tab_added_while_it_was_being_confirmed(page, endless):
+    adjust(page, max_tokens=5)
+    show(page, "One", "Two")
+    press(page.locator("article").first, "Delete")
+    (second := page.context.new_page()).goto(endless.url)
+    press(second, "One")
+    ask(second, "Three")
+    expect(page.locator(".remark")).to_contain_text("5 tokens")
+    press(page, "Yes, delete it")
+    expect(second.locator("article")).to_have_count(3)
+    assert texts(second)[:2] == ["Two", "Three"]
 
 
 def test_a_full_chat_says_so_and_goes_on_without_its_oldest_messages(browser, small):
@@ -203,6 +216,9 @@ def test_a_full_chat_says_so_and_goes_on_without_its_oldest_messages(browser, sm
         assert texts(page) == [*old, question, "a" * 60]
         expect(page.locator("article.left-out")).to_have_count(7 - len(sent))
         expect(page.locator("#refusal")).to_be_hidden()
+        assert sent_by(page, lambda: press(page.locator("article").nth(1), "Retry")) == old[:1]
+        finished_answer(page)
+        press(page, "Earlier version")
         press(page, "Undo")
         expect(page.locator("#context")).to_have_text("512 of 512 tokens")
         ask(page, "More")
@@ -303,7 +319,7 @@ def test_chats_outlast_the_page_and_version_1_opens_whole(page):
     page.reload()
     expect(page.locator(".remark")).to_contain_text("7 tokens")
     expect(page.locator("#chats .title")).to_have_text(["New", "Old"])
-    press(page, "Delete: New")
+    delete(page.get_by_role("button", name="Delete: New"))
     press(page, "Old")
     expect(page.locator(".reasoning, .answer em, article .error, .remark")).to_have_text(
         ["So", "Kept", "Lost", "2 tokens"]

@@ -109,7 +109,8 @@ def test_the_tutorials_command_runs(tiny_llama, capsys):
 def test_each_flag_that_other_tools_are_mapped_to_exists():
     rows = re.findall(r"^\|.*?\|(.*)\|$", (ROOT / "docs/switching.md").read_text("utf-8"), re.MULTILINE)
     named = set(re.findall(r"--[a-z][\w-]+", "".join(rows)))
-    known = set(re.findall(r"--[a-z][\w-]+", "".join(infercore(each, "--help").stdout for each in ("run", "serve"))))
+    helps = "".join(infercore(command, "--help").stdout for command in ("run", "serve", "status"))
+    known = set(re.findall(r"--[a-z][\w-]+", helps))
     assert len(named) > 20
     assert named <= known
 

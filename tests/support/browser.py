@@ -38,7 +38,6 @@ def visiting(browser, server, **device):
         context.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
         context.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
         page = context.new_page()
-        page.on("dialog", lambda dialog: dialog.accept())
         page.goto(server.url)
         yield page
     assert not faults
@@ -61,6 +60,11 @@ def finished_answer(page):
 
 def press(scope, name):
     scope.get_by_role("button", name=name, exact=True).click()
+
+
+def delete(button):
+    button.click()
+    press(button.page, "Yes, delete it")
 
 
 def box(page):

@@ -11,6 +11,8 @@ from infercore.markdown import Node
 _MACRO = re.compile(r"\\(def|(re)?newcommand|newenvironment)")  # a few lines of them can expand to gigabytes
 _COMMENT = re.compile(r"(?<!\\)%")
 _ENVIRONMENT = re.compile(r"(\\(?:begin|end)\s*\{)(aligned|gathered|gather\*?)\}")
+_ROW_SPACING = re.compile(r"(?<=\\\\)\[[-\d.]+[a-z]{2}\]")
+_WITH_ROWS = re.compile(r"\\begin.*\\end|\\substack.*", re.DOTALL)
 _ENTITY = re.compile(r"&#x[0-9A-Fa-f]+;")
 _ESCAPE = re.compile(r"\\([%$&#_])")
 # Those of layout. The rest could be a link, a style, or one of the page's own ids and classes.
@@ -27,7 +29,8 @@ def mathml(tex: str, *, is_display: bool) -> Node | None:
         return None
     tex = _COMMENT.sub(r"\\%", tex)  # a model means per cent
     tex = _ENVIRONMENT.sub(lambda found: found[1] + ("align*}" if found[2] == "aligned" else "matrix}"), tex)
-    if "\\\\" in tex and "\\begin" not in tex and "\\substack" not in tex:  # MathML Core has no line break
+    tex = _ROW_SPACING.sub("", tex)
+    if "\\\\" in _WITH_ROWS.sub("", tex):  # MathML Core has no line break
         tex = rf"\begin{{matrix}}{tex}\end{{matrix}}"
     try:
         return _node(convert_to_element(tex, display="block" if is_display else "inline"))
@@ -38,6 +41,8 @@ def mathml(tex: str, *, is_display: bool) -> Node | None:
 def _node(element: Element) -> Node:
     tag, text = element.tag, _ENTITY.sub(lambda found: html.unescape(found[0]), _ESCAPE.sub(r"\1", element.text or ""))
     attributes = {name: value for name, value in element.attrib.items() if name in _ATTRIBUTES}
+    if tag == "mi" and text[1:] and text.startswith("\\"):
+        raise ValueError(f"{text} is unknown.")
     if tag == "mi" and text in (":", ";", "±", "∓"):
         tag = "mo"
     elif tag == "mi" and len(text) > 1:

@@ -1,6 +1,5 @@
 """The parser's tokens as the page's elements."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,15 +11,13 @@ from infercore.markdown.maths import mathml
 from infercore.markdown.parser import Parser
 
 _OPEN_BLOCKS = 2  # the last may yet turn out to be part of the one before, as "2" after a list does
-_CLOSING = {"\\(": "\\)", "\\[": "\\]"}
-_VARIABLE = re.compile(r"(?!(th|s)\b)[A-Za-z_{(]")  # after the second dollar of $HOME/$USER, and not of $n$th
 
 
 def render(parser: Parser, text: str) -> dict[str, Any]:
     """Return its `blocks`. More text cannot change the first `settled_blocks`, which take `settled_lines`."""
     try:
         blocks = SyntaxTreeNode(parser.parse(text)).children
-        nodes = [node for block in blocks for node in _nodes(block, "")]
+        nodes = [node for block in blocks for node in _nodes(block)]
     except RecursionError:  # emphasis can be nested without limit
         nodes = [["p", {}, text]]
     settled = max(len(nodes) - _OPEN_BLOCKS, 0)
@@ -28,34 +25,29 @@ def render(parser: Parser, text: str) -> dict[str, Any]:
     return {"blocks": nodes, "settled_blocks": settled, "settled_lines": lines}
 
 
-def _children(parent: SyntaxTreeNode) -> Iterator[Node]:
-    children = parent.children
-    for child, following in zip(children, [*children[1:], None], strict=False):
-        yield from _nodes(child, following.content if following and following.type == "text" else "")
+def _children(parent: SyntaxTreeNode) -> list[Node]:
+    return [node for child in parent.children for node in _nodes(child)]
 
 
-def _nodes(node: SyntaxTreeNode, following: str) -> list[Node]:
-    """`following` is the text that comes directly after it."""
+def _nodes(node: SyntaxTreeNode) -> list[Node]:
     match node.type:
         case "text" | "text_special":
             return [node.content]
         case "inline":
-            return list(_children(node))
+            return _children(node)
         case "code_inline":
             return [["code", {}, node.content]]
         case "fence" | "code_block":
             return [_code(node.content.removesuffix("\n"), node.info.strip())]
-        case "math_inline" | "math_inline_double":
-            return [_maths(node, following)]
-        case "math_block":
-            return [["p", {}, _maths(node, following)]]
-        case "unclosed_math":
-            return [["p", {}, node.content]]
+        case "maths" | "display_maths":
+            return [_maths(node)]
+        case "link" | "image" if not (node.attrs.get("href") or node.attrs.get("src")):  # as in handlers[0]()
+            return ["![" if node.type == "image" else "[", *_children(node), "]()"]
         case "link" | "image":  # an image is never loaded
             href = str(node.attrs.get("href") or node.attrs["src"])
             title = f"{node.attrs.get('title', '')} {href}".strip()
             attributes = {"href": href, "title": title, "target": "_blank", "rel": "noopener noreferrer"}
-            return [["a", attributes, *(list(_children(node)) or [href])]]
+            return [["a", attributes, *(_children(node) or [href])]]
         case "heading":  # the page has the first two levels
             return [[f"h{min(int(node.tag[1]) + 2, 6)}", {}, *_children(node)]]
         case "ordered_list":
@@ -79,9 +71,8 @@ def _code(code: str, info: str) -> Node:
     return ["div", {"class": "code"}, ["div", {}, ["span", {}, info], copy], lines]
 
 
-def _maths(node: SyntaxTreeNode, following: str) -> Node:
-    typed = f"{node.markup}{node.content}{_CLOSING.get(node.markup, node.markup)}"
-    is_display, is_variable = node.type != "math_inline", node.markup == "$" and _VARIABLE.match(following)
-    if is_variable or (formula := mathml(node.content, is_display=is_display)) is None:
-        return typed
-    return ["span", {"class": "maths display" if is_display else "maths", "title": typed}, formula]
+def _maths(node: SyntaxTreeNode) -> Node:
+    is_display = node.type == "display_maths"
+    if (formula := mathml(node.content, is_display=is_display)) is None:
+        return node.markup
+    return ["span", {"class": "maths display" if is_display else "maths", "title": node.markup.strip()}, formula]

@@ -34,7 +34,8 @@ def describe_nodes(head: Head, active: Collection[Member]) -> list[dict[str, Any
 def missing_nodes(head: Head) -> list[str]:
     """Return the labels of the absent machines. A head node that never had an engine is not missed."""
     has_failed = head.local is None and head.local_fault is not None
-    return [*[LOCAL] * has_failed, *(peer.label for peer in head.roster.absent if peer.state == "absent")]
+    absent = {peer.node_id or peer.label: peer.label for peer in head.roster.absent if peer.state == "absent"}
+    return [*[LOCAL] * has_failed, *absent.values()]
 
 
 def _describe(member: Member, is_active: bool) -> dict[str, Any]:

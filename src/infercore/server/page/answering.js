@@ -2,6 +2,7 @@
 
 import { Refusal, streamChat } from "./api.js";
 import { savedSettings } from "./store.js";
+import { leftOutCount } from "./versions.js";
 
 const SHORTEST_TIMED_MS = 50; // tokens that came together say nothing of the model's speed
 
@@ -49,7 +50,7 @@ export async function fill(answer, history, model, signal, changed) {
 export function turns(history) {
   const { system } = savedSettings();
   const made = system.trim() ? [{ role: "system", content: system }] : [];
-  for (const { role, content } of history.filter((message) => message.content && !message.isLeftOut)) {
+  for (const { role, content } of history.slice(leftOutCount(history)).filter((message) => message.content)) {
     if (made.at(-1)?.role === role) made.at(-1).content += `\n\n${content}`;
     else made.push({ role, content });
   }

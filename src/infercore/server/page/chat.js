@@ -1,6 +1,7 @@
 // The chat view: which conversation is open, and what the user does with it.
 
 import { drawComposer, focusPrompt, listen } from "./composer.js";
+import { confirmed } from "./confirming.js";
 import { drawMeter, growMeter, oldestToLeaveOut } from "./context.js";
 import { button, byId, el, say, update } from "./dom.js";
 import { exportChat } from "./exporting.js";
@@ -59,6 +60,7 @@ function entry(listed) {
 
 /** Stores a chat with new messages. If that leaves it none, its draft goes to the next new chat. */
 function commit(own, messages) {
+  notices.delete(store.draftIdOf(own)); // it was about the messages as they were
   own.messages = messages;
   if (!messages.length) {
     store.addToDraft(store.draftIdOf(own), store.savedDraft(own.id).text);
@@ -88,14 +90,16 @@ async function ask(index, { question, giveBack, again }) {
   if (own.isDeleted) return;
   const [history, answer] = [own.messages.slice(0, -1), own.messages.at(-1)];
   const isInVain = !question && index < before.length && !answer.content && !answer.reasoning;
-  if (isInVain && answer.error) notices.set(own.id, { text: answer.error });
   commit(own, refusal || isInVain ? before : own.messages);
   update(byId("spoken"), answer.error ?? answer.content);
-  if (!refusal) return;
   const id = store.draftIdOf(own);
-  giveBack?.(id);
-  drawChat();
-  notices.set(id, { ...(await noticeOf(refusal, history, model)), history, again });
+  if (refusal) {
+    giveBack?.(id);
+    drawChat();
+    notices.set(id, { ...(await noticeOf(refusal, history, model)), history, again });
+  } else if (isInVain && answer.error) {
+    notices.set(id, { text: answer.error });
+  }
   drawChat();
 }
 
@@ -122,12 +126,14 @@ function retry(index) {
 }
 
 function leaveOut(count) {
-  commit(chat, chat.messages.map((message, index) => ({ ...message, isLeftOut: index < count || undefined })));
+  commit(chat, chat.messages.map((message, index) => ({ ...message, isCut: index === count - 1 || undefined })));
 }
 
 function forget(id) {
-  if (live.liveChat(id)) live.liveChat(id).isDeleted = true;
-  live.stop(id);
+  if (live.liveChat(id)) {
+    live.liveChat(id).isDeleted = true; // another tab that is answering it comes here too, when it sees it go
+    live.stop(id);
+  }
   store.deleteChat(id);
   if (id === chat.id) open(null);
   else drawChat();
@@ -136,7 +142,7 @@ function forget(id) {
 const actions = {
   new: () => open(null),
   open: (pressed) => open(pressed.parentNode.dataset.key),
-  delete: (pressed) => confirm("Delete this chat?") && forget(pressed.parentNode.dataset.key),
+  delete: async ({ parentNode: { dataset } }) => (await confirmed("Delete this chat?")) && forget(dataset.key),
   settings: openSettings,
   export: (pressed) => exportChat(chat, pressed.dataset.extension),
   copy: (pressed) => copy(pressed, chat.messages[indexOf(pressed)].content),
@@ -144,7 +150,12 @@ const actions = {
   retry: (pressed) => retry(indexOf(pressed) + (chat.messages[indexOf(pressed)].role === "user")),
   earlier: (pressed) => commit(chat, switched(chat.messages, indexOf(pressed), -1)),
   later: (pressed) => commit(chat, switched(chat.messages, indexOf(pressed), 1)),
-  "delete-message": (pressed) => confirm("Delete this message?") && commit(chat, without(chat.messages, indexOf(pressed))),
+  "delete-message": async (pressed) => {
+    const index = indexOf(pressed);
+    const { content } = chat.messages[index];
+    if (!(await confirmed("Delete this message?"))) return;
+    if (chat.messages[index]?.content === content && !live.isLive(chat)) commit(chat, without(chat.messages, index));
+  },
   edit: (pressed) => {
     const { content } = chat.messages[indexOf(pressed)];
     store.changeDraft(draftId(), { edit: { index: indexOf(pressed), original: content, text: content } });
@@ -160,7 +171,6 @@ const actions = {
     const [own, messages, { history, again }] = [chat, chat.messages, notices.get(draftId())];
     const count = await oldestToLeaveOut(history, modelFor(own)).catch(() => history.length - 1);
     if (chat !== own || chat.messages !== messages) return;
-    notices.delete(draftId());
     leaveOut(count);
     again();
   },
@@ -173,7 +183,7 @@ const actions = {
     open(null);
   },
 };
-const BACK_TO_THE_BOX = ["new", "open", "delete", "retry", "save-edit", "cancel-edit", "leave-out", "move-on"];
+const BACK_TO_THE_BOX = ["new", "open", "retry", "save-edit", "cancel-edit", "leave-out", "move-on"];
 
 byId("chat-view").addEventListener("click", ({ target }) => {
   if (target.getAttribute("aria-disabled") === "true") return;
@@ -195,12 +205,14 @@ byId("show-chats").addEventListener("click", ({ target }) => {
 byId("settings").addEventListener("close", drawChat);
 addEventListener("storage", ({ key, newValue }) => {
   const id = store.chatIdOf(key);
-  if (id && newValue === null) return forget(id);
+  // The event may be late, and the chat stored again since, unless it was this tab that stored it.
+  if (id && newValue === null && (live.liveChat(id) || !store.savedChat(id))) return forget(id);
   if (live.liveChat(id)) {
     live.fork(live.liveChat(id));
     store.remember("open", chat.id);
   } else if (id === chat.id) {
     chat = store.savedChat(id) ?? chat;
+    notices.delete(id);
   }
   drawChat();
 });

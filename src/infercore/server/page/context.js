@@ -46,8 +46,9 @@ export async function oldestToLeaveOut(history, model) {
 export const fitsAlone = async (question, model) => (await tokensIn([question], model)) < model.context_length;
 
 async function tokensIn(history, model) {
-  if (!history.some(({ content, isLeftOut }) => content && !isLeftOut)) return 0;
-  return countTokens({ model: model.name, messages: turns(history) }).catch((error) => {
+  const messages = turns(history);
+  if (messages.every(({ role }) => role === "system")) return 0;
+  return countTokens({ model: model.name, messages }).catch((error) => {
     if (error.code === "context_length_exceeded" || error.status === 413) return Infinity;
     throw error;
   });

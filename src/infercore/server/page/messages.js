@@ -2,6 +2,7 @@
 
 import { button, byId, details, el, update } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
+import { leftOutCount } from "./versions.js";
 
 const COPIED_MS = 1500;
 const kept = (key) => ({ class: key, "data-key": key, "data-keep": "", dir: "auto" });
@@ -9,7 +10,7 @@ const kept = (key) => ({ class: key, "data-key": key, "data-keep": "", dir: "aut
 /** With `isLive` the last message is still growing. `edit` is the draft of one that is being edited. */
 export function drawMessages(messages, isLive, edit) {
   byId("welcome").hidden = messages.length > 0;
-  const state = { isLive, edit, mayChange: !isLive && !edit };
+  const state = { isLive, edit, mayChange: !isLive && !edit, leftOut: leftOutCount(messages) };
   update(byId("messages"), messages.map((_, index) => article(messages, index, state)));
   for (let index = messages.length - 1; index >= 0; index--) {
     drawText(index, messages[index], isLive && index === messages.length - 1);
@@ -53,25 +54,24 @@ function drawText(index, { content, reasoning = "" }, isGrowing) {
   showMarkdown(element.querySelector(".reasoning"), reasoning, isGrowing);
 }
 
-function article(messages, index, { isLive, edit, mayChange }) {
+function article(messages, index, { isLive, edit, mayChange, leftOut }) {
   const message = messages[index];
   const isGrowing = isLive && index === messages.length - 1;
   const isUser = message.role === "user";
   const attributes = {
-    class: [message.role, message.isLeftOut && "left-out"].filter(Boolean).join(" "),
+    class: index < leftOut ? `${message.role} left-out` : message.role,
     "aria-label": isUser ? "You" : "The model",
     "aria-busy": isGrowing,
     "data-index": index,
   };
   if (edit?.index === index) return el("article", { ...attributes, "data-key": "editor" }, editor(isUser, isLive));
   const text = isUser ? el("div", { class: "said", dir: "auto" }, message.content) : answer(message, isGrowing);
-  const isLastLeftOut = message.isLeftOut && !messages[index + 1]?.isLeftOut;
   return el(
     "article",
     { ...attributes, "data-key": message.role },
     text,
     !isGrowing && footer(messages, index, mayChange),
-    isLastLeftOut &&
+    index === leftOut - 1 &&
       el("p", { class: "cut" }, "The model no longer sees the messages above.", mayChange && button("put-back", "Undo")),
   );
 }

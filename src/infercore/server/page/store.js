@@ -1,7 +1,7 @@
 // What the browser keeps. Each record has a key of its own, so that two tabs do not overwrite each other's chats.
 //
 // infercore.chat.ID   {version: 2, id, updated, model?, messages}. Version 1 is the same, with fewer fields.
-//   a message         {role, content, reasoning?, remark?, error?, isLeftOut?, heartbeat?, others?, rank?}
+//   a message         {role, content, reasoning?, remark?, error?, isCut?, heartbeat?, others?, rank?}
 // infercore.draft.ID  {version: 1, text, edit?: {index, original, text}}
 // infercore.settings  {version: 1, system, sampling: {CONTROL: number}}
 //

@@ -39,3 +39,6 @@ export function without(messages, index) {
   const tails = own.tails.toSpliced(own.rank, 1, ...next.tails);
   return joined(messages, index, tails, Math.min(own.rank + next.rank, tails.length - 1));
 }
+
+/** How many of the oldest messages the model is not sent: those up to the one that `isCut`. */
+export const leftOutCount = (messages) => messages.findLastIndex(({ isCut }) => isCut) + 1;
