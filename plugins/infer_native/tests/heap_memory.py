@@ -36,6 +36,9 @@ class HeapArena(memory.Arena):
         self.used_bytes += size
         return address
 
+    def view(self, address):
+        return np.frombuffer((ctypes.c_uint8 * self._sizes[address]).from_address(address), np.uint8)
+
     def free(self, address):
         self.used_bytes -= self._sizes.pop(address)
         _free(address)

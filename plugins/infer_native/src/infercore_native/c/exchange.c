@@ -19,7 +19,8 @@ INLINE void encode_block(int bits, const float *x, char *block) {
     scale /= (1 << (bits - 1)) - 1;
     memcpy(block, &scale, sizeof scale);
     const float factor = scale > 1e-30f ? 1 / scale : 0;
-    for (int i = 0; i < BLOCK; i++) words[i] = x[i] * factor + __builtin_copysignf(0.5f, x[i]);
+    if (factor == 0) memset(words, 0, sizeof words);  // C has no integer for a NaN, nor for infinity times 0
+    else for (int i = 0; i < BLOCK; i++) words[i] = x[i] * factor + __builtin_copysignf(0.5f, x[i]);
     if (bits == 8) for (int i = 0; i < BLOCK; i++) ((int8_t *)block)[4 + i] = words[i];
     else for (int i = 0; i < BLOCK; i++) ((int16_t *)block)[2 + i] = words[i];
 }
