@@ -104,9 +104,9 @@ def agents(session: nox.Session) -> None:
 
 @nox.session(python=nox.project.python_versions(PROJECT), default=False, tags=["matrix"])
 def core(session: nox.Session) -> None:
-    """The core's tests that need no download, on the ONNX and dummy engines. Python 3.10 gets the oldest numpy."""
-    session.install(*group("test"), "numpy<2" if session.python == "3.10" else "numpy", ".[onnx,dummy,gguf]")
-    left_out = "--ignore=tests/reference", "--ignore=tests/compat", "-k", "not (torch or native_engine)"
+    """The core's tests that need neither torch nor real weights. Python 3.10 gets the oldest numpy."""
+    session.install(*group("test"), "numpy<2" if session.python == "3.10" else "numpy", ".[native,onnx,dummy,gguf]")
+    left_out = "--ignore=tests/reference", "--ignore=tests/compat", "-k", "not torch"
     session.run(*PYTEST, "tests", *left_out, *session.posargs)
 
 

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ _LAST_WRITES_S = 2  # for a client that has stopped reading
 _SLOW_START_S = 2
 _RETRY_S = 1
 _CLEAN_UP_S = 15
+# conda's Python is built with headers too old to name this option.
+_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25 if sys.platform == "linux" else None)
 _UNSENT_BYTES = 2**16
 
 
@@ -41,8 +44,8 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it, a token can wait 40 ms for the client to acknowledge the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # or the system buffers megabytes, and hides a slow reader's progress
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    if _NOTSENT_LOWAT is not None:  # or the system buffers megabytes, and hides a slow reader's progress
+        listener.setsockopt(socket.IPPROTO_TCP, _NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener
 
 
