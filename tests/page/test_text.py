@@ -120,14 +120,26 @@ def test_a_long_answer_is_parsed_only_at_its_end_and_comes_out_as_if_parsed_whol
         assert finished_answer(page).locator(".answer").inner_html() == streamed
 
 
-def test_reasoning_is_open_while_it_streams_and_then_folds_away(browser):
-    with saying(f"<think>So **x**. {'a' * 300}</think>Yes.", 0.002) as server, visiting(browser, server) as page:
+def test_reasoning_is_open_and_formatted_while_it_streams_however_slow_the_first_parse(browser):
+    with saying(f"<think>{'a ' * 50}**x** {'a ' * 10_000}", 0.002) as server, visiting(browser, server) as page:
+
+        def take_an_hour(route):
+            page.clock.fast_forward("01:00:00")
+            route.continue_()
+
+        page.clock.install()
+        page.route("**/page/markdown", take_an_hour, times=1)
         ask(page, "Hello")
         expect(page.locator("article[aria-busy=true] .reasoning strong")).to_be_visible()
+
+
+def test_reasoning_folds_away_when_the_answer_comes(browser):
+    with saying(f"<think>So **x**. {'a' * 100}</think>Yes.", 0.002) as server, visiting(browser, server) as page:
+        ask(page, "Hello")
         expect(finished_answer(page).locator(".answer")).to_have_text("Yes.")
         expect(page.locator(".reasoning")).to_be_hidden()
         page.get_by_text("Reasoning", exact=True).click()
-        expect(page.locator(".reasoning")).to_have_text(f"So x. {'a' * 300}", use_inner_text=True)
+        expect(page.locator(".reasoning")).to_have_text(f"So x. {'a' * 100}", use_inner_text=True)
 
 
 def test_text_is_shown_as_written_while_the_server_cannot_parse_it(page):

@@ -17,11 +17,10 @@ def bench(
     as_json: Annotated[bool, option("json", "Print JSON instead of a table.")] = False,
 ) -> None:
     """Measure speed and memory, beside this machine's limit."""
-    import asyncio
-
     from infercore.bench.workload import Workload, measure
+    from infercore.cli.interrupts import run_async
 
     concurrencies = tuple(integers("concurrency", concurrency))
     workload = Workload(concurrencies=concurrencies, prompt_tokens=prompt_tokens, new_tokens=new_tokens, runs=runs)
-    report = asyncio.run(measure({**settings, "random_weights": random_weights, "speculate": False}, workload))
+    report = run_async(measure({**settings, "random_weights": random_weights, "speculate": False}, workload))
     print(report.to_json() if as_json else printable(report.to_table()))

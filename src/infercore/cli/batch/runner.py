@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from infercore.cli.batch import records
 from infercore.cli.batch.lines import Line, identity, read_lines, translate
-from infercore.cli.interrupts import interruptible
+from infercore.cli.interrupts import interruptible, run_async
 from infercore.cli.terminal import printable
 from infercore.contract import ConfigError, OverloadedError, RequestError
 from infercore.llm import AsyncLLM
@@ -59,7 +59,7 @@ def run_file(settings: dict[str, Any], defaults: dict[str, Any], source: Path, t
 
         try:
             if done < total:
-                asyncio.run(work())
+                run_async(work())
         except KeyboardInterrupt:
             logger.info("Stopped. The same command carries on from here.")
             return _INTERRUPTED

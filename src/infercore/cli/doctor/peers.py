@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import infercore
 from infercore.cli.doctor.findings import Finding
+from infercore.cli.interrupts import run_async
 from infercore.cluster.errors import LinkError, NodeError, plain
 from infercore.cluster.net import transport, trust
 from infercore.cluster.net.addresses import Address
@@ -39,7 +40,7 @@ def check_peers(peers: Sequence[str], *, discover: bool) -> Iterator[Finding]:
         yield Finding("problem", "token", "There is none, and discovery needs one.", trust.HOW_TO_GET_ONE)
     else:
         yield Finding("ok", "token", "There is none, so only nodes on this machine can be used.")
-    yield from asyncio.run(_check_all(peers, secret, discover))
+    yield from run_async(_check_all(peers, secret, discover))
 
 
 async def _check_all(peers: Sequence[str], secret: trust.Trust | None, discover: bool) -> list[Finding]:

@@ -4,7 +4,7 @@ import { renderMarkdown } from "./api.js";
 import { el, fromTree, update } from "./dom.js";
 
 const BETWEEN_MS = 50; // between two parses of a growing text, or
-const REST_FACTOR = 4; // so many times as long as the last one took, to leave the model its cores
+const REST_FACTOR = 4; // so many times as long as a parse takes, to leave the model its cores
 const LATE_MS = 100; // new text waits up to this long to be parsed, so that its markup does not flash by
 const RETRY_MS = 2000;
 const TEXT_REFUSED = [400, 413, 422];
@@ -18,7 +18,7 @@ let isParsing = false;
 export function showMarkdown(element, text, isGrowing) {
   let view = views.get(element);
   if (!view || !text.startsWith(view.text)) {
-    views.set(element, (view = { text: "", parsed: "", parsedAt: 0, settledLength: 0, settledBlocks: 0 }));
+    views.set(element, (view = { text: "", parsed: "", parsedAt: 0, took: 0, settledLength: 0, settledBlocks: 0 }));
     element.replaceChildren();
   }
   view.isGrowing = isGrowing;
@@ -69,7 +69,10 @@ async function parse(element, view) {
     view.settledLength += tail.split(/(?<=\n|\r(?!\n))/, reply.settled_lines).join("").length;
     Object.assign(view, { parsed: text, parsedAt: performance.now() });
   }
-  const rest = Math.max(BETWEEN_MS, REST_FACTOR * (performance.now() - started));
+  // One slow parse says little: the server's first has to start the parser.
+  const took = performance.now() - started;
+  const rest = Math.max(BETWEEN_MS, REST_FACTOR * Math.min(took, view.took));
+  view.took = took;
   view.isSlow = !reply || rest > LATE_MS;
   if (view.isSlow) showUnparsed(element, view);
   if (!reply && !view.isRefused) {
