@@ -103,6 +103,35 @@ async def test_an_engine_that_hangs_in_a_live_process_is_replaced(lent, expected
         released.set()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("during", ["prepare", "forward"])
+async def test_a_pause_of_the_head_nodes_process_is_blamed_on_no_stage(lent, expected, monkeypatch, during):
+    monkeypatch.setattr(route, "STALL_S", 4)
+    monkeypatch.setattr(member, "LOAD_STALL_S", 0)  # and a second for each of 4 layers
+    loop, pauses = asyncio.get_running_loop(), {during: 5}
+
+    def pause(call):
+        if seconds := pauses.pop(call, 0):
+            time.sleep(1.2)  # so that the head node has seen it at work
+            loop.call_soon_threadsafe(time.sleep, seconds)
+            time.sleep(seconds + 0.3)
+
+    class Pausing(StatefulEngine):
+        def prepare(self, shard):
+            pause("prepare")
+            return super().prepare(shard)
+
+        def forward(self, batch, wanted):
+            if batch.rows[0].start == 20:
+                pause("forward")
+            return super().forward(batch, wanted)
+
+    async with Stateful(peers=[await lent("a", Pausing)], split=[4, 4]) as llm:
+        assert (await llm.generate("hello", PARAMS))[0].text == expected
+        assert not pauses
+        assert [event["kind"] for event in llm.status()["events"]] == ["layout"]
+
+
 def grouped(peers, engine_class=StatefulEngine):
     return Stateful(engine_class, "dummy-wide", peers=peers, tensor_parallel=1 + len(peers))
 

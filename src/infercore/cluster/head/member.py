@@ -1,7 +1,6 @@
 """A machine that can take a stage, as the head node sees it."""
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -133,12 +132,12 @@ class Member(ABC):
     async def _survey(self) -> Offer: ...
 
     async def _stalled(self, shard: Shard) -> NoReturn:
+        """Count checks, not the clock, so that a pause of this process is not blamed on the member."""
         patience = LOAD_STALL_S + shard.get_layer_count() * self.offer.costs.layer_bytes / 2**20
-        seen, since = self.activity, time.monotonic()
-        while time.monotonic() - since < patience:
+        seen, waited = self.activity, 0
+        while waited < patience:
             await asyncio.sleep(_CHECK_EVERY_S)
-            if self.activity != seen:
-                seen, since = self.activity, time.monotonic()
+            seen, waited = self.activity, waited + _CHECK_EVERY_S if self.activity == seen else 0
         raise NodeError(f"It has made no progress with loading in {patience:.0f} s.")
 
     def _loss(self) -> NodeError:

@@ -1,7 +1,6 @@
 """The pipeline of one layout: from the head node, through each stage in turn, and back."""
 
 import asyncio
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -61,7 +60,6 @@ class Route:
         self._epoch, self._vocab_size = epoch, vocab_size
         self._flights: deque[_Flight] = deque()
         self._sent = self.steps = self._failures = 0
-        self._moved_at = time.monotonic()
         self._cut: asyncio.Queue[Member] = asyncio.Queue()
 
     @property
@@ -87,8 +85,6 @@ class Route:
 
     async def run(self, plan: Plan) -> tuple[RowOutput, ...]:
         self._sent += 1
-        if not self._flights:
-            self._moved_at = time.monotonic()
         self._flights.append(flight := _Flight(self._sent, plan, asyncio.Future()))
         tokens = np.array(plan.tokens, np.int64)
         self._leaders[0].send(Step(self._epoch, flight.number, plan.rows, tokens, None, plan.forks, plan.releases))
@@ -107,7 +103,6 @@ class Route:
         if step.is_fatal:  # as if its machine had gone, so the answers are replayed and not failed
             self._culprit(step).end(LinkError(step.error))
             return
-        self._moved_at = time.monotonic()
         if len(step.tallies) == len(self.tallies):
             self.tallies = step.tallies
         flight = self._flights.popleft()
@@ -170,18 +165,21 @@ class Route:
         raise LinkError(f"{sender.label} lost its link to {others}, though each still answers the head node.")
 
     async def _watch(self) -> NoReturn:
+        """Count checks, not the clock, so that a pause of this process is blamed on no stage."""
+        seen = waited = 0
         while True:
             await asyncio.sleep(_CHECK_EVERY_S)
             if self._flights:
-                oldest, waited = self._flights[0], time.monotonic() - self._moved_at
+                oldest = self._flights[0]
+                seen, waited = oldest.number, waited + _CHECK_EVERY_S if oldest.number == seen else 0
                 if waited > max(STALL_S, _STALL_FACTOR * len(oldest.plan.tokens) * self.layout.token_seconds):
                     await self._blame(oldest.number, waited)
 
-    async def _blame(self, number: int, waited: float) -> None:
+    async def _blame(self, number: int, waited: int) -> None:
         finished = await tasks.all_of(member.finished() for member in self._members)
         if self._flights and self._flights[0].number == number:
             stuck = (member for member, last in zip(self._members, finished, strict=True) if last < number)
-            next(stuck, self._leaders[-1]).end(NodeError(f"It has not finished a step in {waited:.0f} s."))
+            next(stuck, self._leaders[-1]).end(NodeError(f"It has not finished a step in {waited} s."))
 
 
 def _canary(vocab_size: int) -> Sequence:
