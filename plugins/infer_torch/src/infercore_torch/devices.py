@@ -15,7 +15,7 @@ _USABLE = 0.95  # the rest is for the driver, cuBLAS and the allocator's roundin
 _USABLE_IF_SHARED = 0.8  # other programs need the same memory
 _COPY_BYTES = 1 << 30  # many times any cache
 _COPIES = 20
-_MPS_LOCK = threading.RLock()
+_MPS_LOCK, _CAPTURE_LOCK = threading.RLock(), threading.RLock()
 
 
 def available() -> list[str]:
@@ -37,10 +37,24 @@ def lock(device: torch.device) -> AbstractContextManager[object]:
     return _MPS_LOCK if device.type == "mps" else nullcontext()
 
 
+def capture_lock(device: torch.device) -> AbstractContextManager[object]:
+    """Hold this to capture a CUDA graph, and for whatever would break another engine's capture.
+
+    That is to wait for the whole device, to give memory back, to draw random numbers or to free a graph. Steps do none.
+    """
+    return _CAPTURE_LOCK if device.type == "cuda" else nullcontext()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        with capture_lock(device):
+            torch.cuda.synchronize(device)
+
+
 def free_memory(device: torch.device, host_free: int) -> int | None:
     """The bytes that a model may take on the device. None means that it is the host."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        return_unused_memory(device)
         return int(torch.cuda.mem_get_info(device)[0] * _USABLE)
     if device.type == "mps":
         allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
@@ -50,7 +64,8 @@ def free_memory(device: torch.device, host_free: int) -> int | None:
 
 def return_unused_memory(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        with capture_lock(device):
+            torch.cuda.empty_cache()
     elif device.type == "mps":
         torch.mps.empty_cache()
     elif platform.libc_ver()[0] == "glibc":  # which otherwise keeps the holes in its heap
@@ -86,7 +101,8 @@ def probe_bandwidth(device: torch.device, free: int) -> float:
 
 def copy_bandwidth(device: torch.device, size: int) -> float:
     """The bytes read and written a second, in the best of three rounds."""
-    source = torch.rand(size // 4, device=device)
+    with capture_lock(device):
+        source = torch.rand(size // 4, device=device)
     target = torch.empty_like(source)
     seconds = []
     for _ in range(3):

@@ -13,7 +13,7 @@ from infercore import Batch, Capabilities, EngineConfig, EngineError, RowOutput,
 from infercore.contract import Array, CachePart, LayerCosts
 from infercore.sampling import NumpySampler
 from infercore_torch.arena import Arena
-from infercore_torch.devices import is_out_of_memory
+from infercore_torch.devices import capture_lock, is_out_of_memory, synchronize
 from infercore_torch.engine import DRAFT_ROWS, TorchEngine
 from infercore_torch.kernels import LONGEST_STEP, PAGE_SIZE, Kernels
 from infercore_torch.mixers import Mixers
@@ -196,12 +196,12 @@ class PagedEngine(TorchEngine):
         self._cache.renew(sequence_id, part)
 
     def unload(self) -> None:
-        if self.device.type == "cuda":
-            with suppress(RuntimeError):
-                torch.cuda.synchronize(self.device)  # a run-ahead may still be in a graph
+        with suppress(RuntimeError):
+            synchronize(self.device)  # a run-ahead may still be in a graph
         self._ahead = None
-        for name in ("_sampler", "_passes", "_cache"):
-            vars(self).pop(name, None)
+        with capture_lock(self.device):
+            for name in ("_sampler", "_passes", "_cache"):
+                vars(self).pop(name, None)
         super().unload()
 
     def _answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
@@ -255,4 +255,4 @@ class PagedEngine(TorchEngine):
         if shard.is_last_layer():
             logits = torch.zeros(1, self.spec.vocab_size, dtype=self.precision.dtype, device=self.device)
             self._sampler.draw(logits, [(0, NumpySampler(SamplerSettings(temperature=1, top_p=0.5)))])
-        torch.cuda.synchronize(self.device)
+        synchronize(self.device)
