@@ -67,6 +67,13 @@ def test_an_edit_has_whole_drafts_once_three_tokens_match():
     assert drafts(GPU, EDIT)[:12] == [0] * 6 + [15] * 6
 
 
+def test_drafts_are_shorter_where_each_reads_a_dear_context():
+    stage = SimpleNamespace(capabilities=decode_capabilities(encode_capabilities(Capabilities(context_cost=0.002), ())))
+    dear = replace(GPU, context_cost=limits_of([stage], 8, 1, 1).context_cost)
+    assert 1 < max(drafts(dear, EDIT)) < max(drafts(GPU, EDIT)) / 2
+    assert not any(drafts(replace(GPU, context_cost=0.01), EDIT))
+
+
 def test_chance_matches_are_seldom_worth_a_pass():
     ahead, waiting = (sum(map(bool, drafts(each, prose(0)))) for each in (GPU, replace(GPU, runs_ahead=False)))
     assert ahead <= 5 < 50 < waiting

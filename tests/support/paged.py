@@ -73,11 +73,16 @@ class TapeRecorder:
 
 
 def create_paged(config):
-    """On CUDA, it is the real thing, with the experimental kernels."""
+    """On CUDA, it is the real thing. It has the experimental kernels, unless its options name the others."""
+    config = replace(config, options={"kernels": "experimental", **config.options})
     if config.device == "cuda":
-        return create_engine(replace(config, options={"kernels": "experimental", **config.options}))
-    cpu = torch.device("cpu")
-    return PagedEngine(config, cpu, precision_of(config, cpu), TapedKernels(), None if config.group else TapeRecorder)
+        return create_engine(config)
+    cpu, engine = torch.device("cpu"), PagedEngine
+    if config.options["kernels"] == "triton":
+        from infercore_torch.proven.engine import ProvenEngine
+
+        engine = ProvenEngine
+    return engine(config, cpu, precision_of(config, cpu), TapedKernels(), None if config.group else TapeRecorder)
 
 
 def paged_registry():

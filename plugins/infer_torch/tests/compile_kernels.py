@@ -154,6 +154,8 @@ if __name__ == "__main__":
     compile_instead_of_launching(int(capability))
     fused = Fused(Chip(132, overlaps=capability == "90", is_roomy=capability == "90", cublas_rows=2))
     launch_all(fused, getattr(torch, dtype), *SHAPES[shape])
+    if capability == "90":  # where the default kernels differ from the experimental ones
+        launch_all(Fused(Chip(132)), getattr(torch, dtype), *SHAPES[shape])
     for name, rows in zip(filter(SCHEMES.get, others), cycle((1, 64, 1024))):
         launch_planar(fused, getattr(torch, dtype), name, rows, SHAPES[shape][0])
     for name in filter(ATTENTION.get, others):

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from infercore import LLM, AsyncLLM, Batch, EngineConfig, EngineError, Fork, Row, SamplerSettings, SamplingParams, Shard
+from infercore.llm import draft_model
 from infercore.sampling import NumpySampler
+from infercore_torch import devices
 from infercore_torch.paged.answers import Answers
 from infercore_torch.paged.engine import PagedEngine
 from infercore_torch.paged.passes import Passes
@@ -23,9 +25,12 @@ PROMPTS = [f"{index % 3} words " * (1 + index * 2) for index in range(7)]
 SMALL = {"engine": "torch", "dtype": "float32", "threads": 1, "max_context": 160, "max_sequences": 6}
 
 
-@pytest.fixture
-def paged(device):
-    return SMALL | {"registry": paged_registry(), "device": "cuda" if device == "cuda" else "cpu"}
+@pytest.fixture(params=["triton", "experimental"])
+def paged(request, device):
+    if request.param == "triton":  # whose sampler has no reference
+        request.getfixturevalue("kernel_device")
+    own = {"device": "cuda" if device == "cuda" else "cpu", "engine_options": {"kernels": request.param}}
+    return SMALL | own | {"registry": paged_registry()}
 
 
 def tokens(llm, prompts, params=GREEDY):
@@ -122,7 +127,8 @@ def test_decoding_replays_a_graph(tiny_llama, paged, monkeypatch):
 
 @pytest.mark.parametrize("change", ["token", "seed", "reused id"])
 async def test_a_wrong_run_ahead_is_not_used(tiny_llama, paged, tmp_path, change):
-    engine = create_paged(engine_config(tiny_llama, tmp_path, device=paged["device"], quantize="none"))
+    config = engine_config(tiny_llama, tmp_path, device=paged["device"], options=paged["engine_options"])
+    engine = create_paged(replace(config, quantize="none"))
 
     async def step(name, start, ids, seed=1, **changes):
         sampler = NumpySampler(SamplerSettings(temperature=9, seed=seed), start + len(ids))
@@ -141,6 +147,53 @@ async def test_a_wrong_run_ahead_is_not_used(tiny_llama, paged, tmp_path, change
     actual = await step("a", 3, [token], seed, forks=(Fork("b", "a", 3),) if change == "reused id" else ())
     assert actual == pytest.approx(await step("cold", 0, [*history, token], seed), abs=1e-4)
     await engine.close()
+
+
+@pytest.mark.parametrize("has_graphs", [True, False])
+def test_the_warm_up_has_each_size_of_step_and_changes_no_answer(tiny_llama, paged, monkeypatch, has_graphs):
+    start, decode, ragged, sizes = PagedEngine.start, Passes._decode, Passes._ragged, set()
+
+    def start_as_on_a_gpu(self, shard, *rest):
+        if not has_graphs:
+            self._recorder, self._graph_sizes = None, []
+        capabilities = start(self, shard, *rest)
+        self._warm_up(shard)
+        return capabilities
+
+    monkeypatch.setattr(PagedEngine, "start", start_as_on_a_gpu)
+    monkeypatch.setattr(Passes, "_decode", lambda self, size: sizes.add(size) or decode(self, size))
+    monkeypatch.setattr(Passes, "_ragged", lambda self, *rest: sizes.add(len(rest[0])) or ragged(self, *rest))
+    with LLM(tiny_llama, **paged, split=[3, 1]) as llm:
+        assert {2**power for power in range(12)} <= sizes
+        assert tokens(llm, PROMPTS[:3], SEEDED) == plainly(tiny_llama, PROMPTS[:3], SEEDED)
+
+
+async def test_by_default_attention_is_one_launch_and_by_position_unless_there_is_a_prompt(
+    tiny_llama, kernel_device, tmp_path, monkeypatch
+):
+    options = {"kernels": "triton", "graphs": "off"}
+    engine = create_paged(engine_config(tiny_llama, tmp_path, device=kernel_device, quantize="none", options=options))
+    await engine.load(shard := Shard("m", 0, 3, 4))
+    engine._passes._sizes, forward, launches = [], Passes._forward, []
+    monkeypatch.setattr(Passes, "_forward", lambda *given: launches.extend(given[1].tiles.values()) or forward(*given))
+    for rows in ((Row("a", 0, 9), Row("b", 0, 1)), (Row("a", 9, 1), Row("b", 1, 30))):
+        await engine.step(Batch(shard, rows, np.zeros(sum(row.length for row in rows), np.int64)))
+    (step,), (mixed,) = launches
+    assert (step.size, len(step.spans)) == (1, 10)
+    assert mixed.size > 1
+    await engine.close()
+
+
+def test_a_draft_model_leaves_the_device_to_the_served_model(tiny_llama, paged, monkeypatch):
+    monkeypatch.setattr(devices, "free_memory", lambda *_: 2**30)
+    monkeypatch.setattr(devices, "probe_bandwidth", lambda *_: 1e9)
+    monkeypatch.setattr(draft_model, "_TOKENS_ON_A_DEVICE", 300)
+    with LLM(tiny_llama, **paged | {"max_context": 320}, draft_model=tiny_llama) as llm:
+        assert tokens(llm, PROMPTS[:1]) == plainly(tiny_llama, PROMPTS[:1])
+        (driver,) = llm._llm._loaded.fleet.drivers
+        draft = driver._draft_model
+        assert draft._stage.capabilities.kv_tokens == draft.speculation.model_reach == 300 < driver.limits.kv_tokens
+        assert driver.limits.context_cost > 0
 
 
 def test_a_failed_capture_names_the_way_around_it(tiny_llama, paged, monkeypatch):

@@ -11,6 +11,7 @@ from infercore.llm.local import scratch_folder
 from infercore.llm.options import Options
 from infercore.llm.placement import Placement, place
 from infercore.plugins.configs import MAX_SEQUENCES
+from infercore.plugins.survey import estimate
 from infercore.runtime.speculation.draft_model import DraftModel
 from infercore.runtime.speculation.policy import Speculation
 from infercore.runtime.stage import open_stage
@@ -18,6 +19,7 @@ from infercore.runtime.stage import open_stage
 logger = logging.getLogger(__name__)
 
 _TOKENS_COMPARED = 512
+_TOKENS_ON_A_DEVICE = 32_768
 
 
 async def load_draft(served: Placement, options: Options, resources: AsyncExitStack) -> DraftModel:
@@ -42,6 +44,8 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
     config = alone.device_config.configure(spec, model_config)
     # The served model will count on that memory too.
     config = replace(config, free_memory=config.free_memory // 2, snapshots=False)
+    if (costs := await estimate(spec, config)).device_memory is not None:  # its cache would take all that is free
+        config = replace(config, memory=costs.stage_memory(shard.layers, shard.n_layers, _TOKENS_ON_A_DEVICE))
     if options.random_weights:
         config = replace(config, cache_dir=scratch_folder(resources))
     stage = await open_stage(spec, config, shard, resources)
@@ -49,7 +53,8 @@ async def load_draft(served: Placement, options: Options, resources: AsyncExitSt
         raise ConfigError(f"The {spec.name} engine cannot rewind {model_config.model_id}, as a draft model needs.")
     logger.info("%s drafts on the %s.", model_config.model_id, stage)
     cost = draft.model.decode_cost / served.model.decode_cost
-    return DraftModel(stage, Speculation(cost, model_config.max_context), served.model.vocab_size, alone.max_sequences)
+    reach = min(model_config.max_context, stage.capabilities.kv_tokens or model_config.max_context)
+    return DraftModel(stage, Speculation(cost, reach), served.model.vocab_size, alone.max_sequences)
 
 
 async def _spelling(placement: Placement) -> object:

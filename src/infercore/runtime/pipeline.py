@@ -85,6 +85,7 @@ def limits_of(stages: Sequence[StageInfo], context_length: int, max_sequences: i
         depth=len(stages),
         draft_cost=max(costs) if has_costs else None,
         prompt_cost=max(each.prompt_cost or each.draft_cost or 0 for each in able) if has_costs else None,
+        context_cost=max(each.context_cost for each in able),
         draft_rows=min(each.draft_rows or max_sequences for each in able),
         steered_drafts=able[-1].steered_drafts,
         runs_ahead=len(able) == 1 and able[0].runs_ahead,

@@ -18,6 +18,7 @@ class Limits:
     depth: int = 1
     draft_cost: float | None = None
     prompt_cost: float | None = None
+    context_cost: float = 0.0
     draft_rows: int = 1
     steered_drafts: bool = False
     runs_ahead: bool = False

@@ -182,7 +182,7 @@ class CacheLayout(_message.Message):
     def __init__(self, block_size: _Optional[int] = ..., shares_blocks: _Optional[bool] = ..., spare_sequences: _Optional[int] = ..., trimmable_length: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[MemoryPool, _Mapping]]] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes", "logit_processors", "draft_cost", "draft_rows", "steered_drafts", "cache", "runs_ahead", "prompt_cost")
+    __slots__ = ("kv_tokens", "max_sequences", "prefill_chunk", "fork", "rewind", "logits", "reads_checkpoint", "device", "precision", "weight_bytes", "logit_processors", "draft_cost", "draft_rows", "steered_drafts", "cache", "runs_ahead", "prompt_cost", "context_cost")
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     PREFILL_CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +200,7 @@ class Capabilities(_message.Message):
     CACHE_FIELD_NUMBER: _ClassVar[int]
     RUNS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     PROMPT_COST_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_COST_FIELD_NUMBER: _ClassVar[int]
     kv_tokens: int
     max_sequences: int
     prefill_chunk: int
@@ -217,7 +218,8 @@ class Capabilities(_message.Message):
     cache: CacheLayout
     runs_ahead: bool
     prompt_cost: float
-    def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., draft_cost: _Optional[float] = ..., draft_rows: _Optional[int] = ..., steered_drafts: _Optional[bool] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ..., runs_ahead: _Optional[bool] = ..., prompt_cost: _Optional[float] = ...) -> None: ...
+    context_cost: float
+    def __init__(self, kv_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., prefill_chunk: _Optional[int] = ..., fork: _Optional[bool] = ..., rewind: _Optional[bool] = ..., logits: _Optional[bool] = ..., reads_checkpoint: _Optional[bool] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., logit_processors: _Optional[_Iterable[str]] = ..., draft_cost: _Optional[float] = ..., draft_rows: _Optional[int] = ..., steered_drafts: _Optional[bool] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ..., runs_ahead: _Optional[bool] = ..., prompt_cost: _Optional[float] = ..., context_cost: _Optional[float] = ...) -> None: ...
 
 class ToNode(_message.Message):
     __slots__ = ("job", "step", "disband")

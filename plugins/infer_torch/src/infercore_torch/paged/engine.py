@@ -70,7 +70,7 @@ class PagedEngine(TorchEngine):
     _cache: PagedCache
     _passes: Passes
     _sampler: DeviceSampler
-    answers_drafts = True
+    answers_drafts = has_step_tiles = True
 
     def __init__(
         self,
@@ -131,7 +131,9 @@ class PagedEngine(TorchEngine):
             buffers=SCRATCH + 1 + 2 * states,
         )
         self._cache = PagedCache(mixers, sizes, self.cache_dtype, self.device)
-        self._passes = Passes(self.decoder, self._cache, self.kernels, self._graph_sizes)
+        self._passes = Passes(
+            self.decoder, self._cache, self.kernels, self._graph_sizes, has_step_tiles=self.has_step_tiles
+        )
         self._sampler = self.sampler()
         if mixers.recurrent and states > running:  # only a running sequence needs its second buffer
             pools = layout.pools[0], replace(layout.pools[1], capacity=2 * states - running)
@@ -153,6 +155,7 @@ class PagedEngine(TorchEngine):
         return replace(
             capabilities,
             draft_cost=_MOE_DRAFT_COST if "experts" in self.spec.features else _POSITION_COST,
+            context_cost=self._token_bytes(shard) / (capabilities.weight_bytes or 1),  # each draft reads the cache
             prompt_cost=_POSITION_COST,
             runs_ahead=shard.is_first_layer() and shard.is_last_layer() and self.config.group is None,
         )
@@ -204,6 +207,10 @@ class PagedEngine(TorchEngine):
                 vars(self).pop(name, None)
         super().unload()
 
+    def _token_bytes(self, shard: Shard) -> int:
+        costs = self.footprint.costs(self.spec, self.config)
+        return sum(layer.token_bytes for layer in map(costs.layer, shard.layers) if not layer.window)
+
     def _answer(self, batch: Batch, wanted: Array) -> tuple[RowOutput, ...]:
         logits, places = self._take_ahead(batch, wanted) or (self.run_pass(batch, wanted), range(len(wanted)))
         answers = Answers(batch, logits, places, self._sampler)
@@ -252,6 +259,8 @@ class PagedEngine(TorchEngine):
     def _warm_up(self, shard: Shard) -> None:
         for length in (_PREFILL_CHUNK, 1024, 512, 256, 128, 64, 32):  # each may take other tiles
             self._passes.warm_up([length - 1, 1])
+        for count in () if self._graph_sizes else batch_sizes(self.config.max_sequences):  # as a capture would
+            self._passes.warm_up([1] * count)
         if shard.is_last_layer():
             logits = torch.zeros(1, self.spec.vocab_size, dtype=self.precision.dtype, device=self.device)
             self._sampler.draw(logits, [(0, NumpySampler(SamplerSettings(temperature=1, top_p=0.5)))])

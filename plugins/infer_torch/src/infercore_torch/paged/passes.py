@@ -28,13 +28,19 @@ class Passes:
     Any other batch is launched as it comes.
     """
 
-    def __init__(self, decoder: Decoder, cache: PagedCache, kernels: Kernels, sizes: Sequence[int]) -> None:
-        """`sizes` are the counts of positions that are to have graphs, ascending."""
+    def __init__(
+        self, decoder: Decoder, cache: PagedCache, kernels: Kernels, sizes: Sequence[int], *, has_step_tiles: bool
+    ) -> None:
+        """`sizes` are the counts of positions that are to have graphs, ascending.
+
+        Unless it `has_step_tiles`, attention is one launch: in a prompt's tiles if there is one, and else by position.
+        """
         self._decoder, self._cache, self._device, self._sizes = decoder, cache, cache.device, sizes
         self._caches = partial(PagedCaches, cache, kernels)
         layers = (layer for pool in cache.pools for layer in pool.layers.values())
         own = {group: kernels.tile_sizes(group.spec, pages) for group, pages in layers}
-        self._step_tile = min((step for step, _ in own.values()), default=1)
+        self._has_step_tiles = has_step_tiles
+        self._step_tile = min((step for step, _ in own.values() if has_step_tiles), default=1)
         self._prompt_tiles = {group: prompt for group, (_, prompt) in own.items()}
         most, is_first = max(sizes, default=0), decoder.ends.embedding is not None
         self._words = torch.zeros(_bounds(most)[-1], dtype=torch.int32, device=self._device)
@@ -126,7 +132,7 @@ class Passes:
         spans, own_places = _spans(lengths), self._put(places)
         if ahead is not None:
             own_places[:, 0].copy_(ahead)
-        is_short = spans[:, 1] <= LONGEST_STEP
+        is_short = (spans[:, 1] <= LONGEST_STEP) & (self._has_step_tiles or max(lengths) <= LONGEST_STEP)
         steps = self._tiled(spans[is_short], self._step_tile)
         prompts = {size: self._tiled(spans[~is_short], size) for size in set(self._prompt_tiles.values())}
         tiles = {group: steps + prompts[size] for group, size in self._prompt_tiles.items()}

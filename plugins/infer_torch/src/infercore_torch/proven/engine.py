@@ -32,6 +32,8 @@ class _PackedLoader(PlainLoader):
 class ProvenEngine(PagedEngine):
     """The host routes an MoE, so it can have no graphs. A file's blocks have only the experimental matmul."""
 
+    has_step_tiles = False
+
     def loader(self, arena: Arena) -> Loader[Any]:
         if self.precision.block_format:
             return super().loader(arena)
