@@ -29,6 +29,7 @@ from infercore_torch.mixers import AbsorbedSpec, kv_parts
 from infercore_torch.packing import Packed
 from infercore_torch.planes import FLOATS, INT4, INT8, PlanarMatrix, Planes
 from infercore_torch.proven import noise, packed
+from infercore_torch.proven.kernels import ProvenKernels
 from infercore_torch.weights import HeadNorms, Norm
 
 # Hidden size, heads, key heads, head size, and whether it is like Llama or like GPT-2.
@@ -154,8 +155,9 @@ if __name__ == "__main__":
     compile_instead_of_launching(int(capability))
     fused = Fused(Chip(132, overlaps=capability == "90", is_roomy=capability == "90", cublas_rows=2))
     launch_all(fused, getattr(torch, dtype), *SHAPES[shape])
-    if capability == "90":  # where the default kernels differ from the experimental ones
-        launch_all(Fused(Chip(132)), getattr(torch, dtype), *SHAPES[shape])
+    _, heads, kv_heads, head_dim, is_llama = SHAPES[shape]
+    spec = AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5)
+    launch_attention(ProvenKernels(Chip(132)), getattr(torch, dtype), spec, is_rotated=is_llama)
     for name, rows in zip(filter(SCHEMES.get, others), cycle((1, 64, 1024))):
         launch_planar(fused, getattr(torch, dtype), name, rows, SHAPES[shape][0])
     for name in filter(ATTENTION.get, others):

@@ -5,10 +5,8 @@ import torch
 
 
 def pytest_generate_tests(metafunc):
-    on_gpu = metafunc.config.getoption("device") == "cuda"
-    if "fused" in metafunc.fixturenames and on_gpu:  # only there do they have other tiles and launches
-        metafunc.parametrize("fused", ["triton", "experimental"], indirect=True)
     if {"fused", "dtype"} <= set(metafunc.fixturenames):  # the interpreter has no bfloat16
+        on_gpu = metafunc.config.getoption("device") == "cuda"
         metafunc.parametrize("dtype", [torch.float32, torch.float16, *[torch.bfloat16] * on_gpu], ids=str)
 
 
@@ -21,11 +19,11 @@ def kernel_device(device):
 
 
 @pytest.fixture
-def fused(request, kernel_device):
+def fused(kernel_device):
     """The Triton kernels. New tensors are made on their device."""
     from infercore_torch.kernels.fused import Fused
     from infercore_torch.kernels.tuning import Chip
 
     torch.manual_seed(0)
     with torch.device(kernel_device):
-        yield Fused(Chip.of(torch.device(kernel_device), is_experimental=getattr(request, "param", None) != "triton"))
+        yield Fused(Chip.of(torch.device(kernel_device), is_experimental=True))

@@ -105,8 +105,24 @@ def test_other_kinds_of_attention(fused, dtype, kind):
         check_attention(fused, dtype, rows, spec, 8, sinks)
 
 
-def check_attention(fused, dtype, rows, spec, rotated, sinks=None):
-    layout = lay_out(rows, fused.tile_sizes(spec, torch.empty(0, dtype=dtype)))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*BATCHES, "shared"])
+@pytest.mark.usefixtures("fused")
+def test_the_default_norms_rope_and_attention(kernel_device, dtype, case):
+    from infercore_torch.kernels.tuning import Chip
+    from infercore_torch.proven.kernels import ProvenKernels
+
+    kernels = ProvenKernels(Chip.of(torch.device(kernel_device), is_experimental=False))
+    spec, rows = (
+        KINDS.get(case, AttentionSpec(heads=6, kv_heads=2, head_dim=24, scale=0.4)),
+        BATCHES.get(case, [(40, 2)]),
+    )
+    size = 21 if max(length for _, length in rows) > LONGEST_STEP else 1
+    check_attention(kernels, dtype, rows, spec, 16, tile_sizes=(size, size))
+
+
+def check_attention(fused, dtype, rows, spec, rotated, sinks=None, tile_sizes=None):
+    layout = lay_out(rows, tile_sizes or fused.tile_sizes(spec, torch.empty(0, dtype=dtype)))
     cache = fill_cache(layout, rows, spec, dtype)
     angles = 6 * torch.rand(192, rotated // 2)
     rotary = torch.stack((angles.cos(), angles.sin()), 1) if rotated else None

@@ -83,6 +83,7 @@ def _triton_kernels(device: torch.device, precision: Precision, *, is_experiment
     try:
         from infercore_torch.kernels.fused import Fused
         from infercore_torch.kernels.tuning import Chip
+        from infercore_torch.proven.kernels import ProvenKernels
 
         if import_module("triton").knobs.runtime.interpret:
             if precision.dtype == torch.bfloat16:
@@ -91,7 +92,7 @@ def _triton_kernels(device: torch.device, precision: Precision, *, is_experiment
             raise EngineError(f"{problem}, unless TRITON_INTERPRET=1 is set.")
         elif (capability := torch.cuda.get_device_capability(device)) < (8, 0):
             raise EngineError(f"{problem}: they need compute capability 8.0, not {capability[0]}.{capability[1]}.")
-        fused = Fused(Chip.of(device, is_experimental=is_experimental))
+        fused = (Fused if is_experimental else ProvenKernels)(Chip.of(device, is_experimental=is_experimental))
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             fused.activate(torch.zeros(1, 16, device=device), MlpSpec(size=16, activation="relu", gated=False))
     except EngineError:
