@@ -133,4 +133,4 @@ def test_the_table_of_plain_texts_changes_no_piece_of_any_tokens(byte_level, sen
 async def test_plain_tokens_in_mid_answer_are_not_decoded(byte_level, sentencepiece):
     for tokenizer in (byte_level, sentencepiece):
         decoder, (first, *rest) = Detokenizer(tokenizer), await tokenizer.encode("a b a", add_special_tokens=False)
-        assert await decoder.push(first) + "".join(map(decoder.push_plain, rest)) == "a b a"
+        assert await decoder.push(first) + decoder.push_plain(rest) == "a b a"

@@ -38,16 +38,20 @@ class Detokenizer:
                 break
         self._given = len(text.rstrip(_UNFINISHED))
 
-    def push_plain(self, token: int) -> str:
-        """Do as `push` does if that needs no decoding. Otherwise do nothing, and return an empty string."""
-        if self._is_whole and (text := self._plain[token]):  # type: ignore[index]
+    def push_plain(self, tokens: Sequence[int]) -> str:
+        """Do as `push` does for each, if none needs decoding. Otherwise do nothing, and return an empty string."""
+        text = ""
+        for token in tokens:
+            if not (self._is_whole and (new := self._plain[token])):  # type: ignore[index]
+                return ""
+            text += new
+        if text:
             self._latest = token
-            return text
-        return ""
+        return text
 
     async def push(self, token: int) -> str:
         """Return the text that `token` completes, which may be empty."""
-        if new := self.push_plain(token):
+        if new := self.push_plain((token,)):
             return new
         if self._latest is not None:
             await self._settle([self._latest])

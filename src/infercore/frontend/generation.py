@@ -9,7 +9,7 @@ from functools import partial
 
 from infercore.contract import Tokenizer, TokenLogprob, UnavailableError
 from infercore.frontend.beams import BeamDriver
-from infercore.frontend.inbox import Inbox
+from infercore.frontend.inbox import Inbox, Pacer
 from infercore.frontend.input_processor import Request
 from infercore.frontend.meter import Meter
 from infercore.frontend.offload import paced
@@ -20,6 +20,7 @@ from infercore.runtime.fleet import Fleet
 from infercore.runtime.sequence import Progress, Sequence
 
 _READS_A_TURN = 32
+_PACED_FROM = 64  # answers, running or waiting
 _NOTHING = Progress()
 
 
@@ -33,7 +34,7 @@ class Generation:
         documents_used: For each prompt, how many of the documents fitted.
     """
 
-    def __init__(self, fleet: Fleet, meter: Meter, tokenizer: Tokenizer, requests: list[Request]) -> None:
+    def __init__(self, fleet: Fleet, meter: Meter, tokenizer: Tokenizer, pacer: Pacer, requests: list[Request]) -> None:
         totals = Totals()
         for request in requests:
             totals.add(request)
@@ -41,7 +42,7 @@ class Generation:
         self.prompts = [request.prompt.own_tokens for request in requests]
         self.documents_used = [request.prompt.documents_used for request in requests]
         self._fleet, self._meter = fleet, meter
-        self._inbox = Inbox()
+        self._inbox = Inbox(pacer)
         self._answers: list[OutputProcessor] = []
         self._sequences: list[Sequence] = []
         self._spans: list[range] = []  # each prompt's answers
@@ -68,6 +69,7 @@ class Generation:
                 )
                 self._sequences.append(sequence)
         self._unfinished = len(self._answers)
+        self._may_be_paced = len(self._answers) == 1 and self._answers[0].takes_runs
         self._times = [time.perf_counter()] * len(self._answers)  # of each one's last token, or else of the request
         self._uncounted = {span.start for span in self._spans}
         searches = [(each, span) for each, span in zip(requests, self._spans, strict=True) if each.searches_beams]
@@ -91,16 +93,17 @@ class Generation:
     async def __anext__(self) -> Delta:
         inbox = self._inbox
         while self._unfinished:
-            if not inbox.items:
-                await inbox.arrival()
-            elif not len(inbox.items) % _READS_A_TURN:  # a long backlog must not hold the event loop
+            if not (backlog := len(inbox)):
+                may_wait = self._may_be_paced and not self._uncounted  # a first token never does
+                await inbox.arrival(is_paced=may_wait and self._fleet.load >= _PACED_FROM)
+            elif not backlog % _READS_A_TURN:  # a long backlog must not hold the event loop
                 await asyncio.sleep(0)
-            index, progress, when = inbox.items.popleft()
+            index, progress, when = inbox.take()
             if (answer := self._answers[index]).is_done:  # tokens that were sampled past a stop string
                 continue
             if (delta := answer.read_plain(progress)) is not None and delta.finish_reason is None:
-                self._meter.generated_tokens += 1
-                self._meter.between_tokens.add(when - self._times[index])
+                self._meter.generated_tokens += (count := len(delta.tokens))
+                self._meter.between_tokens.add(when - self._times[index], count)
                 self._times[index] = when
                 return delta
             if progress.error is not None:
@@ -160,7 +163,7 @@ class Generation:
     def _end(self, reason: str) -> None:
         self._meter.endings[reason] += self._unfinished
         self._unfinished = 0
-        self._inbox.items.clear()  # a cached sequence keeps the inbox alive
+        self._inbox.clear()  # a cached sequence keeps the inbox alive
         self._inbox.put(0, _NOTHING)  # which wakes the reader
         for search in self._searches:
             search.cancel()

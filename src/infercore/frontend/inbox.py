@@ -1,10 +1,40 @@
-"""The queue between the scheduler and the reader of one request."""
+"""The queue between the scheduler and the reader of one request, and when that reader is woken."""
 
 import asyncio
+import math
 import time
 from collections import deque
+from typing import TypeAlias
 
+from infercore.contract import RowOutput
 from infercore.runtime.sequence import Progress
+
+INTERVAL_S = 0.02
+
+_Waiter: TypeAlias = "asyncio.Future[None]"
+_Item: TypeAlias = tuple[int, Progress, float]
+
+
+class Pacer:
+    """Wakes readers together, at most once an interval. Waking one and writing to its socket cost more than a token.
+
+    Steps that take longer than the interval lose no time to it.
+    """
+
+    def __init__(self) -> None:
+        self._waiters: list[_Waiter] = []
+        self._due = -math.inf
+
+    def wake_soon(self, waiter: _Waiter) -> None:
+        if not self._waiters:
+            waiter.get_loop().call_later(max(self._due - time.perf_counter(), 0), self._wake_all)
+        self._waiters.append(waiter)
+
+    def _wake_all(self) -> None:
+        waiters, self._waiters, self._due = self._waiters, [], time.perf_counter() + INTERVAL_S
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
 
 
 class Inbox:
@@ -13,12 +43,16 @@ class Inbox:
     It is unbounded, but a sequence puts in no more than a context of tokens, however slow its reader is.
     """
 
-    def __init__(self) -> None:
-        self.items: deque[tuple[int, Progress, float]] = deque()
-        self._loop = asyncio.get_running_loop()
-        self._waiter: asyncio.Future[None] | None = None
+    def __init__(self, pacer: Pacer) -> None:
+        self._items: deque[_Item] = deque()
+        self._run: list[int] | None = None  # the tokens that a paced reader is sleeping through, in place of any items
+        self._pacer, self._loop = pacer, asyncio.get_running_loop()
+        self._waiter: _Waiter = self._loop.create_future()
         self._spans: dict[int, range] = {}
         self._early: dict[int, list[Progress]] = {}
+
+    def __len__(self) -> int:
+        return 1 if self._run else len(self._items)
 
     def order(self, span: range) -> None:
         """Hold back a prompt's other answers until its first has begun, since only that one scores the prompt."""
@@ -26,15 +60,35 @@ class Inbox:
         self._early |= {index: [] for index in span[1:]}
 
     def put(self, index: int, progress: Progress) -> None:
+        if (run := self._run) is not None:
+            if progress.output.tokens and progress.finish_reason is None:
+                if not run:
+                    self._pacer.wake_soon(self._waiter)
+                run += progress.output.tokens
+                return
+            if run:
+                self._items.append(self.take())
+            self._run = None
         if index in self._early and progress.error is None:
             self._early[index].append(progress)
             return
-        self.items.append((index, progress, now := time.perf_counter()))
+        self._items.append((index, progress, now := time.perf_counter()))
         if index in self._spans and (progress.output.tokens or progress.finish_reason):
-            self.items += [(other, each, now) for other in self._spans.pop(index) for each in self._early.pop(other)]
-        if (waiter := self._waiter) is not None and not waiter.done():
-            waiter.set_result(None)
+            self._items += [(other, each, now) for other in self._spans.pop(index) for each in self._early.pop(other)]
+        if not self._waiter.done():
+            self._waiter.set_result(None)
 
-    def arrival(self) -> "asyncio.Future[None]":
-        self._waiter = waiter = self._loop.create_future()
-        return waiter
+    def take(self) -> _Item:
+        if run := self._run:
+            self._run = None
+            return 0, Progress(RowOutput(tuple(run))), time.perf_counter()
+        return self._items.popleft()
+
+    def clear(self) -> None:
+        self._items.clear()
+        self._run = None
+
+    def arrival(self, *, is_paced: bool) -> _Waiter:
+        """Wait while it is empty. A paced reader, whose one answer has only tokens, gets several as one item."""
+        self._waiter, self._run = self._loop.create_future(), [] if is_paced else None
+        return self._waiter

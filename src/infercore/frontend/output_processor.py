@@ -21,6 +21,8 @@ class OutputProcessor:
     Attributes:
         scores: Of the prompt, as far as they have come. Its answers share them.
         length: How many tokens have been read.
+        takes_runs: Whether its tokens may be read late, and several as one text. They may not if they come with
+            log-probabilities, or if reading can end the answer, since the clock would then decide the batches.
     """
 
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer, scores: list[TokenLogprob]) -> None:
@@ -32,23 +34,25 @@ class OutputProcessor:
         self._decoder, self._stops = Detokenizer(tokenizer), StopFilter(stops)
         self._reader = _reader(request)
         self._has_stops, self._is_filtered = bool(stops), bool(stops or self._reader)
+        may_end_early = stops or (self._reader and not request.params.parallel_tool_calls)
+        self.takes_runs = request.params.logprobs is None and not may_end_early
         self._has_calls = False
         self._usual = vars(Delta(index, "", documents_used=request.prompt.documents_used))
         self._markers = _markers(request, tokenizer)
 
     def read_plain(self, progress: Progress) -> Delta | None:
-        """Do as `read` does for the usual step: one plain token in mid-answer. For any other, do nothing."""
+        """Do as `read` does for the usual step: plain tokens in mid-answer. For any other, do nothing."""
         output = progress.output
-        if len(tokens := output.tokens) != 1 or progress.finish_reason or not self.length or tokens[0] in self._markers:
+        if progress.finish_reason or not self.length or not (len(tokens := output.tokens) == 1 or self.takes_runs):
             return None
-        if not (text := self._decoder.push_plain(tokens[0])):
+        if not (self._markers.keys().isdisjoint(tokens) and (text := self._decoder.push_plain(tokens))):
             return None
-        self.length += 1
+        self.length += len(tokens)
         fields = self._usual.copy()
         if self._is_filtered:
             self._take(text, reading := Reading(), is_last=False)
             if reading.pieces or self._is_over:
-                return self._delta(progress, reading, 1)
+                return self._delta(progress, reading, len(tokens))
             text, fields["reasoning_content"] = reading.content, reading.reasoning
         fields["text"], fields["tokens"], fields["logprobs"] = text, tokens, output.logprobs
         delta = object.__new__(Delta)  # a frozen dataclass's own __init__ would cost more than all the rest

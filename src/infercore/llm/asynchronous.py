@@ -320,7 +320,7 @@ class AsyncLLM:
         return await load_cluster(placement, self._options, self._resources, partial(setattr, self, "_cluster"))
 
     def _queue(self, requests: list[Request]) -> Generation:
-        return Generation(self._loaded.fleet, self._meter, self.tokenizer, requests)
+        return Generation(self._loaded.fleet, self._meter, self.tokenizer, self._loaded.pacer, requests)
 
 
 def loaded_model(llm: AsyncLLM) -> LoadedModel | None:

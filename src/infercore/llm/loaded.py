@@ -1,9 +1,10 @@
 """A model that is ready for requests, wherever its stages are."""
 
 from collections.abc import AsyncGenerator, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from infercore.contract import RequestError, SamplingParams, Tokenizer
+from infercore.frontend.inbox import Pacer
 from infercore.frontend.input_processor import InputProcessor, Request
 from infercore.frontend.pooling import PoolingProcessor
 from infercore.frontend.prompts import Prompt
@@ -28,6 +29,7 @@ class LoadedModel:
     input_processor: InputProcessor
     fleet: Fleet
     pooling: PoolingProcessor | None = None
+    pacer: Pacer = field(default_factory=Pacer)
 
     @property
     def context_length(self) -> int:

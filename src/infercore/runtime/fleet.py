@@ -31,6 +31,11 @@ class Fleet:
         return None if self._willing else self.drivers[0].refusal
 
     @property
+    def load(self) -> int:
+        """How many sequences are running or waiting, on all replicas."""
+        return sum([driver.load for driver in self.drivers])
+
+    @property
     def usable(self) -> list[Driver]:
         """Those that a new answer may go to, or if there are none, all."""
         return self._serving or self._willing or self.drivers

@@ -95,10 +95,12 @@ class Scheduler:
         drafts = self._drafts(decoding, chunks)
         rows, tokens = [], []
         for sequence in decoding:
-            rows.append(self._row(sequence, sequence.cached, 1, drafts.get(sequence)))
             tokens.append(sequence.tokens[-1])
-            if rows[-1].drafts:
+            if sequence in drafts:
+                rows.append(self._row(sequence, sequence.cached, 1, drafts[sequence]))
                 tokens += drafts[sequence]
+            else:
+                rows.append(sequence.plain_row() or self._row(sequence, sequence.cached, 1, None))
         for sequence, start, length in chunks:
             rows.append(self._row(sequence, start, length, None))
             tokens += sequence.tokens[start : start + length]

@@ -4,16 +4,17 @@ import uuid
 from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from infercore.contract import Array, RequestError, RowOutput, SamplerSettings, TokenLogprob
+from infercore.contract import Array, RequestError, Row, RowOutput, SamplerSettings, TokenLogprob
 from infercore.runtime.speculation.policy import Drafter
-from infercore.sampling import Steering
+from infercore.sampling import NumpySampler, Steering
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 _RECURRING = 4  # tokens after its last isolation
 _STRIDES = (1024, 32, 1)  # comparing slices runs at the speed of C
+_set = object.__setattr__
 
 
 class Steerer(Protocol):
@@ -31,17 +32,16 @@ class Steerer(Protocol):
         """Move past a token of the answer. It raises a RequestError if the request then allows no other."""
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """What one step did for a sequence. The last one has a `finish_reason` or an `error`."""
 
-    output: RowOutput = field(default_factory=RowOutput)
+    output: RowOutput = RowOutput()
     finish_reason: FinishReason | None = None
     error: Exception | None = None
     end_logprob: TokenLogprob | None = None
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Sequence:
     """Once it is added, only the scheduler changes a sequence.
 
@@ -131,12 +131,32 @@ class Sequence:
             return "stop"
         return "length" if len(self.tokens) >= self.max_length else None
 
+    def plain_row(self) -> Row | None:
+        """Plan the usual row of a sequence that decodes: in mid-answer, with no snapshot. For any other, do nothing."""
+        start, state = self.cached, self.logits_state
+        if start < self.prompt_length or self.restore or start in self.snapshot_at:
+            return None
+        self.planned = self.reach = start + 1
+        # A frozen dataclass's __init__ sets every field, which takes three times as long. The others have defaults.
+        sampler, row = object.__new__(NumpySampler), object.__new__(Row)
+        _set(sampler, "settings", self.settings)
+        _set(sampler, "position", start + 1)
+        _set(sampler, "steering", state and state.steering)
+        _set(row, "sequence_id", self.id)
+        _set(row, "start", start)
+        _set(row, "length", 1)
+        _set(row, "sampler", sampler)
+        _set(row, "logprobs", self.logprobs)
+        return row
+
     def extend(self, tokens: tuple[int, ...]) -> FinishReason | None:
         """Append what was sampled. It raises a RequestError if the request then allows no token."""
         self.tokens += tokens
+        if self.logits_state is None:
+            return "length" if len(self.tokens) >= self.max_length else None
         try:
-            for token in tokens if self.logits_state else ():
-                self.logits_state.accept(token)  # type: ignore[union-attr]
+            for token in tokens:
+                self.logits_state.accept(token)
         except RequestError:
             if len(self.tokens) < self.max_length:  # or else nothing more is needed
                 raise
