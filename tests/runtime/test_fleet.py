@@ -31,9 +31,13 @@ async def fleet():
         driver.pause()
 
 
+class Watched(Sequence):
+    told: list
+
+
 def submit(fleet, tokens):
     told = []
-    sequence = Sequence(id="a", tokens=tokens, max_length=999, settings=SamplerSettings(), notify=told.append)
+    sequence = Watched(id="a", tokens=tokens, max_length=999, settings=SamplerSettings(), notify=told.append)
     fleet.submit([sequence])
     sequence.told = told
     return sequence
