@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from infercore.contract import Array, RequestError, Row, RowOutput, SamplerSettings, TokenLogprob
 from infercore.runtime.speculation.policy import Drafter
@@ -32,10 +32,11 @@ class Steerer(Protocol):
         """Move past a token of the answer. It raises a RequestError if the request then allows no other."""
 
 
-class Progress(NamedTuple):
+@dataclass(slots=True)  # a frozen one takes twice as long to make, for each token
+class Progress:
     """What one step did for a sequence. The last one has a `finish_reason` or an `error`."""
 
-    output: RowOutput = RowOutput()
+    output: RowOutput = field(default_factory=RowOutput)
     finish_reason: FinishReason | None = None
     error: Exception | None = None
     end_logprob: TokenLogprob | None = None
