@@ -31,7 +31,11 @@ RELEASE = "179bae4"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET = 1 / 3
 ROOT = Path(__file__).parent.parent
-CONTROLS: dict[str, dict[str, float]] = {"greedy": {}, "with a repetition penalty": {"repetition_penalty": 1.05}}
+CONTROLS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "with a repetition penalty": {"repetition_penalty": 1.05},
+    "with a stop string": {"stop": ["\nObservation:"]},
+}
 ROUTES = {"Streamed completions": "/v1/completions", "Streamed chat": "/v1/chat/completions"}
 
 Work: TypeAlias = list[tuple[str, dict[str, Any]]]
@@ -123,7 +127,7 @@ def main() -> None:
         trees = (given.release or export_release(scratch / "release")).resolve(), ROOT
         versions = [stack.enter_context(timers(tree, scratch, given.streams)) for tree in trees]
 
-        def microseconds(route: str, controls: dict[str, float], tokens: int) -> list[float]:
+        def microseconds(route: str, controls: dict[str, Any], tokens: int) -> list[float]:
             """Give each version the same new work, and return its time for a token."""
             nonlocal sent
             numbers, sent = range(sent, sent + given.streams), sent + given.streams

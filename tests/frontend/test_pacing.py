@@ -47,20 +47,43 @@ async def test_many_streams_get_the_same_answers_in_fewer_pieces():
 
 
 @pytest.mark.usefixtures("endless_interval")
-@pytest.mark.parametrize(
-    ("count", "changes"),
-    [(63, {}), (80, {"logprobs": 0}), (80, {"stop": ["never said"]})],
-    ids=["few", "logprobs", "stop"],
-)
+@pytest.mark.parametrize(("count", "changes"), [(63, {}), (80, {"logprobs": 0})], ids=["few", "logprobs"])
 async def test_other_streams_get_each_token_by_itself(count, changes):
     every, _ = await streams(count, replace(PARAMS, **changes))
     assert {len(delta.tokens) for deltas in every for delta in deltas} == {1}
 
 
+@pytest.mark.usefixtures("endless_interval")
+@pytest.mark.parametrize(
+    ("stop", "min_tokens", "text"),
+    [
+        ("ab.", 0, "one aab two é😀 "),
+        ("é😀", 0, "one aab two "),
+        ("b two", 0, "one aa"),
+        ("b two", 7, "one aab two é😀 ab. three a"),
+    ],
+)
+async def test_a_stop_string_ends_a_paced_answer_before_another_step(monkeypatch, stop, min_tokens, text):
+    async def read(prompt):
+        with await llm.submit([prompt], params) as generation:
+            return [delta async for delta in generation], generation._sequences[0]
+
+    params = SamplingParams(max_tokens=99, stop=[stop], min_tokens=min_tokens)
+    reply = "one aab two é😀 ab. three ab two" + " and more" * 9
+    async with Stateful(max_sequences=80, speculate=False, reply=reply) as llm:
+        plain_texts = {token: chr(token) * (token < 128) for token in range(llm.tokenizer.vocab_size)}
+        monkeypatch.setattr(type(llm.tokenizer), "plain_texts", plain_texts, raising=False)
+        (deltas, sequence), *_ = await asyncio.gather(*(read(str(index)) for index in range(80)))
+    counts = [len(delta.tokens) for delta in deltas]
+    assert "".join(delta.text for delta in deltas) == text
+    assert sum(counts) == len((text + stop).encode()) == len(sequence.tokens) - sequence.prompt_length
+    assert max(counts) > 1
+
+
 async def test_a_sleeping_reader_is_woken_though_no_further_token_comes():
     own = Inbox(Pacer())
     for first in (1, 3):  # the second time, the interval has not passed
-        arrival = own.arrival(is_paced=True)
+        arrival = own.paced_arrival(None)
         own.put(0, token(first))
         own.put(0, token(first + 1))
         assert not arrival.done()
@@ -72,7 +95,7 @@ async def test_a_sleeping_reader_is_woken_though_no_further_token_comes():
 @pytest.mark.parametrize("last", [Progress(error=ValueError()), Progress(RowOutput((3,)), "length")])
 async def test_an_end_wakes_the_reader_at_once_and_follows_the_tokens_before_it(last):
     own = Inbox(Pacer())
-    arrival = own.arrival(is_paced=True)
+    arrival = own.paced_arrival(None)
     for progress in (token(1), token(2), last):
         own.put(0, progress)
     assert arrival.done()

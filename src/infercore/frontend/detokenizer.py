@@ -38,6 +38,13 @@ class Detokenizer:
                 break
         self._given = len(text.rstrip(_UNFINISHED))
 
+    def may_spell(self, characters: frozenset[str], tokens: Sequence[int]) -> bool:
+        """Whether the text of some token has one of these, or cannot be known without decoding."""
+        for token in tokens:
+            if self._plain is None or not (text := self._plain[token]) or not characters.isdisjoint(text):
+                return True
+        return False
+
     def push_plain(self, tokens: Sequence[int]) -> str:
         """Do as `push` does for each, if none needs decoding. Otherwise do nothing, and return an empty string."""
         text = ""

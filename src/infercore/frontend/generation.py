@@ -69,7 +69,6 @@ class Generation:
                 )
                 self._sequences.append(sequence)
         self._unfinished = len(self._answers)
-        self._may_be_paced = len(self._answers) == 1 and self._answers[0].takes_runs
         self._times = [time.perf_counter()] * len(self._answers)  # of each one's last token, or else of the request
         self._uncounted = {span.start for span in self._spans}
         searches = [(each, span) for each, span in zip(requests, self._spans, strict=True) if each.searches_beams]
@@ -94,8 +93,7 @@ class Generation:
         inbox = self._inbox
         while self._unfinished:
             if not (backlog := len(inbox)):
-                may_wait = self._may_be_paced and not self._uncounted  # a first token never does
-                await inbox.arrival(is_paced=may_wait and self._fleet.load >= _PACED_FROM)
+                await self._arrival()
             elif not backlog % _READS_A_TURN:  # a long backlog must not hold the event loop
                 await asyncio.sleep(0)
             index, progress, when = inbox.take()
@@ -159,6 +157,12 @@ class Generation:
             )
             for span, prompt, used in zip(self._spans, self.prompts, self.documents_used, strict=True)
         ]
+
+    def _arrival(self) -> "asyncio.Future[None]":
+        answer = self._answers[0]
+        if answer.length and answer.takes_runs and len(self._answers) == 1 and self._fleet.load >= _PACED_FROM:
+            return self._inbox.paced_arrival(answer.may_stop_at)
+        return self._inbox.arrival()
 
     def _end(self, reason: str) -> None:
         self._meter.endings[reason] += self._unfinished

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TypeAlias
 
 from infercore.contract import RowOutput
@@ -13,6 +14,7 @@ INTERVAL_S = 0.02
 
 _Waiter: TypeAlias = "asyncio.Future[None]"
 _Item: TypeAlias = tuple[int, Progress, float]
+_Urgency: TypeAlias = Callable[[tuple[int, ...]], bool]
 
 
 class Pacer:
@@ -46,6 +48,7 @@ class Inbox:
     def __init__(self, pacer: Pacer) -> None:
         self._items: deque[_Item] = deque()
         self._run: list[int] | None = None  # the tokens that a paced reader is sleeping through, in place of any items
+        self._is_urgent: _Urgency | None = None
         self._pacer, self._loop = pacer, asyncio.get_running_loop()
         self._waiter: _Waiter = self._loop.create_future()
         self._spans: dict[int, range] = {}
@@ -61,10 +64,11 @@ class Inbox:
 
     def put(self, index: int, progress: Progress) -> None:
         if (run := self._run) is not None:
-            if progress.output.tokens and progress.finish_reason is None:
+            tokens = progress.output.tokens
+            if tokens and progress.finish_reason is None and not (self._is_urgent and self._is_urgent(tokens)):
                 if not run:
                     self._pacer.wake_soon(self._waiter)
-                run += progress.output.tokens
+                run += tokens
                 return
             if run:
                 self._items.append(self.take())
@@ -88,7 +92,12 @@ class Inbox:
         self._items.clear()
         self._run = None
 
-    def arrival(self, *, is_paced: bool) -> _Waiter:
-        """Wait while it is empty. A paced reader, whose one answer has only tokens, gets several as one item."""
-        self._waiter, self._run = self._loop.create_future(), [] if is_paced else None
+    def arrival(self) -> _Waiter:
+        """Wait while it is empty."""
+        self._waiter, self._run = self._loop.create_future(), None
+        return self._waiter
+
+    def paced_arrival(self, is_urgent: _Urgency | None) -> _Waiter:
+        """The same for one answer that has only tokens. Until the pacer wakes the reader, they gather in one item."""
+        self._waiter, self._run, self._is_urgent = self._loop.create_future(), [], is_urgent
         return self._waiter

@@ -1,5 +1,7 @@
 """One answer's tokens, read back as text."""
 
+from functools import partial
+
 from infercore.contract import Tokenizer, TokenLogprob
 from infercore.frontend.chat.formats import HARMONY
 from infercore.frontend.chat.harmony import HarmonyParser
@@ -21,8 +23,7 @@ class OutputProcessor:
     Attributes:
         scores: Of the prompt, as far as they have come. Its answers share them.
         length: How many tokens have been read.
-        takes_runs: Whether its tokens may be read late, and several as one text. They may not if they come with
-            log-probabilities, or if reading can end the answer, since the clock would then decide the batches.
+        may_stop_at: If it has stop strings, whether these tokens could complete one. Those must be read at once.
     """
 
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer, scores: list[TokenLogprob]) -> None:
@@ -34,16 +35,26 @@ class OutputProcessor:
         self._decoder, self._stops = Detokenizer(tokenizer), StopFilter(stops)
         self._reader = _reader(request)
         self._has_stops, self._is_filtered = bool(stops), bool(stops or self._reader)
-        may_end_early = stops or (self._reader and not request.params.parallel_tool_calls)
-        self.takes_runs = request.params.logprobs is None and not may_end_early
+        self.may_stop_at = partial(self._decoder.may_spell, self._stops.last_characters) if stops else None
         self._has_calls = False
         self._usual = vars(Delta(index, "", documents_used=request.prompt.documents_used))
         self._markers = _markers(request, tokenizer)
 
+    @property
+    def takes_runs(self) -> bool:
+        """Whether its next tokens may be read late, and several as one text.
+
+        They may not if any of them could end the answer, since the clock would then decide the batches. A parser can
+        end it after its one call, or let go of a stop string that it was holding back.
+        """
+        params = self._request.params
+        may_end_anywhere = self._reader is not None and (self._has_stops or not params.parallel_tool_calls)
+        return params.logprobs is None and not may_end_anywhere
+
     def read_plain(self, progress: Progress) -> Delta | None:
         """Do as `read` does for the usual step: plain tokens in mid-answer. For any other, do nothing."""
         output = progress.output
-        if progress.finish_reason or not self.length or not (len(tokens := output.tokens) == 1 or self.takes_runs):
+        if progress.finish_reason or not self.length or not (len(tokens := output.tokens) == 1 or self._is_run(tokens)):
             return None
         if not (self._markers.keys().isdisjoint(tokens) and (text := self._decoder.push_plain(tokens))):
             return None
@@ -70,6 +81,12 @@ class OutputProcessor:
             if self._is_over:
                 break
         return self._delta(progress, reading, self.length - before)
+
+    def _is_run(self, tokens: tuple[int, ...]) -> bool:
+        """Whether reading these as one text is the same as reading them one by one."""
+        if self.may_stop_at and (self.length < self._request.params.min_tokens or self.may_stop_at(tokens)):
+            return False
+        return self.takes_runs
 
     def _delta(self, progress: Progress, reading: Reading, count: int) -> Delta:
         output, is_first = progress.output, self.length == count

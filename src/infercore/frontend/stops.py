@@ -22,16 +22,18 @@ class StopFilter:
 
     Attributes:
         matched: The stop string that has come.
+        last_characters: Text with none of these completes none.
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops, self._first_characters = stops, frozenset(stop[0] for stop in stops)
+        self.last_characters = frozenset(stop[-1] for stop in stops)
         self._held = ""
         self.matched: str | None = None
 
     def push(self, text: str) -> str:
         """Return the text that is now certain to be part of the answer."""
-        if not self._stops:
+        if not self._stops or (not self._held and self._first_characters.isdisjoint(text)):
             return text
         text = self._held + text
         if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
