@@ -35,6 +35,7 @@ CONTROLS: dict[str, dict[str, Any]] = {
     "greedy": {},
     "with a repetition penalty": {"repetition_penalty": 1.05},
     "with a stop string": {"stop": ["\nObservation:"]},
+    "with a tool": {"tools": [{"type": "function", "function": {"name": "look_up"}}]},
 }
 ROUTES = {"Streamed completions": "/v1/completions", "Streamed chat": "/v1/chat/completions"}
 
@@ -141,7 +142,7 @@ def main() -> None:
         print(f"| {given.streams} streams, µs of CPU a token | Release | Now | Ratio | Target |\n|---|---|---|---|---|")
         for route in versions[0]:
             for name, controls in CONTROLS.items():
-                if re.search(given.only, row := f"{route}, {name}"):
+                if re.search(given.only, row := f"{route}, {name}") and ("chat" in route or "tools" not in controls):
                     microseconds(route, controls, 8)  # imports, templates and the like
                     runs = [microseconds(route, controls, given.tokens) for _ in range(given.runs)]
                     ratio = statistics.median(now / then for then, now in runs)

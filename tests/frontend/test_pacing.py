@@ -80,10 +80,28 @@ async def test_a_stop_string_ends_a_paced_answer_before_another_step(monkeypatch
     assert max(counts) > 1
 
 
+@pytest.mark.usefixtures("endless_interval")
+async def test_tokens_that_a_parser_reads_wait_but_stay_apart_so_that_its_parts_keep_their_order(monkeypatch):
+    async def read(index):
+        chat = [{"role": "user", "content": str(index)}]
+        return [delta async for delta in llm.stream(chat, SamplingParams(tools=[tool]))]
+
+    tool, waits, paced_arrival = {"type": "function", "function": {"name": "f"}}, [], Inbox.paced_arrival
+    monkeypatch.setattr(
+        Inbox, "paced_arrival", lambda *given, joins: waits.append(joins) or paced_arrival(*given, joins=joins)
+    )
+    reply = 'Look.<tool_call>{"name": "f", "arguments": {}}</tool_call>Waiting.'
+    async with Stateful(max_sequences=80, speculate=False, reply=reply) as llm:
+        deltas, *_ = await asyncio.gather(*map(read, range(80)))
+    assert set(waits) == {False}
+    assert max(len(delta.tokens) for delta in deltas) == 1
+    assert [call.name for delta in deltas for call in delta.tool_calls] == ["f"]
+
+
 async def test_a_sleeping_reader_is_woken_though_no_further_token_comes():
     own = Inbox(Pacer())
     for first in (1, 3):  # the second time, the interval has not passed
-        arrival = own.paced_arrival(None)
+        arrival = own.paced_arrival(None, joins=True)
         own.put(0, token(first))
         own.put(0, token(first + 1))
         assert not arrival.done()
@@ -95,7 +113,7 @@ async def test_a_sleeping_reader_is_woken_though_no_further_token_comes():
 @pytest.mark.parametrize("last", [Progress(error=ValueError()), Progress(RowOutput((3,)), "length")])
 async def test_an_end_wakes_the_reader_at_once_and_follows_the_tokens_before_it(last):
     own = Inbox(Pacer())
-    arrival = own.paced_arrival(None)
+    arrival = own.paced_arrival(None, joins=True)
     for progress in (token(1), token(2), last):
         own.put(0, progress)
     assert arrival.done()

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from infercore.runtime.pipeline import limits_of
 from infercore.runtime.plan import Limits
 from infercore.runtime.scheduler import Scheduler
 from infercore.runtime.sequence import Sequence
-from infercore.runtime.speculation.policy import Speculation
+from infercore.runtime.speculation.policy import Load, Speculation, best_length
 
 GPU = Limits(
     kv_tokens=10**6,
@@ -70,8 +71,9 @@ def test_an_edit_has_whole_drafts_once_three_tokens_match():
 def test_drafts_are_shorter_where_each_reads_a_dear_context():
     stage = SimpleNamespace(capabilities=decode_capabilities(encode_capabilities(Capabilities(context_cost=0.002), ())))
     dear = replace(GPU, context_cost=limits_of([stage], 8, 1, 1).context_cost)
-    assert 1 < max(drafts(dear, EDIT)) < max(drafts(GPU, EDIT)) / 2
-    assert not any(drafts(replace(GPU, context_cost=0.01), EDIT))
+    assert 1 < max(drafts(dear, EDIT)) < max(drafts(GPU, EDIT))
+    assert best_length(repeat(1), Load(1, 1, 0.005, context=1), 15)[0] > 1  # the plain step is dear too
+    assert best_length(repeat(0.5), Load(1, 1, 0.005, context=1), 15)[0] == 0
 
 
 def test_chance_matches_are_seldom_worth_a_pass():

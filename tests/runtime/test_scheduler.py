@@ -124,3 +124,12 @@ def test_the_queue_is_bounded():
     add(scheduler, "b", [1])
     with pytest.raises(OverloadedError):
         check_room(1, scheduler.load, scheduler.room)
+
+
+def test_a_plain_decoding_row_is_like_any_other_even_to_an_engine_that_reads_its_dict():
+    add(scheduler := make(), "a", [5, 6])
+    (sequence,) = step(scheduler).sequences
+    sequence.logprobs = 2
+    plain = sequence.plain_row()
+    assert vars(plain) == vars(scheduler._row(sequence, sequence.cached, 1, None))
+    assert plain.sampler.position == sequence.planned == 3

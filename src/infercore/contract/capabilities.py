@@ -45,7 +45,7 @@ class Capabilities:
             the options that the engine honours, of temperature, top_k, top_p, min_p, seed, ignore_eos and logprobs.
         draft_cost: The time that each further position adds to a decoding step, which takes 1. None is sent no drafts.
         prompt_cost: The same for a position of a prompt, if that is less, as where positions share experts.
-        context_cost: What each position in a row's cache adds to the `draft_cost` of that row.
+        context_cost: What each position in a decoding row's cache adds to the time of that row, and of each draft.
         draft_rows: The most rows that a step with drafts should have. None is no limit.
         logit_processors: For an engine that samples in another process, the names of those installed there.
         steered_drafts: Whether a row with drafts may have a steered sampler, which `NumpySampler.after` advances.

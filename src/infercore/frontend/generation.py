@@ -160,8 +160,8 @@ class Generation:
 
     def _arrival(self) -> "asyncio.Future[None]":
         answer = self._answers[0]
-        if answer.length and answer.takes_runs and len(self._answers) == 1 and self._fleet.load >= _PACED_FROM:
-            return self._inbox.paced_arrival(answer.may_stop_at)
+        if len(self._answers) == 1 and self._fleet.load >= _PACED_FROM and answer.may_wait:
+            return self._inbox.paced_arrival(answer.may_stop_at, joins=answer.takes_runs)
         return self._inbox.arrival()
 
     def _end(self, reason: str) -> None:

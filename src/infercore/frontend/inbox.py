@@ -48,6 +48,7 @@ class Inbox:
     def __init__(self, pacer: Pacer) -> None:
         self._items: deque[_Item] = deque()
         self._run: list[int] | None = None  # the tokens that a paced reader is sleeping through, in place of any items
+        self._is_paced, self._run_time = False, 0.0
         self._is_urgent: _Urgency | None = None
         self._pacer, self._loop = pacer, asyncio.get_running_loop()
         self._waiter: _Waiter = self._loop.create_future()
@@ -63,14 +64,18 @@ class Inbox:
         self._early |= {index: [] for index in span[1:]}
 
     def put(self, index: int, progress: Progress) -> None:
-        if (run := self._run) is not None:
+        if self._is_paced:
             tokens = progress.output.tokens
             if tokens and progress.finish_reason is None and not (self._is_urgent and self._is_urgent(tokens)):
-                if not run:
+                if not (self._run or self._items):
                     self._pacer.wake_soon(self._waiter)
-                run += tokens
+                if self._run is None:
+                    self._items.append((index, progress, time.perf_counter()))
+                else:
+                    self._run += tokens
+                    self._run_time = time.perf_counter()
                 return
-            if run:
+            if self._run:
                 self._items.append(self.take())
             self._run = None
         if index in self._early and progress.error is None:
@@ -85,7 +90,7 @@ class Inbox:
     def take(self) -> _Item:
         if run := self._run:
             self._run = None
-            return 0, Progress(RowOutput(tuple(run))), time.perf_counter()
+            return 0, Progress(RowOutput(tuple(run))), self._run_time
         return self._items.popleft()
 
     def clear(self) -> None:
@@ -94,10 +99,11 @@ class Inbox:
 
     def arrival(self) -> _Waiter:
         """Wait while it is empty."""
-        self._waiter, self._run = self._loop.create_future(), None
+        self._waiter, self._is_paced, self._run = self._loop.create_future(), False, None
         return self._waiter
 
-    def paced_arrival(self, is_urgent: _Urgency | None) -> _Waiter:
-        """The same for one answer that has only tokens. Until the pacer wakes the reader, they gather in one item."""
-        self._waiter, self._run, self._is_urgent = self._loop.create_future(), [], is_urgent
+    def paced_arrival(self, is_urgent: _Urgency | None, *, joins: bool) -> _Waiter:
+        """The same for one answer, whose tokens wait for the pacer unless they are urgent, and may be joined."""
+        self._waiter, self._is_paced, self._run = self._loop.create_future(), True, [] if joins else None
+        self._is_urgent = is_urgent
         return self._waiter

@@ -41,15 +41,18 @@ class OutputProcessor:
         self._markers = _markers(request, tokenizer)
 
     @property
-    def takes_runs(self) -> bool:
-        """Whether its next tokens may be read late, and several as one text.
+    def may_wait(self) -> bool:
+        """Whether its next tokens may be read late. If any could end it, the clock would then decide the batches.
 
-        They may not if any of them could end the answer, since the clock would then decide the batches. A parser can
-        end it after its one call, or let go of a stop string that it was holding back.
+        A parser can end it after its one call, or let go of a stop string that it was holding back.
         """
-        params = self._request.params
-        may_end_anywhere = self._reader is not None and (self._has_stops or not params.parallel_tool_calls)
-        return params.logprobs is None and not may_end_anywhere
+        may_end = self._reader is not None and (self._has_stops or not self._request.params.parallel_tool_calls)
+        return self.length > 0 and not may_end
+
+    @property
+    def takes_runs(self) -> bool:
+        """Whether several steps' tokens may be one delta, which has no order among its reasoning, text and calls."""
+        return self._reader is None and self._request.params.logprobs is None
 
     def read_plain(self, progress: Progress) -> Delta | None:
         """Do as `read` does for the usual step: plain tokens in mid-answer. For any other, do nothing."""

@@ -271,9 +271,8 @@ class Scheduler:
             steering, length = sequence.steering, len(sequence.tokens)
             if (steering and not (steering.advances and limits.steered_drafts)) or length - 1 in sequence.snapshot_at:
                 continue
-            cost = load.cost + limits.context_cost * length
-            cost *= 1 if limits.cache.is_trimmable(length + MAX_DRAFTS) else _COST_WITH_SNAPSHOTS
-            own_load = load if cost == load.cost else replace(load, cost=cost)
+            cost = load.cost * (1 if limits.cache.is_trimmable(length + MAX_DRAFTS) else _COST_WITH_SNAPSHOTS)
+            own_load = Load(load.rows, load.positions, cost, limits.context_cost * length)
             if sequence.drafter is None:
                 if indexed >= _INDEXED_A_STEP:
                     continue

@@ -14,7 +14,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 _RECURRING = 4  # tokens after its last isolation
 _STRIDES = (1024, 32, 1)  # comparing slices runs at the speed of C
-_set = object.__setattr__
+_PLAIN_ROW = vars(Row("", 0, 1))
 
 
 class Steerer(Protocol):
@@ -134,20 +134,15 @@ class Sequence:
 
     def plain_row(self) -> Row | None:
         """Plan the usual row of a sequence that decodes: in mid-answer, with no snapshot. For any other, do nothing."""
-        start, state = self.cached, self.logits_state
+        start = self.cached
         if start < self.prompt_length or self.restore or start in self.snapshot_at:
             return None
         self.planned = self.reach = start + 1
-        # A frozen dataclass's __init__ sets every field, which takes three times as long. The others have defaults.
-        sampler, row = object.__new__(NumpySampler), object.__new__(Row)
-        _set(sampler, "settings", self.settings)
-        _set(sampler, "position", start + 1)
-        _set(sampler, "steering", state and state.steering)
-        _set(row, "sequence_id", self.id)
-        _set(row, "start", start)
-        _set(row, "length", 1)
-        _set(row, "sampler", sampler)
-        _set(row, "logprobs", self.logprobs)
+        fields = _PLAIN_ROW.copy()
+        fields["sequence_id"], fields["start"], fields["logprobs"] = self.id, start, self.logprobs
+        fields["sampler"] = NumpySampler(self.settings, start + 1, self.steering)
+        row = object.__new__(Row)  # a frozen dataclass's own __init__ takes four times as long
+        object.__setattr__(row, "__dict__", fields)
         return row
 
     def extend(self, tokens: tuple[int, ...]) -> FinishReason | None:

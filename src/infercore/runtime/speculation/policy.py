@@ -26,11 +26,16 @@ class Speculation:
 
 @dataclass(frozen=True)
 class Load:
-    """A step before any drafts: `rows` that decode, and `positions` in all. Each further position takes `cost`."""
+    """A step before any drafts: `rows` that decode, and `positions` in all. Each further position takes `cost`.
+
+    Attributes:
+        context: What each position of a decoding row takes besides, to read that row's cache.
+    """
 
     rows: int
     positions: int
     cost: float
+    context: float = 0
 
     @property
     def has_room_for_drafts(self) -> bool:
@@ -70,10 +75,8 @@ class Drafter:
 def best_length(chances: Iterable[float], load: Load, most: int, making: float = 0) -> tuple[int, float]:
     """Return the length that gives the most tokens in a given time if every row does likewise, and that speed."""
     count, expected, survival = 0, 1.0, 1.0
-    spent, price = (
-        1 + load.cost * (load.positions - 1),
-        load.cost * load.rows + making * (1 + load.cost * (load.rows - 1)),
-    )
+    spent = 1 + load.cost * (load.positions - 1) + load.context * load.rows
+    price = (load.cost + load.context) * load.rows + making * (1 + load.cost * (load.rows - 1))
     for chance in islice(chances, max(min(most, MAX_DRAFTS), 0)):
         survival *= chance
         if survival * spent <= _MARGIN * price * expected:
