@@ -365,7 +365,7 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence, *, keep_cache: bool) -> None:
         # A row may still be in flight. Its release follows it down the pipeline, and forks take only `cached`.
-        sequence.finished, sequence.drafter, sequence.logits_state = True, None, None
+        sequence.finished, sequence.drafter, sequence.logits_state, sequence.last_row = True, None, None, None
         sequence.end_ids = frozenset()  # the request's may be many, and an idle sequence is kept for long
         self.running.remove(sequence)
         if keep_cache and self.limits.fork and sequence.cached:

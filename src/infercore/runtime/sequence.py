@@ -65,6 +65,7 @@ class Sequence:
         reused: Prompt tokens that came from another sequence's cache at first admission.
         origins: The names of the sequence and the snapshot that its present cache was forked from, if any.
         isolated_until: After a fault that may have been another's, it shares no step and no cache up to here.
+        last_row: Kept until the next is made. A batch's worth of new objects at once would start a garbage collection.
     """
 
     id: str
@@ -95,6 +96,7 @@ class Sequence:
     origins: tuple[str, ...] = field(init=False, default=())
     isolated_until: int = 0
     drafter: Drafter | None = field(init=False, default=None)
+    last_row: Row | None = field(init=False, default=None)
     finished: bool = field(init=False, default=False)
     _isolation: range | None = field(init=False, default=None)
 
@@ -141,7 +143,7 @@ class Sequence:
         fields = _PLAIN_ROW.copy()
         fields["sequence_id"], fields["start"], fields["logprobs"] = self.id, start, self.logprobs
         fields["sampler"] = NumpySampler(self.settings, start + 1, self.steering)
-        row = object.__new__(Row)  # a frozen dataclass's own __init__ takes four times as long
+        self.last_row = row = object.__new__(Row)  # a frozen dataclass's own __init__ takes four times as long
         object.__setattr__(row, "__dict__", fields)
         return row
 
